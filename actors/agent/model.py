@@ -1,0 +1,161 @@
+"""What the kernel asks of a model provider, and the messages that pass between them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from ...storage import Json, RepertoryError
+
+ThinkingLevel: TypeAlias = Literal["off", "minimal", "low", "medium", "high"]
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    data: bytes = field(repr=False)
+    media_type: str = "image/png"
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A model's request to run a tool."""
+
+    name: str
+    arguments: Mapping[str, Json] | str = field(default_factory=dict)
+    """A provider may give the JSON text as it came. In a request's messages it is always a mapping."""
+    id: str = ""
+    """Set by the kernel, whatever the provider gave: unique in the store, at most 40 of `[A-Za-z0-9_]`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """One message of a model's context."""
+
+    role: Literal["user", "assistant", "tool"]
+    text: str = ""
+    images: Sequence[Image] = ()
+    calls: Sequence[Call] = ()
+    thinking: str = ""
+    model: str | None = None
+    """Of an assistant message: the "provider/model" that wrote it."""
+    native: Json = None
+    """Of an assistant message: its `Response.native`."""
+    call_id: str | None = None
+    name: str | None = None
+    """Of a tool message: the tool's name."""
+    error: str | None = None
+    """Of a tool message: the error code, if the call failed."""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolSpec:
+    name: str
+    description: str
+    parameters: Mapping[str, Json]
+    """A JSON Schema."""
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One request to a model.
+
+    In `messages`, each call is followed by its one result, in call order; no message is blank; and the last is not the
+    assistant's. Two user messages may be neighbours, and a user message may follow a result.
+    """
+
+    model: str
+    """The name that the provider knows, without the "provider/" in front."""
+    messages: Sequence[Message]
+    system: str = ""
+    """The whole system prompt as it stands now."""
+    tools: Sequence[ToolSpec] = ()
+    thinking: ThinkingLevel | None = None
+    max_tokens: int | None = None
+    provider: str = ""
+    """The name under which the harness knows the provider."""
+    conversation_id: str = ""
+    system_history: Sequence[tuple[int, str]] = ()
+    """The same prompt as it came about, for providers that take system messages mid-conversation.
+
+    Each item is the index of the message that it stands before, and a text: first the whole prompt, then each change.
+    When it is empty, use `system`.
+    """
+    deferred: Json = None
+    """The handle of a `Deferred` reply to poll, in place of a new request."""
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """`input_tokens` includes those read from or written to a cache. `cost` is in US dollars, where it is known."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    cost: float = 0.0
+    turns: int = 0
+    """Model responses, counted by the kernel."""
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    text: str = ""
+    calls: Sequence[Call] = ()
+    thinking: str = ""
+    usage: Usage = Usage()
+    native: Json = None
+    """What the provider needs to send this message back, such as signatures. Stored as it is."""
+    truncated: bool = False
+    """The model was stopped by the output limit."""
+
+
+@dataclass(frozen=True, slots=True)
+class Deferred:
+    """The reply is not ready. The handle is stored, and comes back as `Request.deferred`, across restarts too."""
+
+    handle: Json
+    poll_after: float = 2.0
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    context_window: int | None = None
+    """In tokens. With None, only an overflow error leads to a compaction."""
+
+
+class ModelError(RepertoryError):
+    """A request failed. The message is stored and shown, so it must hold no secret."""
+
+    def __init__(
+        self, message: str, *, retryable: bool = False, retry_after: float | None = None, overflow: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.retryable = retryable
+        self.retry_after = retry_after
+        self.overflow = overflow
+
+
+class UnknownModel(ModelError):
+    """The provider has no such model. The run ends `no_model`."""
+
+
+Emit: TypeAlias = Callable[[Literal["text", "thinking"], str], None]
+
+
+class Provider(ABC):
+    """A source of model replies. The kernel does the retrying, and stores what is streamed."""
+
+    @abstractmethod
+    async def generate(self, request: Request, emit: Emit) -> Response | Deferred:
+        """Answers one request, passing text to `emit` as it arrives. Raises `ModelError`."""
+
+    def describe(self, model: str) -> ModelInfo:
+        """What is known of a model. Called before every request, so it must be quick."""
+        return ModelInfo()
+
+    async def close(self) -> None:  # noqa: B027
+        """Frees connections when the harness closes. The provider may be used again afterwards, on another loop."""

@@ -1,0 +1,178 @@
+"""Ids, and the key of each row. A key is printable ASCII: its family, a slash, then its parts.
+
+An id is a kind letter, the partition, the conversation's number and, for what lives in a conversation, its own
+number: `c0_2ff` holds the entry `e0_2ff_3100`. Numbers come from one counter per partition, and sort as text. So all
+of a conversation's rows in a family share a prefix, and the ids of a transcript ascend, across forks too.
+"""
+
+import hashlib
+import json
+import re
+from typing import Final, Literal
+from urllib.parse import quote
+
+from .values import Json
+
+CLOCK: Final = "clock"
+CONVERSATIONS: Final = "conversation/"
+TASKS: Final = "task/"
+LIVE: Final = "live/"
+READY: Final = "ready/"
+TIMERS: Final = "timer/"
+
+_NUMBER = "[1-9a-f][0-9a-f]+"
+_ID = re.compile(rf"c[0-9]{{1,5}}_{_NUMBER}|[est][0-9]{{1,5}}_{_NUMBER}_{_NUMBER}")
+_LONGEST_SEGMENT = 200
+
+IdKind = Literal["c", "e", "s", "t"]
+
+
+def ordinal(number: int) -> str:
+    """Hex digits behind their count, which sort as text in numeric order."""
+    digits = f"{number:x}"
+    return f"{len(digits):x}{digits}"
+
+
+def from_ordinal(text: str) -> int:
+    return int(text[1:], 16)
+
+
+def conversation_id(partition: int, number: int) -> str:
+    return f"c{partition}_{ordinal(number)}"
+
+
+def member_id(kind: IdKind, conversation: str, number: int) -> str:
+    """The id of an entry, submission or task of `conversation`."""
+    return f"{kind}{conversation[1:]}_{ordinal(number)}"
+
+
+def is_id(text: object, kind: IdKind) -> bool:
+    return isinstance(text, str) and len(text) < 64 and text.startswith(kind) and _ID.fullmatch(text) is not None
+
+
+def conversation_of(member: str) -> str:
+    return "c" + member[1 : member.rindex("_")]
+
+
+def partition_of(any_id: str) -> int:
+    return int(any_id[1 : any_id.index("_")])
+
+
+def segment(text: str) -> str:
+    """Any text as one part of a key, of bounded length. Different texts give different parts."""
+    quoted = quote(text, safe=":=@", errors="surrogatepass")
+    return quoted if len(quoted) <= _LONGEST_SEGMENT else "#" + hashlib.sha256(quoted.encode()).hexdigest()
+
+
+def end_of(prefix: str) -> str:
+    """The exclusive end of the keys that start with `prefix`."""
+    return prefix + "\x7f"
+
+
+def family(key: str) -> str:
+    return key.partition("/")[0]
+
+
+def last_part(key: str) -> str:
+    return key.rpartition("/")[2]
+
+
+def members(key_family: str, kind: IdKind, conversation: str) -> str:
+    """The prefix of a family's rows that are keyed by a conversation's entries, submissions or tasks."""
+    return f"{key_family}/{kind}{conversation[1:]}_"
+
+
+# Rows that hold a record.
+
+
+def conversation(conversation_id: str) -> str:
+    return CONVERSATIONS + conversation_id
+
+
+def entry(entry_id: str) -> str:
+    return "entry/" + entry_id
+
+
+def submission(submission_id: str) -> str:
+    return "submission/" + submission_id
+
+
+def task(task_id: str) -> str:
+    return TASKS + task_id
+
+
+def documents(owner: str) -> str:
+    return f"document/{owner}/"
+
+
+def document(owner: str, name: str) -> str:
+    """`owner` is a conversation's id, a task's id, or "harness"."""
+    return documents(owner) + segment(name)
+
+
+def revision(owner: str, name: str, number: int) -> str:
+    return f"revision/{owner}/{segment(name)}/{ordinal(number)}"
+
+
+# Rows that hold plain data.
+
+
+def name(conversation_name: str) -> str:
+    """Holds the conversation's id."""
+    return "name/" + segment(conversation_name)
+
+
+def request(conversation_id: str, request_id: str) -> str:
+    """Holds the submission's id."""
+    return f"request/{conversation_id}/{segment(request_id)}"
+
+
+def inbox(conversation_id: str) -> str:
+    return f"inbox/{conversation_id}/"
+
+
+def inbox_slot(conversation_id: str, lane: str, number: int) -> str:
+    """Holds a queued submission's id."""
+    return f"{inbox(conversation_id)}{lane}/{ordinal(number)}"
+
+
+def memo(task_id: str, purpose: str, memo_key: str) -> str:
+    """Holds `{"value": ...}`."""
+    return f"memo/{task_id}/{purpose}/{segment(memo_key)}"
+
+
+def piece(task_id: str, number: int) -> str:
+    """Holds `[channel, text]`: a piece of a live task's streamed progress."""
+    return f"piece/{task_id}/{ordinal(number)}"
+
+
+# Index rows hold `true`. The last part of the key is the id that they point to.
+
+
+def live(owner: str) -> str:
+    """The prefix of an owner's unfinished tasks and, for a task, of the busy conversations that it owns."""
+    return f"{LIVE}{owner}/"
+
+
+def timer(when: float) -> str:
+    """The prefix of the tasks whose deadline falls in the millisecond of `when`."""
+    return f"{TIMERS}{ordinal(max(0, int(when * 1000)))}/"
+
+
+def sleepers(signal: str) -> str:
+    return f"signal/{segment(signal)}/"
+
+
+def children(parent: str) -> str:
+    """The prefix of the conversations that a conversation's tasks created."""
+    return f"child/{parent}/"
+
+
+def forks(source: str) -> str:
+    """The prefix of the conversations that were forked at one of `source`'s own entries."""
+    return f"fork/{source}/"
+
+
+def tagged(field: str, value: Json) -> str:
+    """The prefix of the conversations whose metadata has this field and value."""
+    return f"tag/{segment(field)}/{segment(json.dumps(value, sort_keys=True))}/"

@@ -1,0 +1,268 @@
+"""What a store holds. A record's body is a msgpack map of the fields that differ from their defaults.
+
+A committed record is never changed: a commit edits a copy. Field values are JSON data, and are replaced, never mutated.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, fields
+from operator import attrgetter
+from typing import Any, Final, Literal, TypeVar
+
+from . import keys
+from .errors import StorageCorrupt
+from .values import EMPTY, Json, pack, unpack
+
+TaskStatus = Literal["pending", "running", "waiting", "sleeping", "completing", "terminal"]
+Outcome = Literal["completed", "failed", "aborted", "faulted", "orphaned"]
+SubmissionStatus = Literal["queued", "placed", "done", "unanswered"]
+Lane = Literal["follow_up", "steer", "write"]
+ForkPolicy = Literal["as_of", "current", "initial"]
+
+
+def _empty() -> Mapping[str, Json]:
+    return EMPTY
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One row of a transcript.
+
+    `kind` is "user", "assistant", "tool_result", "system", "reset", "compaction" or the app's own. `data` holds:
+
+    - user: `images`
+    - assistant: `calls` (each `id`, `name`, `arguments`), `thinking`, `model`, `usage`, `native`
+    - tool_result: `call` (the call's id), `name`, `details`, `images`
+    - system: `sections` (name to new text, or None for a section that is gone)
+    - compaction: `through` (the id of the last entry that the summary stands for)
+    """
+
+    id: str
+    seq: int
+    """The number of the commit that stored it."""
+    time: float
+    kind: str
+    text: str = ""
+    error: str | None = None
+    data: Mapping[str, Json] = field(default_factory=_empty)
+
+    @property
+    def conversation_id(self) -> str:
+        """The conversation that wrote it, which for an inherited entry is not the fork that shows it."""
+        return keys.conversation_of(self.id)
+
+
+@dataclass(slots=True)
+class ConversationRecord:
+    id: str
+    created: float
+    name: str | None = None
+    metadata: Mapping[str, Json] = field(default_factory=_empty)
+    fork: str | None = None
+    """The last inherited entry."""
+    parent: str | None = None
+    """The conversation whose task created this one."""
+    owner: str | None = None
+    """That task, unless this one is in the background."""
+    depth: int = 0
+    updated: float | None = None
+    """When the last entry was added."""
+    last: str | None = None
+    """Its own newest entry."""
+    floor: str | None = None
+    """The model no longer sees entries up to this id, since its own latest reset or compaction."""
+    run: str | None = None
+    compaction: str | None = None
+    """The live compaction that was started automatically."""
+    live: int = 0
+    """Unfinished foreground tasks that it owns directly."""
+    holds_owner: bool = False
+    """Whether it counts among its owner's live work."""
+    inbox: Mapping[str, Sequence[int]] = field(default_factory=_empty)
+    """For each lane in use: its first slot, the slot after its last, and how many of them are filled."""
+    usage: Mapping[str, float] = field(default_factory=_empty)
+    usage_below: Mapping[str, float] = field(default_factory=_empty)
+    deleted: bool = False
+    """Gone for users. Its entries and document history stay while a fork reaches them."""
+
+    def indexes(self) -> list[str]:
+        """The index rows that list it until it is deleted."""
+        prefixes = [keys.tagged(name, value) for name, value in self.metadata.items()]
+        if self.parent:
+            prefixes.append(keys.children(self.parent))
+        if self.fork:
+            prefixes.append(keys.forks(keys.conversation_of(self.fork)))
+        return [prefix + self.id for prefix in prefixes]
+
+
+@dataclass(slots=True)
+class SubmissionRecord:
+    id: str
+    status: SubmissionStatus
+    lane: Lane = "follow_up"
+    content: Mapping[str, Json] | None = None
+    """While queued: the `kind`, `text` and `data` of the entry to be."""
+    slot: int | None = None
+    request_id: str | None = None
+    digest: str | None = None
+    """Of the content, to tell a retry from a conflict."""
+    metadata: Mapping[str, Json] = field(default_factory=_empty)
+    entry: str | None = None
+    answer: str | None = None
+    reason: str | None = None
+    detail: str | None = None
+    sleepers: Sequence[str] = ()
+    """Tasks to wake when it settles."""
+    delivery: Mapping[str, Json] | None = None
+    """The `kind`, `version`, `phase` and `input` of a task to create when it settles."""
+
+    @property
+    def settled(self) -> bool:
+        return self.status in ("done", "unanswered")
+
+
+@dataclass(slots=True)
+class TaskRecord:
+    id: str
+    kind: str
+    status: TaskStatus
+    phase: str | None = None
+    version: int = 1
+    owner: str | None = None
+    """The owning task. With none, its conversation owns it."""
+    background: bool = False
+    input: Json = None
+    state: Json = None
+    metadata: Mapping[str, Json] = field(default_factory=_empty)
+    """Added to its conversation's."""
+    key: str | None = None
+    """The idempotency key."""
+    turn: int = 0
+    """Counts starts. Only the code that was started as this turn may commit for the task."""
+    step: int = 0
+    """Counts finished phases."""
+    interrupted: bool = False
+    """The present phase was started before, and cut off."""
+    crashes: int = 0
+    """Crashes since it last made progress."""
+    awaiting: int = 0
+    """Waits for other work that its running code is in."""
+    abort: Literal["marked", "handling"] | None = None
+    live: int = 0
+    """Unfinished tasks and busy conversations that it owns."""
+    awaited: bool = False
+    """Its owner's wait includes it."""
+    wait: Mapping[str, Json] | None = None
+    """While waiting: `policy`, and how many tasks are `left`."""
+    sleep: Mapping[str, Json] | None = None
+    """While sleeping: any of `until`, `signal`, `submission`, `details`."""
+    wake: Mapping[str, Json] | None = None
+    signals: Sequence[Sequence[Json]] = ()
+    """The name and value of each signal that came before its sleep."""
+    pieces: int = 0
+    outcome: Outcome | None = None
+    result: Json = None
+    error: str | None = None
+    ended: float | None = None
+
+    @property
+    def conversation(self) -> str:
+        return keys.conversation_of(self.id)
+
+    @property
+    def ready(self) -> bool:
+        """Whether it needs a supervisor's attention after a restart."""
+        return self.status in ("pending", "running") or (self.status == "completing" and not self.live)
+
+    def indexes(self) -> list[str]:
+        """The index rows that list it in its present state."""
+        if self.status == "terminal":
+            return []
+        prefixes = [keys.live(self.owner or self.conversation)]
+        if self.ready:
+            prefixes.append(keys.READY)
+        elif self.sleep:
+            if "until" in self.sleep:
+                prefixes.append(keys.timer(self.sleep["until"]))
+            if "signal" in self.sleep:
+                prefixes.append(keys.sleepers(self.sleep["signal"]))
+        return [prefix + self.id for prefix in prefixes]
+
+
+@dataclass(slots=True)
+class DocumentRecord:
+    """A document's value is revision `base`, which is whole, with the changes up to revision `last` applied."""
+
+    owner: str
+    name: str
+    version: int = 1
+    fork: ForkPolicy = "current"
+    history: bool = False
+    """Whether the revisions before `base`, back to 0, are kept."""
+    base: int = 0
+    last: int = 0
+    base_bytes: int = 0
+    change_bytes: int = 0
+    value: Json = field(default=None, compare=False, metadata={"stored": False})
+    """The value, once it has been put together."""
+
+
+@dataclass(slots=True)
+class RevisionRecord:
+    seq: int
+    base: int = 0
+    version: int = 1
+    value: Json = None
+    changes: Sequence[Json] | None = None
+    """Operations on the revision before. None in a revision that holds the whole `value`."""
+
+
+RECORDS: Final[Mapping[str, type[Any]]] = {
+    "conversation": ConversationRecord,
+    "entry": Entry,
+    "submission": SubmissionRecord,
+    "task": TaskRecord,
+    "document": DocumentRecord,
+    "revision": RevisionRecord,
+}
+INDEXES: Final = frozenset({"live", "ready", "timer", "signal", "child", "fork", "tag"})
+
+Record = TypeVar("Record")
+
+
+def _encoder(record_type: type[Any]) -> Callable[[Any], bytes]:
+    stored = [each for each in fields(record_type) if each.metadata.get("stored", True)]
+    names = [each.name for each in stored]
+    defaults = [each.default if each.default_factory is MISSING else each.default_factory() for each in stored]
+    values_of = attrgetter(*names)
+
+    def encode_record(record: object) -> bytes:
+        found = zip(names, values_of(record), defaults, strict=False)
+        return pack({name: value for name, value, default in found if value is not default and value != default})
+
+    return encode_record
+
+
+_ENCODERS = {record_type: _encoder(record_type) for record_type in RECORDS.values()}
+_FIELDS = {record_type: attrgetter(*(each.name for each in fields(record_type))) for record_type in RECORDS.values()}
+
+
+def encode(value: object) -> bytes:
+    """The body of a row that holds a record or plain data."""
+    return _ENCODERS.get(type(value), pack)(value)
+
+
+def decode(key: str, body: bytes) -> Any:
+    """The record or plain data in a row."""
+    record_type = RECORDS.get(keys.family(key))
+    try:
+        value = unpack(body)
+        return value if record_type is None else record_type(**value)
+    except (ValueError, TypeError) as error:
+        raise StorageCorrupt(
+            f"The stored row {key} cannot be read ({error}). Run `repertory verify`, and restore from a backup.", key
+        ) from error
+
+
+def copy_record(record: Record) -> Record:
+    record_type = type(record)
+    return record_type(*_FIELDS[record_type](record))
