@@ -1,5 +1,6 @@
 """Records, the Storage protocol, and its back ends."""
 
+from .address import storage_for
 from .errors import (
     LimitExceeded,
     NotStorable,
@@ -10,8 +11,10 @@ from .errors import (
     StorageLocked,
     StorageRejected,
 )
-from .protocol import Batch, Durability, Row, Storage
+from .memory import MemoryStorage
+from .protocol import Batch, Durability, Reader, Reclaims, Row, SelfChecks, Snapshots, Storage, WordIndex
 from .records import Entry
+from .sqlite import SqliteStorage
 from .values import Json
 
 __all__ = [
@@ -20,13 +23,21 @@ __all__ = [
     "Entry",
     "Json",
     "LimitExceeded",
+    "MemoryStorage",
     "NotStorable",
+    "Reader",
+    "Reclaims",
     "RepertoryError",
     "Row",
+    "SelfChecks",
+    "Snapshots",
+    "SqliteStorage",
     "Storage",
     "StorageCorrupt",
     "StorageError",
     "StorageFormatError",
     "StorageLocked",
     "StorageRejected",
+    "WordIndex",
+    "storage_for",
 ]

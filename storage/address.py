@@ -1,0 +1,75 @@
+"""From a store's address to its back end."""
+
+import os
+import re
+
+from .memory import MemoryStorage
+from .protocol import Durability, Storage
+from .sqlite import SqliteStorage
+
+_SCHEME = re.compile(r"\s*([A-Za-z][A-Za-z0-9+]+):")  # One letter is a Windows drive.
+_FORMS = 'Give a SQLite file\'s path, "memory:", "jsonl:DIRECTORY", "postgresql://…" or a Storage.'
+
+
+def storage_for(
+    store: str | os.PathLike[str] | Storage,
+    *,
+    durability: Durability = "process",
+    lock_timeout: float = 0,
+    read_only: bool = False,
+    partition: int = 0,
+) -> Storage:
+    """The back end for an address, not yet opened. A Storage is handed back as it is."""
+    if not isinstance(store, str | os.PathLike):
+        return _as_given(store, durability=durability, lock_timeout=lock_timeout, read_only=read_only)
+    address = os.fspath(store)
+    if not address.strip():
+        raise ValueError(f"The store's address is empty. {_FORMS}")
+    if address == ":memory:":
+        raise ValueError('A store in memory is written "memory:".')
+    found = _SCHEME.match(address) if isinstance(store, str) else None
+    scheme, rest = (found[1].lower(), address[found.end() :]) if found else (None, address)
+
+    if scheme in ("postgresql", "postgres"):
+        from .postgres import PostgresStorage
+
+        return PostgresStorage(
+            f"{scheme}:{rest.rstrip()}",
+            durability=durability,
+            lock_timeout=lock_timeout,
+            read_only=read_only,
+            partition=partition,
+        )
+    if partition:
+        raise ValueError(f"Only PostgreSQL holds several partitions. Drop partition={partition!r}, or use PostgreSQL.")
+    if scheme is None:
+        if re.search(r"(^|\s)(host|dbname|password)\s*=", address):
+            raise ValueError('Write a PostgreSQL address as a URL: "postgresql://USER@HOST/DATABASE".')
+        return SqliteStorage(address, durability=durability, lock_timeout=lock_timeout, read_only=read_only)
+    if scheme == "jsonl":
+        from .jsonl import JsonlStorage
+
+        if not rest:
+            raise ValueError('"jsonl:" needs a directory, as in "jsonl:agents".')
+        return JsonlStorage(rest, durability=durability, lock_timeout=lock_timeout, read_only=read_only)
+    if scheme == "memory":
+        if rest:
+            raise ValueError('"memory:" takes no name. To open one store again, keep a MemoryStorage and pass that.')
+        if durability != "process" or read_only:
+            option = "read_only=True" if read_only else f"durability={durability!r}"
+            raise ValueError(f'{option} cannot apply to "memory:", which starts empty and ends with the process.')
+        return MemoryStorage(lock_timeout=lock_timeout)
+    # The rest of the address may hold a password.
+    raise ValueError(f'No back end has the scheme "{scheme}:". {_FORMS} Put "./" before a path that holds a colon.')
+
+
+def _as_given(store: object, **options: object) -> Storage:
+    if not isinstance(store, Storage) or isinstance(store, type):
+        raise TypeError(f"A value of type {type(store).__name__} is not a store. {_FORMS}")
+    for option, value in options.items():
+        if value and value != "process" and getattr(store, option, None) != value:
+            raise ValueError(
+                f"{option}={value!r} cannot apply to a {type(store).__name__} that is already made. "
+                "Give the option to the back end itself, or give an address."
+            )
+    return store

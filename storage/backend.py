@@ -1,0 +1,83 @@
+"""What the back ends share: their options, the row checksum, waiting for the lock, and the wording of refusals."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import get_args
+from zlib import crc32
+
+from .errors import StorageCorrupt, StorageError, StorageFormatError, StorageLocked, StorageRejected
+from .protocol import Durability
+
+_LOCK_POLL_SECONDS = 0.05
+
+
+def checksum(key: str, body: bytes) -> int:
+    """Covers the key too, so that a sound body under the wrong key is damage."""
+    return crc32(body, crc32(key.encode()))
+
+
+class Backend:
+    """The options of a store. `name` says where it is, and is safe to show."""
+
+    def __init__(self, name: str, durability: Durability, lock_timeout: float, read_only: bool) -> None:
+        if durability not in get_args(Durability):
+            raise ValueError(f'durability must be "process" or "power", not {durability!r}.')
+        if not lock_timeout >= 0:
+            raise ValueError(f"lock_timeout must be zero or more seconds, not {lock_timeout!r}.")
+        self.name = name
+        self.durability = durability
+        self.lock_timeout = lock_timeout
+        self.read_only = read_only
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
+
+    async def _wait_for_lock(self, try_lock: Callable[[], Awaitable[bool]]) -> None:
+        deadline = time.monotonic() + self.lock_timeout
+        while not await try_lock():
+            if (left := deadline - time.monotonic()) <= 0:
+                raise self._locked()
+            await asyncio.sleep(min(left, _LOCK_POLL_SECONDS))
+
+    def _locked(self) -> StorageLocked:
+        return StorageLocked(
+            f"Another writer has {self.name} open, and a store has one at a time. "
+            "Close the other, wait for it with lock_timeout=SECONDS, or open with read_only=True."
+        )
+
+    def _not_open(self) -> StorageError:
+        return StorageError(f"{self.name} is not open. Call open() first.")
+
+    def _missing(self) -> StorageError:
+        return StorageError(f"There is no store at {self.name}. Check the address: opening to read creates none.")
+
+    def _require_writer(self) -> None:
+        if self.read_only:
+            raise StorageRejected(f"{self.name} was opened with read_only=True. Open it without, to write.")
+
+    def _foreign(self) -> StorageFormatError:
+        return StorageFormatError(
+            f"{self.name} is not a Repertory store, or its header is damaged. It was left untouched. "
+            "Check the address, or give a new one."
+        )
+
+    def _check_format(self, found: int, known: int) -> None:
+        if found > known:
+            raise StorageFormatError(
+                f"{self.name} has format {found}, and this version of Repertory reads up to {known}. "
+                "It was left untouched. Upgrade Repertory."
+            )
+        if found < known and self.read_only:
+            raise StorageFormatError(
+                f"{self.name} has format {found}, and must be migrated to {known}. Open it once for writing."
+            )
+
+    def _checked(self, key: str, body: object, stored_checksum: object) -> bytes:
+        if isinstance(body, bytes) and checksum(key, body) == stored_checksum:
+            return body
+        raise StorageCorrupt(
+            f"The row {key} of {self.name} does not match its checksum. "
+            "Run `repertory verify`, and restore from a backup.",
+            key,
+        )

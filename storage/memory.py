@@ -1,0 +1,56 @@
+"""A store in memory, for tests and throwaway work."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from itertools import islice
+
+from sortedcontainers import SortedDict
+
+from .backend import Backend
+from .protocol import Batch, Reader, Row
+
+
+class MemoryStorage(Backend):
+    """Keeps its rows for as long as the object lives, so it can be closed and opened again."""
+
+    def __init__(self, *, lock_timeout: float = 0) -> None:
+        super().__init__("memory:", "process", lock_timeout, read_only=False)
+        self._rows: SortedDict[str, bytes] = SortedDict()
+        self._is_open = False
+
+    async def open(self) -> None:
+        await self._wait_for_lock(self._try_lock)
+
+    async def _try_lock(self) -> bool:
+        was_open, self._is_open = self._is_open, True
+        return not was_open
+
+    async def close(self) -> None:
+        self._is_open = False
+
+    async def commit(self, batch: Batch) -> None:
+        rows = self._open_rows()
+        for key, body in batch.items():
+            if body is None:
+                rows.pop(key, None)
+            else:
+                rows[key] = body
+
+    async def get(self, keys: Sequence[str]) -> Sequence[bytes | None]:
+        return list(map(self._open_rows().get, keys))
+
+    async def scan(self, start: str, stop: str, limit: int, *, reverse: bool = False) -> Sequence[Row]:
+        rows = self._open_rows()
+        return [(key, rows[key]) for key in islice(rows.irange(start, stop, (True, False), reverse), limit)]
+
+    @asynccontextmanager
+    async def snapshot(self) -> AsyncIterator[Reader]:
+        copy = MemoryStorage()
+        copy._rows = self._open_rows().copy()
+        await copy.open()
+        yield copy
+
+    def _open_rows(self) -> "SortedDict[str, bytes]":
+        if not self._is_open:
+            raise self._not_open()
+        return self._rows

@@ -1,0 +1,224 @@
+"""A store in one SQLite file.
+
+Statements run on the event loop, where they are cheapest. Whatever waits for the disk runs on a thread:
+
+- the COMMIT of `durability="power"`;
+- checkpoints, which copy the write-ahead log into the database;
+- the first write after a checkpoint, since it starts the log over and syncs its header.
+
+Most of a checkpoint runs beside further commits. The next commit then waits for the short rest, so the log is bounded.
+"""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from pathlib import Path
+from typing import Any, Final, TypeVar
+
+import apsw
+
+from .backend import Backend
+from .errors import StorageError
+from .lock import WriterLock
+from .protocol import Batch, Durability, Reader, Row
+from .sqlite_rows import APPLICATION_ID, MIGRATIONS, SqliteReader, failure, statements_for
+
+PAGE_BYTES: Final = 2048
+CACHE_KIB: Final = 8 * 1024
+CHECKPOINT_PAGES: Final = 8 * 1024 * 1024 // PAGE_BYTES
+"""A checkpoint starts at this length of the log. At twice the length, commits wait for it."""
+
+Result = TypeVar("Result")
+
+
+class SqliteStorage(Backend):
+    """`vfs` names an apsw VFS to use in place of the system's."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        durability: Durability = "process",
+        lock_timeout: float = 0,
+        read_only: bool = False,
+        vfs: str | None = None,
+    ) -> None:
+        super().__init__(os.fspath(path), durability, lock_timeout, read_only)
+        self._given_path = Path(path).expanduser().absolute()
+        self._vfs = vfs
+        self._resources: ExitStack | None = None
+        self._away: asyncio.Future[Any] | None = None
+        """The job that has the main connection on a thread."""
+        self._checkpoint: asyncio.Future[Any] | None = None
+        self._log_pages = 0
+        self._checkpoint_at = CHECKPOINT_PAGES
+
+    async def open(self) -> None:
+        if self._resources is not None:
+            raise self._locked()
+        self._path = Path(os.path.realpath(self._given_path))
+        if self._path.is_dir():
+            raise StorageError(f'{self.name} is a directory. Give a file, or "jsonl:{self.name}" for a JSONL store.')
+        if self.read_only and not self._path.exists():
+            raise self._missing()
+        try:
+            with ExitStack() as resources:
+                if not self.read_only:
+                    self._path.parent.mkdir(parents=True, exist_ok=True)
+                    lock = WriterLock(self._path.with_name(self._path.name + "-lock"))
+                    await self._wait_for_lock(lock.try_acquire)
+                    resources.callback(lock.release)
+                self._main = self._reader(resources, writable=not self.read_only)
+                self._threads = resources.enter_context(ThreadPoolExecutor(2, "repertory-sqlite"))
+                await self._on_thread(self._prepare)
+                self._side = self._reader(resources)
+                self._resources = resources.pop_all()
+        except apsw.NotADBError as error:
+            raise self._foreign() from error
+        except (apsw.Error, OSError) as error:
+            raise failure(self.name, error) from error
+
+    async def close(self) -> None:
+        resources, self._resources = self._resources, None
+        if resources is not None:
+            await asyncio.shield(self._release(resources))
+
+    async def _release(self, resources: ExitStack) -> None:
+        if jobs := [job for job in (self._away, self._checkpoint) if job]:
+            await asyncio.wait(jobs)
+        self._checkpoint = None
+        await asyncio.to_thread(resources.close)
+
+    async def commit(self, batch: Batch) -> None:
+        self._require_writer()
+        sql, bindings, _ = statements_for(batch)
+        await self._write(sql, bindings)
+
+    async def get(self, keys: Sequence[str]) -> Sequence[bytes | None]:
+        return await self._free_reader().get(keys)
+
+    async def scan(self, start: str, stop: str, limit: int, *, reverse: bool = False) -> Sequence[Row]:
+        return await self._free_reader().scan(start, stop, limit, reverse=reverse)
+
+    @asynccontextmanager
+    async def snapshot(self) -> AsyncIterator[Reader]:
+        self._free_reader()
+        with ExitStack() as resources:
+            reader = self._reader(resources)
+            reader.query("BEGIN; PRAGMA user_version")
+            yield reader
+
+    def _connect(self, *, writable: bool) -> apsw.Connection:
+        flags = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE if writable else apsw.SQLITE_OPEN_READONLY
+        connection = apsw.Connection(str(self._path), flags, self._vfs, statementcachesize=512)
+        connection.set_busy_timeout(5000)
+        return connection
+
+    def _reader(self, resources: ExitStack, *, writable: bool = False) -> SqliteReader:
+        connection = resources.enter_context(closing(self._connect(writable=writable)))
+        return SqliteReader(self.name, connection, self._checked)
+
+    def _free_reader(self) -> SqliteReader:
+        if self._resources is None:
+            raise self._not_open()
+        return self._side if self._away else self._main
+
+    def _prepare(self) -> None:
+        database = self._main.connection
+        # Until the file is known to be ours, not even closing may change it.
+        database.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
+        owner, found, tables = database.execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_schema) FROM pragma_application_id, pragma_user_version"
+        ).get
+        if owner != APPLICATION_ID and (owner or found or tables or self.read_only):
+            raise self._foreign()
+        self._check_format(found, len(MIGRATIONS))
+        if self.read_only:
+            return
+        database.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 0)
+        database.execute(
+            f"""PRAGMA page_size = {PAGE_BYTES};
+            PRAGMA journal_mode = WAL;
+            PRAGMA synchronous = {"FULL" if self.durability == "power" else "NORMAL"};
+            PRAGMA fullfsync = ON;
+            PRAGMA cache_size = -{CACHE_KIB};
+            PRAGMA cache_spill = OFF;
+            PRAGMA journal_size_limit = {3 * CHECKPOINT_PAGES * PAGE_BYTES}"""
+        ).fetchall()
+        database.set_wal_hook(self._note_log_length)  # Also turns SQLite's own checkpoints off.
+        for number, step in enumerate(MIGRATIONS[found:], found + 1):
+            with database:
+                database.execute(f"{step}; PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {number}")
+        self._restart_log()
+
+    async def _on_thread(self, job: Callable[[], Result]) -> Result:
+        """Runs a job that uses the main connection. It runs to its end even if the caller is cancelled."""
+        self._away = future = asyncio.wrap_future(self._threads.submit(job))
+        future.add_done_callback(self._come_back)
+        return await asyncio.shield(future)
+
+    def _come_back(self, _: object) -> None:
+        self._away = None
+
+    async def _turn(self) -> apsw.Connection:
+        """The main connection, once no thread has it. It is the caller's until the caller awaits."""
+        while self._away:
+            await asyncio.wait([self._away])
+        return self._free_reader().connection
+
+    async def _write(self, sql: str, bindings: Sequence[Any]) -> None:
+        try:
+            checkpoint = self._checkpoint
+            if checkpoint and (checkpoint.done() or self._log_pages >= self._checkpoint_at + CHECKPOINT_PAGES):
+                await self._finish_checkpoint(self._restart_log)
+            database = await self._turn()
+            try:
+                if self.durability == "power":
+                    database.execute("BEGIN;" + sql, bindings)
+                else:
+                    database.execute(f"BEGIN;{sql}COMMIT", bindings)
+            except BaseException:
+                self._roll_back()
+                raise
+            if self.durability == "power":
+                await self._on_thread(self._commit_and_sync)
+        except apsw.Error as error:
+            raise failure(self.name, error, in_commit=True) from error
+        if self._log_pages >= self._checkpoint_at and not (self._checkpoint or self._away) and self._resources:
+            self._checkpoint = asyncio.wrap_future(self._threads.submit(self._copy_log))
+
+    def _commit_and_sync(self) -> None:
+        try:
+            self._main.connection.execute("COMMIT")
+        finally:
+            self._roll_back()
+
+    def _roll_back(self) -> None:
+        if self._main.connection.in_transaction:
+            self._main.connection.execute("ROLLBACK")
+
+    def _note_log_length(self, connection: apsw.Connection, database: str, pages: int) -> int:
+        self._log_pages = pages
+        return apsw.SQLITE_OK
+
+    def _copy_log(self) -> None:
+        """The long part of a checkpoint, beside further commits. `_restart_log` meets any error again, and reports it."""
+        with suppress(apsw.Error), closing(self._connect(writable=True)) as database:
+            database.pragma("fullfsync", True)
+            database.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+
+    async def _finish_checkpoint(self, job: Callable[[], None]) -> None:
+        if self._checkpoint:
+            await asyncio.wait([self._checkpoint])
+        await self._turn()
+        await self._on_thread(job)
+        self._checkpoint = None
+
+    def _restart_log(self) -> None:
+        database = self._main.connection
+        database.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_PASSIVE)
+        database.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")  # Any write will do.
+        # A reader's snapshot may have kept the log from starting over.
+        self._checkpoint_at = self._log_pages + CHECKPOINT_PAGES

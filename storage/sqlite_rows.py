@@ -1,0 +1,89 @@
+"""The SQL for a SQLite store's rows, and what SQLite's errors mean to a caller."""
+
+import json
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, Final
+
+import apsw
+
+from .backend import checksum
+from .errors import StorageCorrupt, StorageError, StorageRejected
+from .protocol import Batch, Row
+
+APPLICATION_ID: Final = int.from_bytes(b"Rptr")
+MIGRATIONS: Final = ["CREATE TABLE rows (key TEXT PRIMARY KEY, checksum INTEGER, body BLOB) WITHOUT ROWID"]
+"""Step n takes a database from format n to n + 1."""
+
+# Many rows a statement, since each step lets go of the GIL; but few shapes, so that all of them stay prepared.
+ROWS_PER_STATEMENT: Final = 32
+
+_SCAN: Final = "SELECT key, body, checksum FROM rows WHERE key >= ? AND key < ? ORDER BY key {} LIMIT ?"
+_SCANS: Final = {False: _SCAN.format("ASC"), True: _SCAN.format("DESC")}
+_SURELY_NOT_STORED: Final = (apsw.FullError, apsw.ReadOnlyError, apsw.BusyError, apsw.TooBigError)
+
+
+@cache
+def _put(count: int) -> str:
+    return f"INSERT OR REPLACE INTO rows VALUES {','.join(['(?,?,?)'] * count)};" if count else ""
+
+
+@cache
+def _delete(count: int) -> str:
+    return f"DELETE FROM rows WHERE key IN ({','.join('?' * count)});" if count else ""
+
+
+def _in_parts(statement: Callable[[int], str], count: int) -> str:
+    whole, rest = divmod(count, ROWS_PER_STATEMENT)
+    return statement(ROWS_PER_STATEMENT) * whole + statement(rest)
+
+
+def statements_for(batch: Batch) -> tuple[str, list[Any], list[str]]:
+    """The SQL that applies a batch, its bindings, and the keys that it deletes."""
+    values: list[Any] = []
+    deleted: list[str] = []
+    for key, body in batch.items():
+        if body is None:
+            deleted.append(key)
+        else:
+            values += key, checksum(key, body), body
+    return _in_parts(_put, len(values) // 3) + _in_parts(_delete, len(deleted)), values + deleted, deleted
+
+
+def failure(name: str, error: Exception, *, in_commit: bool = False) -> StorageError:
+    if isinstance(error, apsw.CorruptError | apsw.NotADBError | UnicodeDecodeError):
+        return StorageCorrupt(f"{name} is damaged ({error}). Run `repertory verify`, and restore from a backup.")
+    remedy = "Check the disk's free space, and that the file and its directory exist and can be written."
+    if in_commit and isinstance(error, _SURELY_NOT_STORED):
+        return StorageRejected(f"{name} refused a commit ({error}), and stored none of it. {remedy}")
+    return StorageError(f"{name} cannot be used ({error}). {remedy}")
+
+
+class SqliteReader:
+    """Reads through one connection."""
+
+    def __init__(self, name: str, connection: apsw.Connection, checked: Callable[[str, object, object], bytes]) -> None:
+        self.name = name
+        self.connection = connection
+        self._checked = checked
+
+    async def get(self, keys: Sequence[str]) -> Sequence[bytes | None]:
+        if len(keys) == 1:
+            found = self.query("SELECT key, body, checksum FROM rows WHERE key = ?", keys)
+            return [self._checked(*found[0]) if found else None]
+        # One statement, so that another process's commit cannot fall between two of the keys.
+        found = self.query(
+            "SELECT key, body, checksum FROM rows WHERE key IN (SELECT value FROM json_each(?))",
+            [json.dumps(list(keys))],
+        )
+        bodies = {row[0]: self._checked(*row) for row in found}
+        return list(map(bodies.get, keys))
+
+    async def scan(self, start: str, stop: str, limit: int, *, reverse: bool = False) -> Sequence[Row]:
+        return [(row[0], self._checked(*row)) for row in self.query(_SCANS[reverse], (start, stop, limit))]
+
+    def query(self, sql: str, bindings: Sequence[Any] = ()) -> list[Any]:
+        try:
+            return self.connection.execute(sql, bindings).fetchall()
+        except (apsw.Error, UnicodeDecodeError) as error:
+            raise failure(self.name, error) from error
