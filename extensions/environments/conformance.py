@@ -1,0 +1,146 @@
+"""What every environment must do, as tests. They need pytest, with pytest-asyncio in auto mode.
+
+    class TestMine(EnvironmentConformance):
+        @pytest.fixture
+        def environment(self):
+            return MyEnvironment(an_empty_directory)
+
+They see the machine only through the environment, so it can be anywhere.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import io
+import random
+import shlex
+from contextlib import aclosing
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from ...actors import Environment
+
+__all__ = ["EnvironmentConformance"]
+
+_AWKWARD_NAMES = ["my notes/café 日本.txt", "-rf", "-", 'it\'s "$(touch x)" `a`;*\\n', "line\nbreak\n", "~draft", " "]
+# Both the shell and its child ignore SIGTERM.
+_STUBBORN = "trap '' TERM; sleep 60 & echo $$ $!; wait"
+
+
+async def _read(environment: Environment, path: str) -> bytes:
+    return b"".join([chunk async for chunk in environment.read(path)])
+
+
+async def _run(environment: Environment, command: str) -> tuple[int, str]:
+    output = bytearray()
+    return await environment.run(command, output.extend), output.decode()
+
+
+async def _expect_ended(environment: Environment, pids: str) -> None:
+    assert pids.split()
+    async with asyncio.timeout(10):
+        for pid in pids.split():
+            # A zombie has ended, though nobody has collected it.
+            alive = f"kill -0 {int(pid)} && ! grep -q '^State:.Z' /proc/{int(pid)}/status"
+            while (await _run(environment, alive))[0] == 0:
+                await asyncio.sleep(0.02)
+
+
+class EnvironmentConformance:
+    """Subclass it, and add a fixture `environment` that gives one in an empty directory."""
+
+    @pytest.mark.parametrize("size", [0, 1, 1_000_003])
+    async def test_any_bytes_come_back(self, environment: Environment, size: int) -> None:
+        content = random.Random(size).randbytes(size)
+        await environment.write("new/folder/file", content)
+        assert await _read(environment, "new/folder/file") == content
+
+    async def test_a_write_takes_an_open_file_and_leaves_no_draft(self, environment: Environment) -> None:
+        await environment.write("file", b"the longer, older content")
+        await environment.write("file", io.BytesIO(b"new"))
+        assert await _run(environment, "ls -A; cat file") == (0, "file\nnew")
+
+    async def test_paths_stay_text(self, environment: Environment) -> None:
+        here = await environment.resolve(".")
+        for name in _AWKWARD_NAMES:
+            await environment.write(name, name.encode())
+            assert await environment.resolve(name) == f"{here}/{name}"
+            assert await _read(environment, f"{here}/{name}") == name.encode()
+            assert await _run(environment, f"cat ./{shlex.quote(name)}") == (0, name)
+        with pytest.raises(FileNotFoundError):
+            await _read(environment, "x")
+
+    async def test_a_tilde_is_the_home_directory(self, environment: Environment) -> None:
+        _, home = await _run(environment, "cd && pwd -P")
+        assert await environment.resolve("~/no such file") == f"{home.rstrip().rstrip('/')}/no such file"
+
+    async def test_a_write_keeps_the_mode_and_follows_links(self, environment: Environment) -> None:
+        await _run(environment, "mkdir sub; echo old >sub/real; chmod 751 sub/real; ln -s sub/real link")
+        await environment.write("link", b"new")
+        assert await environment.resolve("link") == await environment.resolve("sub/../sub/real")
+        assert await _run(environment, "test -L link && cat sub/real") == (0, "new")
+        assert (await _run(environment, "ls -l sub/real"))[1].startswith("-rwxr-x--x")
+
+    async def test_a_reader_sees_the_old_file_or_the_new(self, environment: Environment) -> None:
+        old, new = b"o" * 2_000_000, b"n" * 2_000_000
+        await environment.write("file", old)
+        async with aclosing(environment.read("file")) as chunks:
+            first = await anext(chunks)
+            await environment.write("file", new)
+            assert first + b"".join([chunk async for chunk in chunks]) == old
+
+    async def test_a_write_that_fails_halfway_changes_nothing(self, environment: Environment) -> None:
+        class Failing(io.BytesIO):
+            def read(self, size: int | None = -1) -> bytes:
+                if self.tell():
+                    raise OSError("The source broke.")
+                return super().read(10)
+
+        await environment.write("file", b"old")
+        with pytest.raises(OSError, match="source broke"):
+            await environment.write("file", Failing(b"n" * 100))
+        assert await _run(environment, "ls -A; cat file") == (0, "file\nold")
+
+    async def test_failures_are_the_usual_errors(self, environment: Environment) -> None:
+        await _run(environment, "mkdir folder; touch file; mkfifo pipe; ln -s loop loop")
+        with pytest.raises(FileNotFoundError):
+            await _read(environment, "missing/file")
+        cases = [("folder", "directory"), ("file/below", "Not a directory"), ("pipe", "regular"), ("loop", "link")]
+        for path, message in cases:
+            with pytest.raises(OSError, match=message) as reading:
+                await _read(environment, path)
+            with pytest.raises(OSError, match=message) as writing:
+                await environment.write(path, b"x" * 1_000_000)
+            assert isinstance(reading.value, IsADirectoryError) == (path == "folder")
+            assert isinstance(writing.value, IsADirectoryError) == (path == "folder")
+
+    async def test_a_command_runs_in_the_directory_with_no_input(self, environment: Environment) -> None:
+        assert await _run(environment, "cat; pwd -P") == (0, await environment.resolve(".") + "\n")
+
+    async def test_output_and_errors_come_in_order(self, environment: Environment) -> None:
+        assert await _run(environment, "echo 1; echo 2 >&2; printf '3\\036'") == (0, "1\n2\n3\x1e")
+
+    async def test_a_command_stays_text(self, environment: Environment) -> None:
+        text = 'it\'s "$HOME" `id` \\n é  {0} %s !\n'
+        assert await _run(environment, f"cat <<'END'\n{text}END") == (0, text)
+
+    async def test_the_status_is_the_commands_own(self, environment: Environment) -> None:
+        for command, status in [("exit 1", 1), ("exit 255", 255), ("kill -KILL $$", 137), ("kill -INT 0", 130)]:
+            assert await _run(environment, command) == (status, "")
+
+    async def test_background_jobs_end_with_their_command(self, environment: Environment) -> None:
+        async with asyncio.timeout(20):
+            status, pids = await _run(environment, "sleep 60 & echo $!")
+        assert status == 0
+        await _expect_ended(environment, pids)
+
+    async def test_output_streams_and_cancelling_ends_the_group(self, environment: Environment) -> None:
+        output: asyncio.Queue[bytes] = asyncio.Queue()
+        running = asyncio.create_task(environment.run(_STUBBORN, output.put_nowait))
+        pids = await asyncio.wait_for(output.get(), 20)
+        running.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await running
+        await _expect_ended(environment, pids.decode())

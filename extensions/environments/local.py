@@ -1,0 +1,103 @@
+"""The machine that the harness runs on."""
+
+import asyncio
+import errno
+import io
+import os
+import secrets
+import shutil
+import stat
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO, Final
+
+from .commands import run_command
+from .shell import CHUNK, failure, quote
+
+_SECRET_ENDINGS: Final = ("_API_KEY", "ANTHROPIC_AUTH_TOKEN", "REPERTORY_TOKEN")
+
+
+class LocalEnvironment:
+    """Files and commands of this machine, with all the rights of this process. It is no sandbox.
+
+    Commands inherit the process's variables, with `variables` on top. API keys are left out, since whatever a command
+    prints is stored and sent to the model.
+    """
+
+    machine = "local"
+
+    def __init__(
+        self, directory: str | os.PathLike[str] | None = None, *, variables: Mapping[str, str] | None = None
+    ) -> None:
+        self._directory = _expand_home(os.fspath(directory or ".")).absolute()
+        self._variables = variables or {}
+
+    def _locate(self, path: str) -> Path:
+        return self._directory / _expand_home(path)
+
+    async def resolve(self, path: str) -> str:
+        return await asyncio.to_thread(os.path.realpath, self._locate(path))
+
+    async def read(self, path: str) -> AsyncGenerator[bytes, None]:
+        with await asyncio.to_thread(_open_regular, self._locate(path)) as file:
+            while chunk := await asyncio.to_thread(file.read, CHUNK):
+                yield chunk
+
+    async def write(self, path: str, content: bytes | BinaryIO) -> None:
+        source = io.BytesIO(content) if isinstance(content, bytes) else content
+        writing = asyncio.get_running_loop().run_in_executor(None, _replace, self._locate(path), source)
+        try:
+            await asyncio.shield(writing)
+        except asyncio.CancelledError:
+            # A thread cannot be stopped, and its write must not land on top of a later one.
+            with suppress(OSError):
+                await writing
+            raise
+
+    async def run(self, command: str, output: Callable[[bytes], None]) -> int:
+        inherited = {name: value for name, value in os.environ.items() if not name.endswith(_SECRET_ENDINGS)}
+        directory = str(self._directory)
+        return await run_command((), directory, quote(directory), command, output, {**inherited, **self._variables})
+
+
+def _expand_home(path: str) -> Path:
+    return Path(path).expanduser() if path.partition("/")[0] == "~" else Path(path)
+
+
+def _require_regular(path: Path) -> os.stat_result:
+    """Opening a pipe or a device could block for ever, and replacing one would break it."""
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise failure(errno.EISDIR if stat.S_ISDIR(status.st_mode) else errno.EINVAL, str(path))
+    return status
+
+
+def _open_regular(path: Path) -> BinaryIO:
+    _require_regular(path)
+    return path.open("rb")
+
+
+def _replace(path: Path, source: BinaryIO) -> None:
+    target = Path(os.path.realpath(path))
+    try:
+        old = _require_regular(target)
+    except FileNotFoundError:
+        old = None
+        target.parent.mkdir(parents=True, exist_ok=True)
+    if old and not os.access(target, os.W_OK):
+        raise failure(errno.EACCES, str(path))
+    draft = target.with_name(f".repertory-{secrets.token_hex(8)}")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666), "wb") as file:
+            shutil.copyfileobj(source, file)
+            file.flush()
+            if old:
+                with suppress(PermissionError):  # Only root may give a file away.
+                    os.fchown(file.fileno(), old.st_uid, old.st_gid)
+                os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise

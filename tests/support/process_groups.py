@@ -1,0 +1,15 @@
+import asyncio
+import subprocess
+
+
+def alive(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
+    return bool(state) and not state.startswith("Z")
+
+
+async def until_ended(pids):
+    """These are not our children, so there is no event to wait on."""
+    assert pids
+    async with asyncio.timeout(15):
+        while any(alive(int(pid)) for pid in pids):
+            await asyncio.sleep(0.02)
