@@ -1,5 +1,7 @@
 """Records, the Storage protocol, and its back ends."""
 
+from typing import TYPE_CHECKING
+
 from .address import storage_for
 from .errors import (
     LimitExceeded,
@@ -11,17 +13,36 @@ from .errors import (
     StorageLocked,
     StorageRejected,
 )
+from .jsonl import JsonlStorage
 from .memory import MemoryStorage
-from .protocol import Batch, Durability, Reader, Reclaims, Row, SelfChecks, Snapshots, Storage, WordIndex
+from .protocol import (
+    Batch,
+    Counts,
+    Durability,
+    Reader,
+    Reclaims,
+    Row,
+    SelfChecks,
+    Snapshots,
+    Storage,
+    WordIndex,
+    opened,
+)
 from .records import Entry
+from .search import search_entries
 from .sqlite import SqliteStorage
 from .values import Json
 
+if TYPE_CHECKING:
+    from .postgres import PostgresStorage as PostgresStorage
+
 __all__ = [
     "Batch",
+    "Counts",
     "Durability",
     "Entry",
     "Json",
+    "JsonlStorage",
     "LimitExceeded",
     "MemoryStorage",
     "NotStorable",
@@ -39,5 +60,15 @@ __all__ = [
     "StorageLocked",
     "StorageRejected",
     "WordIndex",
+    "opened",
+    "search_entries",
     "storage_for",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name == "PostgresStorage":  # It needs an extra, so it is imported on first use.
+        from .postgres import PostgresStorage
+
+        return PostgresStorage
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

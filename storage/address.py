@@ -3,6 +3,7 @@
 import os
 import re
 
+from .jsonl import JsonlStorage
 from .memory import MemoryStorage
 from .protocol import Durability, Storage
 from .sqlite import SqliteStorage
@@ -47,8 +48,6 @@ def storage_for(
             raise ValueError('Write a PostgreSQL address as a URL: "postgresql://USER@HOST/DATABASE".')
         return SqliteStorage(address, durability=durability, lock_timeout=lock_timeout, read_only=read_only)
     if scheme == "jsonl":
-        from .jsonl import JsonlStorage
-
         if not rest:
             raise ValueError('"jsonl:" needs a directory, as in "jsonl:agents".')
         return JsonlStorage(rest, durability=durability, lock_timeout=lock_timeout, read_only=read_only)

@@ -50,6 +50,9 @@ class MemoryStorage(Backend):
         await copy.open()
         yield copy
 
+    async def count(self) -> int:
+        return len(self._open_rows())
+
     def _open_rows(self) -> "SortedDict[str, bytes]":
         if not self._is_open:
             raise self._not_open()

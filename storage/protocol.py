@@ -10,6 +10,9 @@ Batch: TypeAlias = Mapping[str, bytes | None]
 """Rows to write together. A body is JSON data in msgpack; None deletes the row."""
 
 Row: TypeAlias = tuple[str, bytes]
+Range: TypeAlias = tuple[str, str]
+"""The keys from the first up to, but without, the second."""
+
 Durability: TypeAlias = Literal["process", "power"]
 
 
@@ -53,7 +56,7 @@ class Reclaims(Protocol):
     """Optional: giving the space of deleted rows back."""
 
     async def reclaim(self) -> None:
-        """Shrinks the store, and leaves no deleted row in its files. Commits made meanwhile may wait for it."""
+        """Commits made meanwhile may wait for it; reads go on."""
 
 
 @runtime_checkable
@@ -68,8 +71,18 @@ class SelfChecks(Protocol):
 class WordIndex(Protocol):
     """Optional: an index of the words in entries, which spares `search_entries` a scan."""
 
-    async def candidates(self, words: Sequence[str], start: str, stop: str) -> Sequence[str] | None:
-        """The ascending keys of a range's entries that have all the words, and perhaps others. None asks for a scan."""
+    async def candidates(self, words: Sequence[str], ranges: Sequence[Range]) -> Sequence[str] | None:
+        """The keys of the entries that have all the words, and perhaps of others, ascending within each range in turn.
+
+        None asks for a scan.
+        """
+
+
+@runtime_checkable
+class Counts(Protocol):
+    """Optional, on a snapshot: the number of rows, for progress bars."""
+
+    async def count(self) -> int: ...
 
 
 @asynccontextmanager

@@ -19,11 +19,13 @@ from typing import Any, Final, TypeVar
 
 import apsw
 
+from . import sqlite_words
 from .backend import Backend
-from .errors import StorageError
+from .disk import make_folder
+from .errors import StorageError, StorageRejected
 from .lock import WriterLock
-from .protocol import Batch, Durability, Reader, Row
-from .sqlite_rows import APPLICATION_ID, MIGRATIONS, SqliteReader, failure, statements_for
+from .protocol import Batch, Durability, Range, Reader, Row
+from .sqlite_rows import APPLICATION_ID, MIGRATIONS, SqliteReader, Statement, failure, statements_for
 
 PAGE_BYTES: Final = 2048
 CACHE_KIB: Final = 8 * 1024
@@ -52,6 +54,7 @@ class SqliteStorage(Backend):
         self._away: asyncio.Future[Any] | None = None
         """The job that has the main connection on a thread."""
         self._checkpoint: asyncio.Future[Any] | None = None
+        self._has_word_index = False
         self._log_pages = 0
         self._checkpoint_at = CHECKPOINT_PAGES
 
@@ -66,7 +69,7 @@ class SqliteStorage(Backend):
         try:
             with ExitStack() as resources:
                 if not self.read_only:
-                    self._path.parent.mkdir(parents=True, exist_ok=True)
+                    await asyncio.to_thread(make_folder, self._path.parent)
                     lock = WriterLock(self._path.with_name(self._path.name + "-lock"))
                     await self._wait_for_lock(lock.try_acquire)
                     resources.callback(lock.release)
@@ -74,6 +77,7 @@ class SqliteStorage(Backend):
                 self._threads = resources.enter_context(ThreadPoolExecutor(2, "repertory-sqlite"))
                 await self._on_thread(self._prepare)
                 self._side = self._reader(resources)
+                self._log_holder = self._reader(resources)
                 self._resources = resources.pop_all()
         except apsw.NotADBError as error:
             raise self._foreign() from error
@@ -93,8 +97,10 @@ class SqliteStorage(Backend):
 
     async def commit(self, batch: Batch) -> None:
         self._require_writer()
-        sql, bindings, _ = statements_for(batch)
-        await self._write(sql, bindings)
+        statements, deleted = statements_for(batch)
+        if self._has_word_index:
+            statements += sqlite_words.forget(deleted)
+        await self._write(statements)
 
     async def get(self, keys: Sequence[str]) -> Sequence[bytes | None]:
         return await self._free_reader().get(keys)
@@ -110,6 +116,35 @@ class SqliteStorage(Backend):
             reader.query("BEGIN; PRAGMA user_version")
             yield reader
 
+    async def check(self) -> Sequence[str]:
+        self._free_reader()
+        found = await asyncio.to_thread(self._query_apart, "PRAGMA integrity_check")
+        return [fault for (fault,) in found if fault != "ok"]
+
+    async def reclaim(self) -> None:
+        self._require_writer()
+        try:
+            await self._finish_checkpoint(self._vacuum)
+        except apsw.Error as error:
+            raise failure(self.name, error) from error
+
+    async def candidates(self, words: Sequence[str], ranges: Sequence[Range]) -> Sequence[str] | None:
+        if self.read_only:
+            return None
+        try:
+            if not self._has_word_index:
+                await self._write(sqlite_words.CREATE)
+                self._has_word_index = True
+            await sqlite_words.catch_up(ranges, self._query_apart, self.get, self._write)
+        except StorageRejected:
+            return None
+        return [key for (key,) in await asyncio.to_thread(self._query_apart, *sqlite_words.find(words, ranges))]
+
+    def _query_apart(self, sql: str, bindings: Sequence[Any] = ()) -> list[Any]:
+        """A query on a connection of its own, for a thread."""
+        with ExitStack() as resources:
+            return self._reader(resources).query(sql, bindings)
+
     def _connect(self, *, writable: bool) -> apsw.Connection:
         flags = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE if writable else apsw.SQLITE_OPEN_READONLY
         connection = apsw.Connection(str(self._path), flags, self._vfs, statementcachesize=512)
@@ -117,7 +152,10 @@ class SqliteStorage(Backend):
         return connection
 
     def _reader(self, resources: ExitStack, *, writable: bool = False) -> SqliteReader:
-        connection = resources.enter_context(closing(self._connect(writable=writable)))
+        try:
+            connection = resources.enter_context(closing(self._connect(writable=writable)))
+        except apsw.Error as error:
+            raise failure(self.name, error) from error
         return SqliteReader(self.name, connection, self._checked)
 
     def _free_reader(self) -> SqliteReader:
@@ -151,6 +189,7 @@ class SqliteStorage(Backend):
         for number, step in enumerate(MIGRATIONS[found:], found + 1):
             with database:
                 database.execute(f"{step}; PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {number}")
+        self._has_word_index = database.table_exists("main", "words")
         self._restart_log()
 
     async def _on_thread(self, job: Callable[[], Result]) -> Result:
@@ -168,17 +207,18 @@ class SqliteStorage(Backend):
             await asyncio.wait([self._away])
         return self._free_reader().connection
 
-    async def _write(self, sql: str, bindings: Sequence[Any]) -> None:
+    async def _write(self, statements: Sequence[Statement]) -> None:
         try:
             checkpoint = self._checkpoint
             if checkpoint and (checkpoint.done() or self._log_pages >= self._checkpoint_at + CHECKPOINT_PAGES):
                 await self._finish_checkpoint(self._restart_log)
-            database = await self._turn()
+            execute = (await self._turn()).cursor().execute
             try:
-                if self.durability == "power":
-                    database.execute("BEGIN;" + sql, bindings)
-                else:
-                    database.execute(f"BEGIN;{sql}COMMIT", bindings)
+                execute("BEGIN")
+                for sql, bindings in statements:
+                    execute(sql, bindings)
+                if self.durability == "process":
+                    execute("COMMIT")
             except BaseException:
                 self._roll_back()
                 raise
@@ -187,6 +227,9 @@ class SqliteStorage(Backend):
         except apsw.Error as error:
             raise failure(self.name, error, in_commit=True) from error
         if self._log_pages >= self._checkpoint_at and not (self._checkpoint or self._away) and self._resources:
+            # Were the whole log copied, the next commit would start it over, on the loop. A reader prevents that.
+            with suppress(StorageError):
+                self._log_holder.query("BEGIN; PRAGMA user_version")
             self._checkpoint = asyncio.wrap_future(self._threads.submit(self._copy_log))
 
     def _commit_and_sync(self) -> None:
@@ -204,21 +247,35 @@ class SqliteStorage(Backend):
         return apsw.SQLITE_OK
 
     def _copy_log(self) -> None:
-        """The long part of a checkpoint, beside further commits. `_restart_log` meets any error again, and reports it."""
+        """The long part of a checkpoint, beside further commits. Any error is met again by `_restart_log`."""
         with suppress(apsw.Error), closing(self._connect(writable=True)) as database:
             database.pragma("fullfsync", True)
             database.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     async def _finish_checkpoint(self, job: Callable[[], None]) -> None:
-        if self._checkpoint:
-            await asyncio.wait([self._checkpoint])
+        """Runs a job that ends by starting the log over, with nothing else at work on the files."""
+        while jobs := [each for each in (self._away, self._checkpoint) if each and not each.done()]:
+            await asyncio.wait(jobs)
         await self._turn()
-        await self._on_thread(job)
+        if self._log_holder.connection.in_transaction:
+            self._log_holder.query("ROLLBACK")
         self._checkpoint = None
+        await self._on_thread(job)
 
-    def _restart_log(self) -> None:
+    def _vacuum(self) -> None:
         database = self._main.connection
-        database.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_PASSIVE)
+        if self._has_word_index:
+            database.execute(sqlite_words.PURGE)
+        database.execute("PRAGMA cache_spill = ON")  # Or the whole store would be held in memory.
+        try:
+            database.execute("VACUUM")
+        finally:
+            database.execute("PRAGMA cache_spill = OFF")
+        self._restart_log("TRUNCATE")
+
+    def _restart_log(self, mode: str = "PASSIVE") -> None:
+        database = self._main.connection
+        database.execute(f"PRAGMA wal_checkpoint({mode})").fetchall()
         database.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")  # Any write will do.
         # A reader's snapshot may have kept the log from starting over.
         self._checkpoint_at = self._log_pages + CHECKPOINT_PAGES

@@ -1,9 +1,9 @@
 """The SQL for a SQLite store's rows, and what SQLite's errors mean to a caller."""
 
+import asyncio
 import json
 from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any, Final
+from typing import Any, Final, TypeAlias
 
 import apsw
 
@@ -16,30 +16,21 @@ MIGRATIONS: Final = ["CREATE TABLE rows (key TEXT PRIMARY KEY, checksum INTEGER,
 """Step n takes a database from format n to n + 1."""
 
 # Many rows a statement, since each step lets go of the GIL; but few shapes, so that all of them stay prepared.
-ROWS_PER_STATEMENT: Final = 32
+_MOST: Final = 32
 
 _SCAN: Final = "SELECT key, body, checksum FROM rows WHERE key >= ? AND key < ? ORDER BY key {} LIMIT ?"
 _SCANS: Final = {False: _SCAN.format("ASC"), True: _SCAN.format("DESC")}
 _SURELY_NOT_STORED: Final = (apsw.FullError, apsw.ReadOnlyError, apsw.BusyError, apsw.TooBigError)
 
 
-@cache
-def _put(count: int) -> str:
-    return f"INSERT OR REPLACE INTO rows VALUES {','.join(['(?,?,?)'] * count)};" if count else ""
+Statement: TypeAlias = tuple[str, Sequence[Any]]
+
+_PUT: Final = [f"INSERT OR REPLACE INTO rows VALUES {','.join(['(?,?,?)'] * count)}" for count in range(_MOST + 1)]
+_DELETE: Final = [f"DELETE FROM rows WHERE key IN ({','.join('?' * count)})" for count in range(_MOST + 1)]
 
 
-@cache
-def _delete(count: int) -> str:
-    return f"DELETE FROM rows WHERE key IN ({','.join('?' * count)});" if count else ""
-
-
-def _in_parts(statement: Callable[[int], str], count: int) -> str:
-    whole, rest = divmod(count, ROWS_PER_STATEMENT)
-    return statement(ROWS_PER_STATEMENT) * whole + statement(rest)
-
-
-def statements_for(batch: Batch) -> tuple[str, list[Any], list[str]]:
-    """The SQL that applies a batch, its bindings, and the keys that it deletes."""
+def statements_for(batch: Batch) -> tuple[list[Statement], list[str]]:
+    """The statements that apply a batch, and the keys that it deletes."""
     values: list[Any] = []
     deleted: list[str] = []
     for key, body in batch.items():
@@ -47,7 +38,14 @@ def statements_for(batch: Batch) -> tuple[str, list[Any], list[str]]:
             deleted.append(key)
         else:
             values += key, checksum(key, body), body
-    return _in_parts(_put, len(values) // 3) + _in_parts(_delete, len(deleted)), values + deleted, deleted
+    statements: list[Statement] = []
+    for start in range(0, len(values), 3 * _MOST):
+        part = values[start : start + 3 * _MOST]
+        statements.append((_PUT[len(part) // 3], part))
+    for start in range(0, len(deleted), _MOST):
+        part = deleted[start : start + _MOST]
+        statements.append((_DELETE[len(part)], part))
+    return statements, deleted
 
 
 def failure(name: str, error: Exception, *, in_commit: bool = False) -> StorageError:
@@ -81,6 +79,9 @@ class SqliteReader:
 
     async def scan(self, start: str, stop: str, limit: int, *, reverse: bool = False) -> Sequence[Row]:
         return [(row[0], self._checked(*row)) for row in self.query(_SCANS[reverse], (start, stop, limit))]
+
+    async def count(self) -> int:
+        return int((await asyncio.to_thread(self.query, "SELECT count(*) FROM rows"))[0][0])
 
     def query(self, sql: str, bindings: Sequence[Any] = ()) -> list[Any]:
         try:

@@ -1,0 +1,254 @@
+"""A store in a directory of append-only text files that a person can read."""
+
+import asyncio
+import os
+import re
+from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
+from io import FileIO
+from pathlib import Path
+from typing import Any, Final
+
+from .backend import Backend
+from .disk import SyncFailed, flush_names, make_folder
+from .errors import StorageCorrupt, StorageError, StorageRejected
+from .jsonl_files import COMMITS, DRAFT, FORMAT, SIDECARS, Files, Marker, header, sidecar_name
+from .lines import row_line, unseal
+from .lock import WriterLock
+from .protocol import Batch, Durability, Reader, Row
+
+_LOCK: Final = "lock"
+_SIDECAR_NAME: Final = re.compile(rf"(?:{'|'.join(SIDECARS)})\.[0-9]+\.jsonl")
+_REMEDY: Final = "Check the disk's free space, and that the directory and its files can be written."
+
+
+class JsonlStorage(Backend):
+    """Keeps every key in memory, and reads bodies from the files."""
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        durability: Durability = "process",
+        lock_timeout: float = 0,
+        read_only: bool = False,
+    ) -> None:
+        super().__init__(f"jsonl:{os.fspath(directory)}", durability, lock_timeout, read_only)
+        self._folder = Path(directory).expanduser().absolute()
+        self._files: Files | None = None
+
+    async def open(self) -> None:
+        if self._files is not None:
+            raise self._locked()
+        with self._errors(), ExitStack() as undo:
+            self._require_ours()
+            lock = WriterLock(self._folder / _LOCK)
+            if not self.read_only:
+                await asyncio.to_thread(make_folder, self._folder)
+                await self._wait_for_lock(lock.try_acquire)
+                undo.callback(lock.release)
+            loading = asyncio.ensure_future(asyncio.to_thread(self._load if self.read_only else self._recover))
+            try:
+                self._files = await asyncio.shield(loading)
+            except asyncio.CancelledError:
+                (await loading).close()  # The lock must outlast the thread's writes.
+                raise
+            self._lock, self._writing, self._uncertain = lock, asyncio.Lock(), False
+            undo.pop_all()
+
+    async def close(self) -> None:
+        if self._files is not None:
+            await self._alone(self._release())
+
+    async def _release(self) -> None:
+        files, self._files = self._files, None
+        if files is None:
+            return
+        try:
+            if not self.read_only and not self._uncertain:
+                with self._errors():
+                    await asyncio.to_thread(files.sync)
+        finally:
+            files.close()
+            self._lock.release()
+
+    async def commit(self, batch: Batch) -> None:
+        self._require_writer()
+        self._current()
+        try:
+            lines = {key: None if body is None else row_line(key, body) for key, body in batch.items()}
+        except ValueError as error:
+            raise StorageRejected(f"{self.name} refused a commit: {error}.") from error
+        if self.durability == "power" or self._writing.locked():
+            await self._alone(self._commit(lines))
+        else:
+            await self._commit(lines)
+
+    async def _commit(self, lines: Mapping[str, bytes | None]) -> None:
+        files = self._writable()
+        if self.durability == "power":
+            files.adopt(*await asyncio.to_thread(self._append, files, lines))
+        else:
+            files.adopt(*self._append(files, lines))
+
+    def _append(self, files: Files, lines: Mapping[str, bytes | None]) -> tuple[Marker, int]:
+        self._uncertain = True
+        with self._errors():
+            try:
+                written = files.append(lines, sync=self.durability == "power")
+            except SyncFailed:
+                raise
+            except OSError as error:
+                files.drop_tails()
+                self._uncertain = False
+                message = f"{self.name} refused a commit ({error}), and stored none of it. {_REMEDY}"
+                raise StorageRejected(message) from error
+        self._uncertain = False
+        return written
+
+    async def get(self, keys: Sequence[str]) -> Sequence[bytes | None]:
+        return await self._current().get(keys)
+
+    async def scan(self, start: str, stop: str, limit: int, *, reverse: bool = False) -> Sequence[Row]:
+        return await self._current().scan(start, stop, limit, reverse=reverse)
+
+    @asynccontextmanager
+    async def snapshot(self) -> AsyncIterator[Reader]:
+        with closing(self._current().copy()) as files:
+            yield files
+
+    async def check(self) -> Sequence[str]:
+        with self._errors(), closing(self._current().copy()) as files:
+            return await asyncio.to_thread(files.faults)
+
+    async def reclaim(self) -> None:
+        self._require_writer()
+        self._current()
+        await self._alone(self._compact())
+
+    async def _compact(self) -> None:
+        old = self._writable()
+        with self._errors():
+            self._files = await asyncio.to_thread(self._write_generation, old)
+            old.close()
+            self._uncertain = True  # Until the new files are sure to be the ones that a restart finds.
+            await asyncio.to_thread(flush_names, self._folder)
+            self._uncertain = False
+            await asyncio.to_thread(self._remove_all_but, self._files.generation)
+
+    async def _alone(self, work: Coroutine[Any, Any, None]) -> None:
+        """Runs work after any other on the files, and to its end even if the caller is cancelled."""
+
+        async def in_turn() -> None:
+            async with self._writing:
+                await work
+
+        await asyncio.shield(in_turn())
+
+    def _writable(self) -> Files:
+        files = self._current()
+        if self._uncertain:
+            raise StorageError(f"The outcome of a write to {self.name} is uncertain. Close it, and open it again.")
+        return files
+
+    def _current(self) -> Files:
+        if self._files is None:
+            raise self._not_open()
+        if self.read_only:
+            with self._errors():
+                if self._files.replaced:
+                    old, self._files = self._files, self._load()
+                    old.close()
+                self._files.catch_up()
+        return self._files
+
+    def _require_ours(self) -> None:
+        if self._folder.is_file():
+            raise StorageError(f"{self.name} is a file, and a JSONL store is a directory. Is it an export to import?")
+        found = {path.name: path for path in self._folder.glob("[!.]*")}
+        if COMMITS in found:
+            with FileIO(found[COMMITS]) as log:
+                self._read_header(log)
+        elif set(found) - {_LOCK, DRAFT, "lost+found"} - set(filter(_SIDECAR_NAME.fullmatch, found)):
+            raise self._foreign()
+        elif any(path.stat().st_size for name, path in found.items() if _SIDECAR_NAME.fullmatch(name)):
+            raise StorageCorrupt(f"{self.name} has rows, but its {COMMITS} is missing. Restore from a backup.")
+        elif self.read_only:
+            raise self._missing()
+
+    def _read_header(self, log: FileIO) -> tuple[int, int]:
+        """The generation, and where the markers start."""
+        line, newline, _ = log.read(4096).partition(b"\n")
+        try:
+            fields = unseal(line)
+        except ValueError as error:
+            raise self._foreign() from error
+        if not (newline and fields.get("repertory") == "jsonl" and isinstance(fields.get("format"), int)):
+            raise self._foreign()
+        self._check_format(fields["format"], FORMAT)
+        if not isinstance(generation := fields.get("generation"), int):
+            raise self._foreign()
+        if line + newline != header(generation):
+            raise StorageCorrupt(
+                f"The files of {self.name} were saved with other line ends or a byte order mark, and rows are found by "
+                "position. Convert them back to plain UTF-8 with LF."
+            )
+        return generation, len(line) + 1
+
+    def _load(self) -> Files:
+        mode = "r" if self.read_only else "r+"
+        with ExitStack() as undo:
+            log = undo.enter_context(FileIO(self._folder / COMMITS, mode))
+            generation, start = self._read_header(log)
+            identity = os.fstat(log.fileno())
+            try:
+                files = Files(self._folder, generation, log, start, mode)
+            except FileNotFoundError as error:
+                if not os.path.samestat(identity, os.stat(self._folder / COMMITS)):
+                    return self._load()  # The writer has just reclaimed space.
+                raise StorageCorrupt(f"{error.filename} is missing. Restore from a backup.") from error
+            undo.callback(files.close)
+            files.catch_up()
+            undo.pop_all()
+        return files
+
+    def _recover(self) -> Files:
+        files = self._load() if (self._folder / COMMITS).exists() else self._write_generation(None)
+        try:
+            files.drop_tails()
+            files.sync()  # What a killed writer left in the system's cache is about to be acted on.
+            flush_names(self._folder)
+            self._remove_all_but(files.generation)
+        except BaseException:
+            files.close()
+            raise
+        return files
+
+    def _write_generation(self, old: Files | None) -> Files:
+        """Writes the live rows to new files, which take effect in one rename."""
+        generation = old.generation + 1 if old else 1
+        with ExitStack() as undo:
+            undo.callback(self._remove_all_but, generation - 1)
+            (self._folder / DRAFT).write_bytes(first_line := header(generation))
+            files = Files(self._folder, generation, FileIO(self._folder / DRAFT, "r+"), len(first_line), "w+")
+            undo.callback(files.close)
+            if old:
+                old.copy_rows_to(files)
+            files.sync()
+            flush_names(self._folder)
+            os.replace(self._folder / DRAFT, self._folder / COMMITS)
+            undo.pop_all()
+        return files
+
+    def _remove_all_but(self, generation: int) -> None:
+        kept = {sidecar_name(sidecar, generation) for sidecar in SIDECARS}
+        for path in self._folder.iterdir():
+            if path.name == DRAFT or (_SIDECAR_NAME.fullmatch(path.name) and path.name not in kept):
+                path.unlink()
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StorageError(f"{self.name} cannot be used ({error}). {_REMEDY}") from error

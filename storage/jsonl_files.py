@@ -1,0 +1,239 @@
+"""The files of a JSONL store, and the index of its rows.
+
+A commit appends a line for each row to a sidecar, then one marker to `commits.jsonl`. The marker lists each row's key
+and length, so opening reads markers alone, and a damaged row harms no other. Nothing counts until its marker is whole.
+"""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from io import FileIO
+from itertools import islice
+from pathlib import Path
+from typing import Any, Final
+
+from sortedcontainers import SortedDict
+
+from . import keys
+from .disk import flush
+from .errors import StorageCorrupt
+from .lines import row_line, row_of, seal, unseal
+from .protocol import Row
+
+FORMAT: Final = 1
+COMMITS: Final = "commits.jsonl"
+DRAFT: Final = "commits.jsonl.new"
+SIDECARS: Final = ("entries", "documents", "state")
+_SIDECAR_OF_FAMILY: Final = {"entry": "entries", "document": "documents", "revision": "documents"}
+_RESTORE: Final = "Run `repertory verify`, and restore from a backup."
+
+Marker = dict[str, Any]
+
+
+def sidecar_of(key: str) -> str:
+    return _SIDECAR_OF_FAMILY.get(keys.family(key), "state")
+
+
+def sidecar_name(sidecar: str, generation: int) -> str:
+    return f"{sidecar}.{generation}.jsonl"
+
+
+def header(generation: int) -> bytes:
+    return seal({"repertory": "jsonl", "format": FORMAT, "generation": generation})
+
+
+class Files:
+    """One generation of a store's files. Reclaiming space writes the next."""
+
+    def __init__(self, folder: Path, generation: int, log: FileIO, log_start: int, mode: str) -> None:
+        """Takes over `log`, the open file of markers, which begin at `log_start`."""
+        self.folder = folder
+        self.generation = generation
+        self.commits = 0
+        self._log_start = log_start
+        self._ends = {COMMITS: log_start} | dict.fromkeys(SIDECARS, 0)
+        self._last_lines: dict[str, tuple[str, int, int]] = {}
+        self._places: SortedDict[str, tuple[int, int]] = SortedDict()
+        with ExitStack() as opened:
+            self._files = {COMMITS: opened.enter_context(log)}
+            for sidecar in SIDECARS:
+                self._files[sidecar] = opened.enter_context(FileIO(self._path(sidecar), mode))
+            opened.pop_all()
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.close()
+
+    def copy(self) -> "Files":
+        """The present state, on descriptors of its own."""
+        twin = object.__new__(Files)
+        vars(twin).update(vars(self), _places=self._places.copy(), _ends=dict(self._ends))
+        twin._files = {name: FileIO(os.dup(file.fileno())) for name, file in self._files.items()}
+        return twin
+
+    @property
+    def replaced(self) -> bool:
+        return not os.path.samestat(os.fstat(self._files[COMMITS].fileno()), os.stat(self._path(COMMITS)))
+
+    # Reading rows.
+
+    async def get(self, keys: Sequence[str]) -> Sequence[bytes | None]:
+        return [self._body(key, *self._places[key]) if key in self._places else None for key in keys]
+
+    async def scan(self, start: str, stop: str, limit: int, *, reverse: bool = False) -> Sequence[Row]:
+        found = islice(self._places.irange(start, stop, (True, False), reverse), limit)
+        return [(key, self._body(key, *self._places[key])) for key in found]
+
+    async def count(self) -> int:
+        return len(self._places)
+
+    def _body(self, key: str, start: int, size: int) -> bytes:
+        sidecar = sidecar_of(key)
+        try:
+            found, body = row_of(unseal(os.pread(self._files[sidecar].fileno(), size, start)))
+            if found != key:
+                raise ValueError("has another row in its place")
+        except (ValueError, OSError) as error:
+            where = f"at byte {start} of {self._path(sidecar)}"
+            raise StorageCorrupt(f"The row {key}, {where}, is damaged: it {error}. {_RESTORE}", key) from error
+        return body
+
+    # Reading markers.
+
+    def catch_up(self) -> None:
+        """Takes in the whole markers that follow those already read."""
+        sizes: dict[str, int] = {}
+        for marker, size in self._markers(self._ends[COMMITS], self.commits + 1):
+            self.adopt(marker, size)
+            for sidecar in SIDECARS:
+                if self._ends[sidecar] > sizes.get(sidecar, 0):
+                    sizes[sidecar] = self._size(sidecar)
+                    if self._ends[sidecar] > sizes[sidecar]:
+                        raise StorageCorrupt(
+                            f"{self._path(sidecar)} ends before the rows of commit {self.commits}, as it may after a "
+                            "power cut. Restore from a backup, or give up that commit and all later ones by keeping "
+                            f"only the first {self.commits} lines of {COMMITS}."
+                        )
+
+    def adopt(self, marker: Marker, size: int) -> None:
+        for key, length in marker["put"].items():
+            sidecar = sidecar_of(key)
+            start = self._ends[sidecar]
+            self._places[key] = start, length
+            self._last_lines[sidecar] = key, start, length
+            self._ends[sidecar] = start + length
+        for key in marker["delete"]:
+            self._places.pop(key, None)
+        self._ends[COMMITS] += size
+        self.commits += 1
+
+    def _markers(self, start: int, first: int) -> Iterator[tuple[Marker, int]]:
+        for number, line in enumerate(_lines(self._files[COMMITS], start), first):
+            if not line.endswith(b"\n") and not _is_sealed(line[:-1]):
+                return  # Torn by a crash, or still being written.
+            try:
+                marker = unseal(line if line.endswith(b"\n") else b"")
+                if not _is_marker(marker, number):
+                    raise ValueError(f"is not the marker of commit {number}")
+            except ValueError as error:
+                raise StorageCorrupt(
+                    f"Line {number + 1} of {self._path(COMMITS)} is damaged: it {error}. Restore from a backup."
+                ) from error
+            yield marker, len(line)
+
+    def faults(self) -> list[str]:
+        """The damage in lines that later commits have replaced, which no read reaches."""
+        found = []
+        ends = dict.fromkeys(SIDECARS, 0)
+        for marker, _ in islice(self._markers(self._log_start, 1), self.commits):
+            for key, length in marker["put"].items():
+                start = ends[sidecar_of(key)]
+                ends[sidecar_of(key)] += length
+                try:
+                    if self._places.get(key) != (start, length):
+                        self._body(key, start, length)
+                except StorageCorrupt:
+                    where = f"at byte {start} of {self._path(sidecar_of(key))}"
+                    found.append(f"An old version of the row {key}, {where}, is damaged. Reclaiming space drops it.")
+        return found
+
+    # Writing.
+
+    def append(self, lines: Mapping[str, bytes | None], *, sync: bool) -> tuple[Marker, int]:
+        """Writes a commit, for `adopt`. After an OSError, `drop_tails` undoes it; after `SyncFailed`, nothing does."""
+        put = {key: line for key, line in lines.items() if line is not None}
+        parts: dict[str, list[bytes]] = {}
+        for key, line in put.items():
+            parts.setdefault(sidecar_of(key), []).append(line)
+        for sidecar, part in parts.items():
+            self._write(sidecar, b"".join(part), sync)
+        marker = {
+            "commit": self.commits + 1,
+            "put": {key: len(line) for key, line in put.items()},
+            "delete": [key for key in lines if key not in put],
+        }
+        self._write(COMMITS, sealed := seal(marker), sync)
+        return marker, len(sealed)
+
+    def _write(self, name: str, data: bytes, sync: bool) -> None:
+        descriptor, done = self._files[name].fileno(), 0
+        while done < len(data):
+            done += os.pwrite(descriptor, memoryview(data)[done:], self._ends[name] + done)
+        if sync:
+            flush(descriptor)
+
+    def drop_tails(self) -> None:
+        """Cuts off what no marker confirms."""
+        longer = [name for name, end in self._ends.items() if self._size(name) > end]
+        for name in longer:
+            if name in self._last_lines:
+                # Bytes inserted further up would push confirmed rows into the tail.
+                key, start, size = self._last_lines[name]
+                self._body(key, start, size)
+        for name in longer:
+            self._files[name].truncate(self._ends[name])
+
+    def sync(self) -> None:
+        for name in (*SIDECARS, COMMITS):
+            flush(self._files[name].fileno())
+
+    def copy_rows_to(self, other: "Files") -> None:
+        rows = iter(self._places.items())
+        while page := {key: row_line(key, self._body(key, *place)) for key, place in islice(rows, 100)}:
+            other.adopt(*other.append(page, sync=False))
+
+    def _path(self, name: str) -> Path:
+        return self.folder / (name if name == COMMITS else sidecar_name(name, self.generation))
+
+    def _size(self, name: str) -> int:
+        return os.fstat(self._files[name].fileno()).st_size
+
+
+def _lines(file: FileIO, start: int) -> Iterator[bytes]:
+    """By position, since threads share the descriptor. Only the last line may lack its end."""
+    unfinished: list[bytes] = []
+    while block := os.pread(file.fileno(), 1 << 16, start):
+        start += len(block)
+        *whole, rest = block.split(b"\n")
+        for line in whole:
+            yield b"".join([*unfinished, line, b"\n"])
+            unfinished.clear()
+        unfinished.append(rest)
+    if torn := b"".join(unfinished):
+        yield torn
+
+
+def _is_sealed(line: bytes) -> bool:
+    try:
+        unseal(line)
+    except ValueError:
+        return False
+    return True
+
+
+def _is_marker(fields: Marker, number: int) -> bool:
+    match fields:
+        case {"commit": found, "put": dict(put), "delete": list(deleted)} if found == number:
+            sizes_are_sound = all(type(size) is int and size > 0 for size in put.values())
+            return sizes_are_sound and all(isinstance(key, str) for key in deleted)
+    return False

@@ -1,0 +1,128 @@
+"""A real PostgreSQL server on loopback. Import the fixtures that a test file needs, and `postgres_server` with them."""
+
+import itertools
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+PASSWORD = "s3cret-of-the-tests"
+
+
+def find_binaries():
+    installed = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), key=lambda path: float(path.parts[-3]))
+    initdb = installed[-1] if installed else shutil.which("initdb")
+    return initdb and Path(initdb).resolve().parent
+
+
+class PostgresServer:
+    def __init__(self, binaries):
+        self._binaries = binaries
+        self._folder = Path(tempfile.mkdtemp(prefix="repertory-postgres-"))
+        self._data = self._folder / "data"
+        self._numbers = itertools.count()
+        self._user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root.
+        self.running = False
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+
+    def _run(self, program, *arguments):
+        done = subprocess.run(
+            [self._binaries / program, "-D", self._data, *arguments],
+            user=self._user,
+            cwd=self._folder,
+            capture_output=True,
+            text=True,
+        )
+        log = self._folder / "log"
+        assert done.returncode == 0, done.stderr + (log.read_text()[-2000:] if log.exists() else "")
+
+    def create(self):
+        (self._folder / "password").write_text(PASSWORD)
+        if self._user:
+            shutil.chown(self._folder, self._user)
+            shutil.chown(self._folder / "password", self._user)
+        self._run(
+            "initdb", "-U", "tester", "--pwfile=password", "--auth=password", "--no-sync", "--no-locale", "-EUTF8"
+        )
+        with (self._data / "postgresql.conf").open("a") as settings:
+            settings.write(f"listen_addresses = '127.0.0.1'\nport = {self.port}\nunix_socket_directories = ''\n")
+            settings.write("max_connections = 300\n")
+
+    def start(self):
+        if not self.running:
+            self._run("pg_ctl", "start", "--wait", "--log", self._folder / "log")
+            self.running = True
+
+    def stop(self, mode="immediate"):
+        """`immediate` is a crash; `fast` is an orderly shutdown."""
+        if self.running:
+            self._run("pg_ctl", "stop", "--wait", "--mode", mode)
+            self.running = False
+
+    def restart(self, mode="immediate"):
+        self.stop(mode)
+        self.start()
+
+    def remove(self):
+        self.stop()
+        shutil.rmtree(self._folder)
+
+    def url(self, database="postgres"):
+        return f"postgresql://tester:{PASSWORD}@127.0.0.1:{self.port}/{database}"
+
+    def new_database(self):
+        """The URL of an empty database."""
+        self.start()
+        name = f"test_{next(self._numbers)}"
+        run_sql(self.url(), f"CREATE DATABASE {name}")
+        return self.url(name)
+
+
+def run_sql(url, statement, parameters=None):
+    import psycopg
+
+    with psycopg.connect(url, autocommit=True) as connection:
+        cursor = connection.execute(statement, parameters)
+        return cursor.fetchall() if cursor.description else None
+
+
+@contextmanager
+def running_server():
+    server = PostgresServer(find_binaries())
+    try:
+        server.create()
+        server.start()
+        yield server
+    finally:
+        server.remove()
+
+
+_SHARED = pytest.StashKey()
+
+
+@pytest.fixture
+def postgres_server(request):
+    """One server for the whole test process, running at the start of each test, which may stop or restart it."""
+    if not find_binaries():
+        reason = "PostgreSQL's server is not installed (apt-get install postgresql)"
+        (pytest.fail if os.environ.get("REPERTORY_REQUIRE_SERVICES") == "1" else pytest.skip)(reason)
+    # Not a session fixture, since each file that imported one would get a server of its own.
+    if _SHARED not in request.config.stash:
+        lifetime = running_server()
+        request.config.stash[_SHARED] = lifetime.__enter__()
+        request.config.add_cleanup(lambda: lifetime.__exit__(None, None, None))
+    server = request.config.stash[_SHARED]
+    server.start()
+    return server
+
+
+@pytest.fixture
+def postgres_url(postgres_server):
+    """The URL of a fresh database."""
+    return postgres_server.new_database()
