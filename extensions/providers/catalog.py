@@ -1,0 +1,74 @@
+"""Context windows and prices, from the data that ships with genai-prices."""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from ...actors import Usage
+
+if TYPE_CHECKING:
+    from genai_prices.types import PriceCalculation
+
+
+@dataclass(frozen=True, slots=True)
+class Price:
+    """US dollars for a million tokens. Cache reads and writes cost as much as input unless given."""
+
+    input: float
+    output: float
+    cache_read: float | None = None
+    cache_write: float | None = None
+
+    def of(self, usage: Usage) -> float:
+        fresh = usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens
+        return (
+            max(fresh, 0) * self.input
+            + usage.output_tokens * self.output
+            + usage.cache_read_tokens * (self.input if self.cache_read is None else self.cache_read)
+            + usage.cache_write_tokens * (self.input if self.cache_write is None else self.cache_write)
+        ) / 1e6
+
+
+def is_openai_model(model: str) -> bool:
+    return re.match(r"gpt-\d|o\d", model) is not None
+
+
+def listed_window(server: str | None, model: str) -> int | None:
+    """`server` is the base URL, or None for one on this machine."""
+    listing = _listing(server, model)
+    return listing.model.context_window if listing else None
+
+
+def listed_cost(server: str | None, model: str, usage: Usage) -> float:
+    if not (listing := _listing(server, model)):
+        return 0.0
+    import genai_prices
+
+    tokens = genai_prices.Usage(
+        input_tokens=max(usage.input_tokens, usage.cache_read_tokens + usage.cache_write_tokens),
+        output_tokens=usage.output_tokens,
+        cache_read_tokens=usage.cache_read_tokens,
+        cache_write_tokens=usage.cache_write_tokens,
+    )
+    return float(listing.model.calc_price(tokens, listing.provider).total_price)
+
+
+@lru_cache(maxsize=1024)
+def _listing(server: str | None, model: str) -> "PriceCalculation | None":
+    # A server that the data does not know is taken for a gateway only if the model is one that nobody else can run.
+    maker = "openai" if is_openai_model(model) else {"claude": "anthropic", "gemini": "google"}.get(model[:6])
+    if not (server or maker) or not find_spec("genai_prices"):
+        return None
+    from genai_prices import Usage, calc_price
+
+    try:
+        if server:
+            return calc_price(Usage(), model, provider_api_url=server)
+    except LookupError:
+        pass
+    try:
+        return calc_price(Usage(), model, provider_id=maker) if maker else None
+    except LookupError:
+        return None

@@ -1,0 +1,182 @@
+"""OpenAI's Chat Completions protocol, as its many servers speak it."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence, Set
+from typing import Final
+
+from ...actors import Emit, Image, Json, Message, Request
+from .base import NO_OUTPUT_LIMIT, HttpProvider
+from .catalog import is_openai_model
+from .chat_reader import ChatReader
+from .effort import effort, effort_remedies
+from .failures import Rejection
+from .history import NO_REASONING, data_url, digest, result_text, tool_name, with_system
+
+ALTERNATE_ROLES: Final = "alternate_roles"
+ALWAYS_REASONING_CONTENT: Final = "always_reasoning_content"
+COMPLETION_TOKENS: Final = "max_completion_tokens"
+NO_STREAM_OPTIONS: Final = "no_stream_options"
+SIGN_CALLS: Final = "sign_calls"
+TOOLS_WITHOUT_REASONING: Final = "tools_without_reasoning"
+
+_NEEDED_BY_MODEL: Final = {
+    ALTERNATE_ROLES: re.compile(r"stral|ixtral", re.IGNORECASE),
+    ALWAYS_REASONING_CONTENT: re.compile(r"^deepseek-(?!.*:)"),
+    COMPLETION_TOKENS: re.compile(r"^(gpt-\d|o\d)"),
+    SIGN_CALLS: re.compile(r"^(models/)?gemini-[3-9]"),
+}
+_NEEDED_ON_REFUSAL: Final = {
+    ALTERNATE_ROLES: re.compile(r"after role .tool|roles must alternate", re.IGNORECASE),
+    ALWAYS_REASONING_CONTENT: re.compile(
+        r"reasoning_content.*(must|missing)|missing.*reasoning_content", re.IGNORECASE
+    ),
+    COMPLETION_TOKENS: re.compile(r"use .max_completion_tokens", re.IGNORECASE),
+    NO_STREAM_OPTIONS: re.compile(r"stream_options"),
+    SIGN_CALLS: re.compile(r"missing a .?thought_signature", re.IGNORECASE),
+    NO_REASONING: re.compile(r"signature|encrypted|reasoning(_content|_details)\b|'reasoning'", re.IGNORECASE),
+}
+_TOOLS_NEED_RESPONSES: Final = re.compile(r"tools with reasoning|/v1/responses", re.IGNORECASE)
+# Google's documented stand-in for the signature of a call that another model made.
+_UNSIGNED: Final = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+
+
+class OpenAIChat(HttpProvider):
+    """Any server that speaks Chat Completions. `base_url` ends in `/v1`, as for OpenAI's SDK."""
+
+    protocol = "chat"
+    _path = "/chat/completions"
+
+    def _reader(self, emit: Emit) -> ChatReader:
+        return ChatReader(emit)
+
+    def _body(self, request: Request, workarounds: Set[str]) -> dict[str, Json]:
+        needs = {*workarounds, *(name for name, models in _NEEDED_BY_MODEL.items() if models.search(request.model))}
+        messages = _messages(request, needs, inline_system=bool(self._system_updates))
+        body: dict[str, Json] = {"model": request.model, "messages": messages, "stream": True}
+        if NO_STREAM_OPTIONS not in needs:
+            body["stream_options"] = {"include_usage": True}
+        if request.tools:
+            body["tools"] = [
+                {
+                    "type": "function",
+                    "function": {"name": tool.name, "description": tool.description, "parameters": tool.parameters},
+                }
+                for tool in request.tools
+            ]
+        if request.max_tokens and NO_OUTPUT_LIMIT not in needs:
+            body["max_completion_tokens" if COMPLETION_TOKENS in needs else "max_tokens"] = request.max_tokens
+
+        if request.tools and TOOLS_WITHOUT_REASONING in needs and request.thinking in (None, "off"):
+            body["reasoning_effort"] = "none"
+        elif level := effort(request, needs):
+            body["reasoning_effort"] = level
+        if request.model.startswith("anthropic/"):
+            _mark_for_caching(messages)
+        elif request.conversation_id and is_openai_model(request.model) and self.base_url == self._vendor_url:
+            body["prompt_cache_key"] = digest(request.conversation_id, 32)
+        return body | dict(self._extra_body)
+
+    def _remedies(self, request: Request, rejection: Rejection) -> Iterator[str]:
+        if rejection.overflow:
+            # The prompt may fit, with only the room asked for the answer too large. What is left is then the limit.
+            if request.max_tokens and re.search(r"[1-9]\d* in the (completion|output)|is too large", str(rejection)):
+                yield NO_OUTPUT_LIMIT
+        elif _TOOLS_NEED_RESPONSES.search(rejection.evidence):
+            if request.thinking is None:
+                yield TOOLS_WITHOUT_REASONING
+        else:
+            yield from (name for name, sign in _NEEDED_ON_REFUSAL.items() if sign.search(rejection.evidence))
+            yield from effort_remedies(request, rejection)
+
+    def _advice(self, rejection: Rejection) -> str | None:
+        if _TOOLS_NEED_RESPONSES.search(rejection.evidence) or "reasoning_effort" in rejection.evidence:
+            return "Use OpenAIResponses for this model."
+        return super()._advice(rejection)
+
+
+def _messages(request: Request, needs: Set[str], inline_system: bool) -> list[Json]:
+    system, history = with_system(request, inline_system)
+    wire: list[Json] = [{"role": "system", "content": system}] if system.strip() else []
+    ids = _wire_ids(request.messages)
+    # Neighbouring user messages become one. It also carries the images of results, which a tool message cannot.
+    said: list[str | Image] = []
+
+    def end_user_turn() -> None:
+        if said:
+            if ALTERNATE_ROLES in needs and wire and wire[-1]["role"] == "tool":
+                wire.append({"role": "assistant", "content": "I have the tool results."})
+            wire.append({"role": "user", "content": _user_content(said)})
+            said.clear()
+
+    for message in history:
+        if isinstance(message, str):
+            end_user_turn()
+            wire.append({"role": "system", "content": message})
+        elif message.role == "user":
+            said += [message.text, *message.images] if message.text.strip() else message.images
+        elif message.role == "tool":
+            wire.append({"role": "tool", "tool_call_id": ids[message.call_id], "content": result_text(message)})
+            if message.images:
+                said += [f"Images from the tool {message.name}:", *message.images]
+        elif message.calls or message.text.strip():
+            end_user_turn()
+            turn = _assistant(message, ids, needs)
+            if wire and wire[-1]["role"] == "assistant":
+                turn["content"] = "\n\n".join(filter(None, [wire.pop()["content"], turn["content"]]))
+            wire.append(turn)
+    end_user_turn()
+    return wire
+
+
+def _mark_for_caching(messages: Sequence[Json]) -> None:
+    """Claude, behind OpenRouter too, caches only what is marked."""
+    for message in (messages[0], messages[-1]):
+        if isinstance(message["content"], str):
+            message["content"] = [{"type": "text", "text": message["content"]}]
+        message["content"][-1]["cache_control"] = {"type": "ephemeral"}
+
+
+def _wire_ids(messages: Sequence[Message]) -> dict[str | None, str]:
+    """Nine letters and digits, which is the only form that Mistral takes and which suits every other server."""
+    ids: dict[str | None, str] = {}
+    kept = set()
+    for message in messages:
+        signed = (message.native or {}).get("signed_ids", {})
+        for position, call in enumerate(message.calls):
+            # OpenRouter finds a call's signature by the id that it gave the call.
+            if (original := signed.get(str(position))) and original not in kept:
+                kept.add(original)
+                ids[call.id] = original
+            else:
+                ids[call.id] = digest(call.id, 9)
+    return ids
+
+
+def _user_content(parts: Sequence[str | Image]) -> Json:
+    texts = [part for part in parts if isinstance(part, str)]
+    if len(texts) == len(parts):
+        return "\n\n".join(texts)
+    return [
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else {"type": "image_url", "image_url": {"url": data_url(part)}}
+        for part in parts
+    ]
+
+
+def _assistant(message: Message, ids: dict[str | None, str], needs: Set[str]) -> dict[str, Json]:
+    native = message.native or {}
+    turn: dict[str, Json] = {"role": "assistant", "content": message.text if message.text.strip() else ""}
+    if details := native.get("reasoning_details"):
+        turn["reasoning_details"] = details
+    elif field := native.get("reasoning_field"):
+        turn[field] = message.thinking
+    if ALWAYS_REASONING_CONTENT in needs and message.calls:
+        turn.setdefault("reasoning_content", "")
+    extras = native.get("extra_content") or ({"0": _UNSIGNED} if SIGN_CALLS in needs else {})
+    for position, call in enumerate(message.calls):
+        function = {"name": tool_name(call.name), "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+        extra = {"extra_content": extras[str(position)]} if str(position) in extras else {}
+        turn.setdefault("tool_calls", []).append({"id": ids[call.id], "type": "function", "function": function} | extra)
+    return turn

@@ -1,0 +1,167 @@
+"""Reads a Chat Completions stream."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Final
+
+from ...actors import Call, Emit, Json, ModelError, Response, Usage
+from .events import json_or_text
+from .failures import Rejection
+from .reader import Reader, Stop, argument_text, response
+
+_STOPS: Final[dict[str, Stop]] = {"length": "length", "model_length": "window", "content_filter": "refusal"}
+_FAILED: Final = re.compile(r"error|malformed|unexpected_tool_call|insufficient_system_resource", re.IGNORECASE)
+
+
+@dataclass(slots=True)
+class _Draft:
+    id: str
+    name: str = ""
+    arguments: list[str] = field(default_factory=list)
+    extra_content: Json = None
+    named_again: bool = False
+
+
+class ChatReader(Reader):
+    closed_by_done = True
+
+    def __init__(self, emit: Emit) -> None:
+        super().__init__(emit)
+        self._text: list[str] = []
+        self._thinking: list[str] = []
+        self._reasoning_field: str | None = None
+        self._details: list[dict[str, Json]] = []
+        self._calls: list[_Draft] = []
+        self._by_index: dict[int, _Draft] = {}
+        self._early_signature: Json = None
+        self._finish = self._native_finish = ""
+        self._usage: Json = {}
+
+    def feed(self, event: Json) -> None:
+        choice = (event.get("choices") or [None])[0] or {}
+        if choice.get("error") or event.get("object") == "error":
+            raise Rejection(choice.get("error") or event)
+        self._usage = (
+            event.get("usage") or choice.get("usage") or (event.get("x_groq") or {}).get("usage") or self._usage
+        )
+        delta = choice.get("delta") or choice.get("message") or {}
+        self._read_reasoning(delta)
+        self._read_content(delta.get("content"))
+        self._read_content(delta.get("refusal"))
+        for piece in delta.get("tool_calls") or ():
+            self._read_call(piece)
+        if finish := choice.get("finish_reason"):
+            self.complete = True
+            # A second finish reason does not undo a failure or a cut.
+            if self._finish not in _STOPS and not _FAILED.search(self._finish):
+                self._finish, self._native_finish = finish, choice.get("native_finish_reason") or self._native_finish
+
+    def _read_content(self, content: Json) -> None:
+        if isinstance(content, str):
+            self._text.append(self.show("text", content))
+            return
+        for part in content or ():
+            if thinking := part.get("thinking"):
+                text = thinking if isinstance(thinking, str) else "".join(piece.get("text", "") for piece in thinking)
+                self._thinking.append(self.show("thinking", text))
+            else:
+                self._text.append(self.show("text", part.get("text")))
+
+    def _read_reasoning(self, delta: Json) -> None:
+        name = next((name for name in ("reasoning_content", "reasoning") if delta.get(name)), None)
+        if name:
+            self._reasoning_field = self._reasoning_field or name
+            self._thinking.append(self.show("thinking", delta[name]))
+        for detail in delta.get("reasoning_details") or ():
+            self.progress += 1
+            key = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(detail.get("type"))
+            if key and not name:
+                self._thinking.append(self.show("thinking", detail.get(key)))
+            last = self._details[-1] if self._details else {}
+            if (
+                key
+                and not last.get("signature")
+                and all(last.get(same) == detail.get(same) for same in ("type", "index"))
+            ):
+                joined = (last.get(key) or "") + (detail.get(key) or "")
+                last.update({name: value for name, value in detail.items() if value} | {key: joined})
+            else:
+                self._details.append(dict(detail))
+
+    def _read_call(self, piece: Json) -> None:
+        function = piece.get("function") or {}
+        given_id, index, name = str(piece.get("id") or ""), piece.get("index"), function.get("name") or ""
+        arguments = argument_text(function.get("arguments"))
+        extra = piece.get("extra_content")
+        if index is not None:
+            call = self._by_index.get(index)
+        else:
+            same_id = (call for call in reversed(self._calls) if call.id == given_id)
+            call = next(same_id, self._calls[-1] if self._calls else None)
+        if call is None and not (name or given_id or arguments):
+            # Gemini may send a signature on its own, under a new index.
+            if self._calls and not self._calls[-1].extra_content:
+                self._calls[-1].extra_content = extra
+            else:
+                self._early_signature = extra or self._early_signature
+            return
+        if call is None or _starts_another(call, given_id, name, arguments):
+            call = _Draft(given_id, name or (call.name if call else ""), extra_content=self._early_signature)
+            self.progress += 1
+            self._early_signature = None
+            self._calls.append(call)
+        if index is not None:
+            self._by_index[index] = call
+        call.named_again = bool(name and call.arguments and not arguments)
+        call.id, call.name, call.extra_content = call.id or given_id, call.name or name, extra or call.extra_content
+        if arguments:
+            self.progress += 1
+            call.arguments.append(arguments)
+
+    def reply(self) -> Response:
+        text = "".join(self._text)
+        empty = not (text or self._calls)
+        if _FAILED.search(self._finish) or (empty and _FAILED.search(self._native_finish)):
+            raise ModelError(f"The model stopped with {self._native_finish or self._finish}.", retryable=True)
+        usage, stop = _usage(self._usage), _STOPS.get(self._finish, "end")
+        if stop == "length" and not (self.progress or usage.output_tokens):
+            stop = "window"
+        detail_ids = {detail.get("id") for detail in self._details}
+        native = {
+            "reasoning_field": self._reasoning_field,
+            "reasoning_details": self._details,
+            "extra_content": {str(at): call.extra_content for at, call in enumerate(self._calls) if call.extra_content},
+            "signed_ids": {
+                str(at): call.id for at, call in enumerate(self._calls) if call.id and call.id in detail_ids
+            },
+        }
+        return response(
+            text=text,
+            thinking="".join(self._thinking),
+            calls=[Call(call.name, "".join(call.arguments)) for call in self._calls],
+            usage=usage,
+            native={key: value for key, value in native.items() if value},
+            stop=stop,
+        )
+
+
+def _starts_another(call: _Draft, given_id: str, name: str, arguments: str) -> bool:
+    """Index and id cannot be trusted: servers repeat both within a call, and also across calls."""
+    if name and call.name and (name != call.name or (given_id and call.id and given_id != call.id)):
+        return True
+    # The same name again is a second call only once a second object opens after a whole first one.
+    announced = bool(name) or call.named_again
+    return announced and arguments.lstrip().startswith("{") and isinstance(json_or_text("".join(call.arguments)), dict)
+
+
+def _usage(usage: Json) -> Usage:
+    details = usage.get("prompt_tokens_details") or {}
+    cached = details.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or usage.get("cached_tokens")
+    cost = usage.get("cost")
+    return Usage(
+        input_tokens=usage.get("prompt_tokens") or 0,
+        output_tokens=usage.get("completion_tokens") or 0,
+        cache_read_tokens=cached or 0,
+        cache_write_tokens=details.get("cache_write_tokens") or 0,
+        cost=cost if isinstance(cost, int | float) else 0.0,
+    )

@@ -1,0 +1,66 @@
+"""Providers by name."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Final, Unpack
+
+from ...actors import Provider, UnknownModel
+from .anthropic import Anthropic
+from .base import HttpProvider, Options, missing_key
+from .chat import OpenAIChat
+from .responses import OpenAIResponses
+
+
+@dataclass(frozen=True, slots=True)
+class _Preset:
+    kind: type[HttpProvider]
+    base_url: str | None
+    key_variable: str
+    needs_key: bool = True
+    url_variable: str = ""
+
+
+_PRESETS: Final = {
+    "openai": _Preset(OpenAIResponses, None, "OPENAI_API_KEY", url_variable="OPENAI_BASE_URL"),
+    "anthropic": _Preset(Anthropic, None, "ANTHROPIC_API_KEY", url_variable="ANTHROPIC_BASE_URL"),
+    "openrouter": _Preset(OpenAIChat, "https://openrouter.ai/api/v1", "OPENROUTER_API_KEY"),
+    "gemini": _Preset(OpenAIChat, "https://generativelanguage.googleapis.com/v1beta/openai", "GEMINI_API_KEY"),
+    "ollama": _Preset(OpenAIChat, "http://127.0.0.1:11434/v1", "OLLAMA_API_KEY", needs_key=False),
+    "llama.cpp": _Preset(OpenAIChat, "http://127.0.0.1:8080/v1", "LLAMA_API_KEY", needs_key=False),
+}
+_OLLAMA_WINDOW: Final = 4096
+
+
+def preset(name: str, base_url: str | None = None, api_key: str | None = None, **options: Unpack[Options]) -> Provider:
+    """The provider for openai, anthropic, openrouter, gemini, ollama or llama.cpp.
+
+    With a `base_url`, any other name gives a Chat Completions provider whose key is in NAME_API_KEY.
+    """
+    if name in _PRESETS:
+        chosen = _PRESETS[name]
+    elif base_url:
+        chosen = _Preset(OpenAIChat, base_url, re.sub(r"\W", "_", name).upper() + "_API_KEY")
+    else:
+        raise UnknownModel(f"There is no preset {name!r}. Use one of {', '.join(_PRESETS)}, or give a base URL.")
+    variable = options.setdefault("key_variable", chosen.key_variable)
+    base_url = base_url or os.environ.get(chosen.url_variable)
+    if chosen.needs_key and not base_url and not (api_key or os.environ.get(variable, "")).strip():
+        raise missing_key(variable)
+    if name == "ollama":
+        # Ollama cuts a long prompt short without a word, so compaction has to come from a window known beforehand.
+        configured = os.environ.get("OLLAMA_CONTEXT_LENGTH", "")
+        options.setdefault("context_window", int(configured) if configured.isdecimal() else _OLLAMA_WINDOW)
+    return chosen.kind(base_url or chosen.base_url, api_key, **options)
+
+
+def provider_for(
+    model: str, base_url: str | None = None, api_key: str | None = None, **options: Unpack[Options]
+) -> Provider:
+    """The provider for a "preset/model" string. Install it under the part before the first slash."""
+    name, _, rest = model.partition("/")
+    if not name or not rest:
+        raise UnknownModel(
+            f"Write the model as PRESET/MODEL, such as ollama/qwen3, not {model!r}. The presets: {', '.join(_PRESETS)}."
+        )
+    return preset(name, base_url, api_key, **options)

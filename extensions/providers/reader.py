@@ -1,0 +1,60 @@
+"""What the three protocols' readers share."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+from ...actors import Call, Deferred, Emit, Json, ModelError, Response, Usage
+from ...storage.values import clean_text
+
+Stop = Literal["end", "length", "window", "refusal"]
+
+
+class Reader(ABC):
+    """Builds one reply from its events."""
+
+    closed_by_done = False
+    """The protocol has no closing event of its own, so `[DONE]` completes a reply."""
+
+    def __init__(self, emit: Emit) -> None:
+        self._emit = emit
+        self.progress = 0
+        """Grows with each event that adds to the reply, and not with keep-alives."""
+        self.complete = False
+        """The reply is whole, though usage or an error may still follow."""
+        self.ended = False
+        """Nothing more is to come."""
+
+    @abstractmethod
+    def feed(self, event: Json) -> None: ...
+
+    @abstractmethod
+    def reply(self) -> Response | Deferred: ...
+
+    def show(self, kind: Literal["text", "thinking"], text: str | None) -> str:
+        if text:
+            self.progress += 1
+            self._emit(kind, text)
+        return text or ""
+
+
+def argument_text(arguments: Json) -> str:
+    """Some servers send the arguments as an object where the protocol has text."""
+    if arguments is None or isinstance(arguments, str):
+        return arguments or ""
+    return json.dumps(arguments)
+
+
+def response(*, text: str, thinking: str, calls: Sequence[Call], usage: Usage, native: Json, stop: Stop) -> Response:
+    if stop == "refusal" and (calls or not text.strip()):
+        raise ModelError("The model or its content filter refused to answer. Reword the request.")
+    if stop == "window" and not (calls or text.strip()):
+        raise ModelError("The context window was full before the model could answer.", overflow=True)
+    truncated = stop in ("length", "window")
+    whole = [call if str(call.arguments).strip() else replace(call, arguments={}) for call in calls]
+    if truncated and calls and whole[-1] is not calls[-1]:
+        # Cut off before its first argument. This must not pass for a call that has none.
+        whole[-1] = replace(calls[-1], arguments="{")
+    return Response(clean_text(text), whole, clean_text(thinking), usage, native, truncated)
