@@ -132,6 +132,8 @@ def _assistant_items(message: Message) -> list[Json]:
             reasoning.append(part)
             continue
         # Reasoning is refused without the item that followed it, and that item's id is refused without the reasoning.
+        if "id" not in part:
+            reasoning = []
         reasoned = reasoned or bool(reasoning)
         item = {key: part[key] for key in ("type", "phase", "id") if part.get(key) and (reasoned or key != "id")}
         if isinstance(value, Call):
