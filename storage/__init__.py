@@ -31,10 +31,8 @@ from .protocol import (
 from .records import Entry
 from .search import search_entries
 from .sqlite import SqliteStorage
+from .transfer import backup, export_store, import_store
 from .values import Json
-
-if TYPE_CHECKING:
-    from .postgres import PostgresStorage as PostgresStorage
 
 __all__ = [
     "Batch",
@@ -60,15 +58,22 @@ __all__ = [
     "StorageLocked",
     "StorageRejected",
     "WordIndex",
+    "backup",
+    "export_store",
+    "import_store",
     "opened",
     "search_entries",
     "storage_for",
 ]
 
 
-def __getattr__(name: str) -> object:
-    if name == "PostgresStorage":  # It needs an extra, so it is imported on first use.
-        from .postgres import PostgresStorage
+if TYPE_CHECKING:
+    from .postgres import PostgresStorage as PostgresStorage
+else:
 
-        return PostgresStorage
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name):
+        if name == "PostgresStorage":  # It needs an extra, so it is imported on first use.
+            from .postgres import PostgresStorage
+
+            return PostgresStorage
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -169,7 +169,7 @@ class JsonlStorage(Backend):
         if COMMITS in found:
             with FileIO(found[COMMITS]) as log:
                 self._read_header(log)
-        elif set(found) - {_LOCK, DRAFT, "lost+found"} - set(filter(_SIDECAR_NAME.fullmatch, found)):
+        elif not all(name in (_LOCK, DRAFT, "lost+found") or _SIDECAR_NAME.fullmatch(name) for name in found):
             raise self._foreign()
         elif any(path.stat().st_size for name, path in found.items() if _SIDECAR_NAME.fullmatch(name)):
             raise StorageCorrupt(f"{self.name} has rows, but its {COMMITS} is missing. Restore from a backup.")

@@ -16,7 +16,7 @@ from sortedcontainers import SortedDict
 
 from . import keys
 from .disk import flush
-from .errors import StorageCorrupt
+from .errors import StorageCorrupt, StorageError
 from .lines import row_line, row_of, seal, unseal
 from .protocol import Row
 
@@ -90,12 +90,15 @@ class Files:
     def _body(self, key: str, start: int, size: int) -> bytes:
         sidecar = sidecar_of(key)
         try:
-            found, body = row_of(unseal(os.pread(self._files[sidecar].fileno(), size, start)))
-            if found != key:
-                raise ValueError("has another row in its place")
-        except (ValueError, OSError) as error:
+            line = os.pread(self._files[sidecar].fileno(), size, start)
+            found, body = row_of(unseal(line))
+            if found != key or not line.endswith(b"\n"):
+                raise ValueError("is out of place")
+        except ValueError as error:
             where = f"at byte {start} of {self._path(sidecar)}"
             raise StorageCorrupt(f"The row {key}, {where}, is damaged: it {error}. {_RESTORE}", key) from error
+        except OSError as error:
+            raise StorageError(f"{self._path(sidecar)} cannot be read ({error}). Check the disk.") from error
         return body
 
     # Reading markers.

@@ -32,6 +32,7 @@ _SESSION_SETTINGS: Final = {
     "enable_bitmapscan": "off",
     "enable_sort": "off",
     "jit": "off",
+    "plan_cache_mode": "force_generic_plan",
 }
 _CONFIGURE: Final = """
 SELECT set_config(name, wanted, false) FROM unnest($1::text[], $2::text[]) AS ours (name, wanted)
@@ -77,8 +78,9 @@ class Link:
     @classmethod
     async def connect(cls, parameters: Mapping[str, Any], timeout: float) -> Self:
         settings: dict[str, Any] = {**_CLIENT_DEFAULTS, "connect_timeout": max(2, min(10, int(timeout))), **parameters}
+        settings["client_encoding"] = "UTF8"
         connection = await psycopg.AsyncConnection.connect(
-            autocommit=True, cursor_factory=psycopg.AsyncRawCursor, **settings | {"client_encoding": "UTF8"}
+            autocommit=True, cursor_factory=psycopg.AsyncRawCursor, **settings
         )
         link = cls(connection, timeout)
         try:

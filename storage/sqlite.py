@@ -147,7 +147,10 @@ class SqliteStorage(Backend):
 
     def _connect(self, *, writable: bool) -> apsw.Connection:
         flags = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE if writable else apsw.SQLITE_OPEN_READONLY
-        connection = apsw.Connection(str(self._path), flags, self._vfs, statementcachesize=512)
+        uri = self._path.as_uri()
+        if self.read_only and not os.access(self._path.parent, os.W_OK) and not os.path.exists(f"{self._path}-wal"):
+            uri += "?immutable=1"  # A closed store on read-only media, where SQLite cannot make its log's index.
+        connection = apsw.Connection(uri, flags | apsw.SQLITE_OPEN_URI, self._vfs, statementcachesize=256)
         connection.set_busy_timeout(5000)
         return connection
 
@@ -170,7 +173,9 @@ class SqliteStorage(Backend):
         owner, found, tables = database.execute(
             "SELECT *, (SELECT count(*) FROM sqlite_schema) FROM pragma_application_id, pragma_user_version"
         ).get
-        if owner != APPLICATION_ID and (owner or found or tables or self.read_only):
+        # SQLite takes a file of one byte for an empty one.
+        is_blank = not (owner or found or tables) and self._path.stat().st_size != 1
+        if owner != APPLICATION_ID and (self.read_only or not is_blank):
             raise self._foreign()
         self._check_format(found, len(MIGRATIONS))
         if self.read_only:

@@ -1,6 +1,7 @@
 import pytest
 
 from repertory.storage import MemoryStorage, storage_for
+from support.disks import JsonlDisk, SqliteDisk
 from support.postgres import postgres_server, postgres_url  # noqa: F401
 
 
@@ -42,3 +43,9 @@ def new_store(new_address):
         return lambda: storage_for(address, durability=durability or "process")
 
     return make
+
+
+@pytest.fixture(params=["sqlite", "jsonl"])
+def disk(request, tmp_path, monkeypatch):
+    folder = tmp_path / "disk"
+    return SqliteDisk(folder) if request.param == "sqlite" else JsonlDisk(folder, monkeypatch)

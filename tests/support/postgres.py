@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -52,12 +53,22 @@ class PostgresServer:
         )
         with (self._data / "postgresql.conf").open("a") as settings:
             settings.write(f"listen_addresses = '127.0.0.1'\nport = {self.port}\nunix_socket_directories = ''\n")
-            settings.write("max_connections = 300\n")
+            settings.write("max_connections = 300\ninclude_if_exists = 'starting.conf'\n")
 
     def start(self):
         if not self.running:
+            # With fsync on, recovering from a crash begins by syncing every file of every test's database.
+            (self._data / "starting.conf").write_text("fsync = off\n")
             self._run("pg_ctl", "start", "--wait", "--log", self._folder / "log")
             self.running = True
+            (self._data / "starting.conf").unlink()
+            self.reload(fsync="on")
+
+    def reload(self, fsync):
+        """Reads the settings again, and waits until `fsync` is as given."""
+        self._run("pg_ctl", "reload")
+        while run_sql(self.url(), "SHOW fsync") != [(fsync,)]:
+            time.sleep(0.01)
 
     def stop(self, mode="immediate"):
         """`immediate` is a crash; `fast` is an orderly shutdown."""

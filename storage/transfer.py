@@ -1,0 +1,192 @@
+"""Copying a store: to another store, to a portable file, and back."""
+
+import asyncio
+import os
+import tempfile
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, Final, TypeAlias
+
+from . import keys
+from .disk import flush, flush_names, make_folder
+from .errors import StorageCorrupt, StorageError, StorageFormatError
+from .lines import row_line, row_of, seal, unseal
+from .protocol import Counts, Reader, Row, Storage, pages, snapshot_of
+from .values import pack
+
+EXPORT_FORMAT: Final = 1
+IMPORTING: Final = "importing"
+"""The row that a copy writes first and deletes last."""
+
+Progress: TypeAlias = Callable[[int, int | None], None]
+"""Takes the number of rows done, and their total if it is known."""
+OnDamage: TypeAlias = Callable[[StorageCorrupt], None]
+
+_PAGE_ROWS: Final = 500
+_PAGE_BYTES: Final = 4 * 1024 * 1024
+
+
+async def all_rows(
+    reader: Reader, progress: Progress | None = None, on_damage: OnDamage | None = None
+) -> AsyncIterator[Sequence[Row]]:
+    """Every row, in pages. With `on_damage`, a damaged row is reported to it and passed over."""
+    total = await reader.count() if progress and isinstance(reader, Counts) else None
+    start, done, size = "", 0, 1
+    while True:
+        try:
+            page = await reader.scan(start, keys.end_of(""), size)
+        except StorageCorrupt as damage:
+            if on_damage is None or damage.key is None or damage.key < start:
+                raise
+            if size == 1:
+                on_damage(damage)
+                start = damage.key + " "
+            size = 1
+            continue
+        if not page:
+            return
+        yield page
+        start, done = page[-1][0] + " ", done + len(page)
+        size = max(1, min(size * 4, _PAGE_ROWS, _PAGE_BYTES * len(page) // (1 + sum(len(body) for _, body in page))))
+        if progress:
+            progress(done, total)
+        await asyncio.sleep(0)  # A back end may answer without ever yielding to the loop.
+
+
+async def require_complete(storage: Reader) -> None:
+    if (await storage.get([IMPORTING]))[0] is not None:
+        raise StorageError("An import or backup into this store did not finish. Run it again; it starts over.")
+
+
+async def backup(
+    source: Reader, target: Storage, *, progress: Progress | None = None, on_damage: OnDamage | None = None
+) -> int:
+    """Copies one consistent state of a store, which may be in use, into an empty one. Gives the number of rows."""
+    async with snapshot_of(source) as snapshot:
+        await require_complete(snapshot)
+        return await _fill(target, all_rows(snapshot, progress, on_damage))
+
+
+async def export_store(
+    source: Reader, path: str | os.PathLike[str], *, progress: Progress | None = None, on_damage: OnDamage | None = None
+) -> int:
+    """Writes one consistent state of a store to a new file, which appears only once whole. Gives the number of rows."""
+    path = Path(path).expanduser()
+    count = 0
+    with _file_errors(path):
+        if os.path.lexists(path):
+            raise StorageError(f"{path} exists already, and was left as it is. Give a new name, or remove it.")
+        await asyncio.to_thread(make_folder, path.parent)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as folder:
+            with (draft := Path(folder, path.name)).open("wb") as file:
+                file.write(seal({"repertory": "export", "format": EXPORT_FORMAT}))
+                async with snapshot_of(source) as snapshot:
+                    await require_complete(snapshot)
+                    async for page in all_rows(snapshot, progress, on_damage):
+                        await asyncio.to_thread(_write_rows, file, page)
+                        count += len(page)
+                file.write(seal({"rows": count}))
+                file.flush()
+                await asyncio.to_thread(flush, file.fileno())
+            draft.rename(path)
+        await asyncio.to_thread(flush_names, path.parent)
+    return count
+
+
+def _write_rows(file: BinaryIO, rows: Sequence[Row]) -> None:
+    try:
+        file.writelines(row_line(key, body) for key, body in rows)
+    except ValueError as error:
+        raise StorageCorrupt(f"The store cannot be exported: {error}. Run `repertory verify`.") from error
+
+
+async def import_store(path: str | os.PathLike[str], target: Storage, *, progress: Progress | None = None) -> int:
+    """Fills an empty store from an export, and gives the number of rows. After a failure, it can be run again."""
+    path = Path(path).expanduser()
+
+    async def rows(file: BinaryIO) -> AsyncIterator[Sequence[Row]]:
+        reading, done, size = _read_rows(path, file), 0, os.fstat(file.fileno()).st_size
+        while page := await asyncio.to_thread(next, reading, None):
+            yield page
+            done += len(page)
+            if progress:
+                progress(done, max(done, done * size // file.tell()) if size else None)
+
+    with _file_errors(path), path.open("rb") as file:
+        _check_header(path, file.readline(4096))
+        return await _fill(target, rows(file))
+
+
+def _read_rows(path: Path, file: BinaryIO) -> Iterator[list[Row]]:
+    lines = ((number, line) for number, line in enumerate(file, 2) if line.strip())
+    page: list[Row] = []
+    previous, count, size = "", 0, 0
+    for number, line in lines:
+        try:
+            fields = unseal(line)
+            if "rows" in fields:
+                if fields["rows"] != count:
+                    raise ValueError(f"counts {fields['rows']!r:.20} rows, and {count} came before it")
+                if next(lines, None):
+                    raise ValueError("ends the export, and more follows")
+                yield page
+                return
+            key, body = row_of(fields)
+            if key <= previous:
+                raise ValueError("is repeated or out of order")
+        except ValueError as error:
+            raise StorageCorrupt(f"Line {number} of {path} is damaged: it {error}. Copy or export it again.") from error
+        page.append((key, body))
+        previous, count, size = key, count + 1, size + len(body)
+        if len(page) >= _PAGE_ROWS or size >= _PAGE_BYTES:
+            yield page
+            page, size = [], 0
+    raise StorageCorrupt(f"{path} is cut off after {count} rows. Copy or export it again.")
+
+
+def _check_header(path: Path, line: bytes) -> None:
+    try:
+        fields = unseal(line)
+    except ValueError:
+        fields = {}
+    if fields.get("repertory") != "export" or not isinstance(fields.get("format"), int):
+        raise StorageFormatError(
+            f"{path} is not a Repertory export, which is uncompressed UTF-8 text with LF or CRLF line ends. "
+            "Make one with `repertory export`, or copy a store with `repertory backup`."
+        )
+    if fields["format"] > EXPORT_FORMAT:
+        raise StorageFormatError(
+            f"{path} has format {fields['format']}, and this version of Repertory reads up to {EXPORT_FORMAT}. "
+            "Upgrade Repertory."
+        )
+
+
+async def _fill(target: Storage, rows: AsyncIterator[Sequence[Row]]) -> int:
+    if (await target.get([IMPORTING]))[0] is not None:
+        await _empty(target)
+    elif await target.scan("", keys.end_of(""), 1):
+        raise StorageError("The target store has rows already, and was left as it is. Give a new, empty one.")
+    # Even a copy that fails at its first row must not pass for a sound, empty store.
+    await target.commit({IMPORTING: pack(True)})
+    count = 0
+    async for page in rows:
+        await target.commit(dict(page))
+        count += len(page)
+    await target.commit({IMPORTING: None})
+    return count
+
+
+async def _empty(target: Storage) -> None:
+    async for page in pages(target, ""):
+        await target.commit({key: None for key, _ in page if key != IMPORTING})
+
+
+@contextmanager
+def _file_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"{path} cannot be used ({error.strerror or error}). Check the path and the disk."
+        ) from error

@@ -1,0 +1,142 @@
+import asyncio
+import threading
+from contextlib import closing
+
+import apsw
+import pytest
+
+from repertory.storage import (
+    SqliteStorage,
+    StorageCorrupt,
+    StorageError,
+    StorageFormatError,
+    StorageRejected,
+    opened,
+    sqlite,
+    sqlite_rows,
+)
+from repertory.storage.values import pack
+from support.disks import SqliteDisk
+
+ONE = pack(1)
+
+
+def run_sql(path, sql):
+    with closing(apsw.Connection(str(path))) as database:
+        return database.execute(sql).fetchall()
+
+
+@pytest.fixture
+async def path(tmp_path):
+    async with opened(SqliteStorage(tmp_path / "store.db")) as store:
+        await store.commit({"a": ONE, "b": ONE, "c": ONE})
+    return tmp_path / "store.db"
+
+
+@pytest.mark.parametrize("change", ["body = x'02'", "body = 'text'", "body = NULL", "checksum = 7"])
+async def test_a_damaged_row_fails_only_the_reads_that_reach_it(path, change):
+    run_sql(path, f"UPDATE rows SET {change} WHERE key = 'b'")
+    async with opened(SqliteStorage(path)) as store:
+        assert await store.get(["a", "c"]) == [ONE, ONE]
+        assert await store.scan("a", "z", 1) == [("a", ONE)]
+        for read in (store.get(["b"]), store.get(["a", "b"]), store.scan("a", "z", 2)):
+            with pytest.raises(StorageCorrupt) as raised:
+                await read
+            assert raised.value.key == "b"
+
+
+async def test_the_checksum_covers_the_key(path):
+    run_sql(path, "UPDATE rows SET key = 'd' WHERE key = 'b'")
+    async with opened(SqliteStorage(path)) as store:
+        with pytest.raises(StorageCorrupt):
+            await store.get(["d"])
+
+
+@pytest.mark.parametrize("read_only", [False, True])
+@pytest.mark.parametrize("kind", ["text", "one byte", "another database", "newer"])
+async def test_what_is_not_ours_to_read_is_refused_untouched(path, kind, read_only):
+    if kind == "newer":
+        run_sql(path, "PRAGMA user_version = 99")
+    elif kind == "another database":
+        path.unlink()
+        run_sql(path, "CREATE TABLE rows (theirs)")
+    else:
+        path.write_text("x" if kind == "one byte" else "shopping list\n" * 100)
+    before = path.read_bytes()
+    with pytest.raises(StorageFormatError, match="format 99" if kind == "newer" else "not a Repertory store"):
+        await SqliteStorage(path, read_only=read_only).open()
+    assert path.read_bytes() == before
+
+
+async def test_each_migration_is_applied_whole_or_not_at_all(path, monkeypatch):
+    steps = [*sqlite_rows.MIGRATIONS, "CREATE TABLE second (x)", "DELETE FROM rows; SELECT mistake"]
+    monkeypatch.setattr(sqlite, "MIGRATIONS", steps)
+    with pytest.raises(StorageFormatError, match="once for writing"):
+        await SqliteStorage(path, read_only=True).open()
+    with pytest.raises(StorageError, match="mistake"):
+        await SqliteStorage(path).open()
+    assert run_sql(path, "PRAGMA user_version; SELECT count(*) FROM second") == [(2,), (0,)]
+    steps[-1] = "DELETE FROM rows WHERE key = 'a'"
+    async with opened(SqliteStorage(path)) as store:
+        assert await store.get(["a", "b"]) == [None, ONE]
+    assert run_sql(path, "PRAGMA user_version") == [(3,)]
+
+
+@pytest.mark.parametrize("durability", ["process", "power"])
+async def test_the_log_stays_bounded_and_no_sync_runs_on_the_loop(tmp_path, monkeypatch, durability):
+    monkeypatch.setattr(sqlite, "CHECKPOINT_PAGES", 20)
+    disk = SqliteDisk(tmp_path)
+    async with opened(disk.store(durability=durability)) as store:
+        for number in range(400):
+            await store.commit({f"row/{number % 50}": pack(f"{number:1000}")})
+            assert (tmp_path / "store.db-wal").stat().st_size < 60 * sqlite.PAGE_BYTES
+            if number > 200 and store._checkpoint:
+                # The checkpoint ends, and copies the whole log, before the loop has heard of it.
+                threading.Event().wait(0.005)
+    assert disk.syncing_threads
+    assert threading.current_thread() not in disk.syncing_threads
+
+
+async def test_the_log_shrinks_again_after_a_long_snapshot(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite, "CHECKPOINT_PAGES", 20)
+    log = tmp_path / "store.db-wal"
+    async with opened(SqliteStorage(tmp_path / "store.db")) as store:
+        async with store.snapshot():
+            for number in range(200):
+                await store.commit({"a": pack(number)})
+        assert log.stat().st_size > 200 * sqlite.PAGE_BYTES
+        for number in range(100):
+            await store.commit({"a": pack(number)})
+        assert log.stat().st_size <= 60 * sqlite.PAGE_BYTES
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("durability", ["process", "power"])
+@pytest.mark.parametrize(("fault", "outcome"), [(apsw.FullError, StorageRejected), (apsw.IOError, StorageError)])
+async def test_a_full_disk_is_a_rejection_and_an_io_error_is_uncertain(tmp_path, durability, fault, outcome):
+    def fail(name):
+        raise fault
+
+    disk = SqliteDisk(tmp_path)
+    async with opened(disk.store(durability=durability)) as store:
+        working, disk.before_write = disk.before_write, fail
+        with pytest.raises(StorageError) as raised:
+            await store.commit({"a": ONE})
+        assert type(raised.value) is outcome
+        disk.before_write = working
+        await store.commit({"b": ONE})
+        assert await store.get(["a", "b"]) == [None, ONE]
+
+
+async def test_commits_go_on_while_a_checkpoint_waits_for_the_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite, "CHECKPOINT_PAGES", 20)
+    disk, released = SqliteDisk(tmp_path), threading.Event()
+    async with opened(disk.store()) as store:
+        disk.before_sync = lambda name: released.wait(30)
+        try:
+            async with asyncio.timeout(20):
+                for number in range(30):
+                    await store.commit({"a": pack(number)})
+            assert store._checkpoint
+        finally:
+            released.set()
