@@ -259,9 +259,10 @@ class SqliteStorage(Backend):
 
     async def _finish_checkpoint(self, job: Callable[[], None]) -> None:
         """Runs a job that ends by starting the log over, with nothing else at work on the files."""
-        while jobs := [each for each in (self._away, self._checkpoint) if each and not each.done()]:
-            await asyncio.wait(jobs)
         await self._turn()
+        while self._checkpoint and not self._checkpoint.done():
+            await asyncio.wait([self._checkpoint])
+            await self._turn()
         if self._log_holder.connection.in_transaction:
             self._log_holder.query("ROLLBACK")
         self._checkpoint = None
