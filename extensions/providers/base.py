@@ -185,11 +185,15 @@ class HttpProvider(Provider):
     async def _read(self, response: httpx.Response, reader: Reader, deadline: asyncio.Timeout) -> None:
         decoder, clock = EventDecoder(), asyncio.get_running_loop().time
         async for text in response.aiter_text():
-            if not reader.ended:
-                progress = reader.progress
-                _feed(reader, decoder.feed(text))
-                if (reader.ended or reader.progress > progress) and not deadline.expired():
-                    deadline.reschedule(clock() + (_LINGER if reader.ended else self._stall_timeout))
+            if reader.ended:
+                continue
+            progress = reader.progress
+            _feed(reader, decoder.feed(text))
+            if reader.ended:
+                deadline.reschedule(clock() + _LINGER)
+            elif reader.progress > progress and (deadline.when() or 0) < clock() + self._stall_timeout:
+                # With a little slack, the timer need not be replaced for every token.
+                deadline.reschedule(clock() + self._stall_timeout * 1.02)
         if not reader.ended:
             _feed(reader, decoder.end())
 

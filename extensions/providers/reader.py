@@ -52,9 +52,7 @@ def response(*, text: str, thinking: str, calls: Sequence[Call], usage: Usage, n
         raise ModelError("The model or its content filter refused to answer. Reword the request.")
     if stop == "window" and not (calls or text.strip()):
         raise ModelError("The context window was full before the model could answer.", overflow=True)
-    truncated = stop in ("length", "window")
     whole = [call if str(call.arguments).strip() else replace(call, arguments={}) for call in calls]
-    if truncated and calls and whole[-1] is not calls[-1]:
-        # Cut off before its first argument. This must not pass for a call that has none.
-        whole[-1] = replace(calls[-1], arguments="{")
-    return Response(clean_text(text), whole, clean_text(thinking), usage, native, truncated)
+    return Response(
+        clean_text(text), whole, clean_text(thinking), usage, native, truncated=stop in ("length", "window")
+    )

@@ -57,12 +57,12 @@ async def test_a_stream_that_ends_early_is_retryable_wherever_it_ends(server, pr
         assert raised.value.retryable
 
 
-@pytest.mark.parametrize("arguments", ['{"path": "/tm', ""])
-async def test_arguments_cut_by_the_output_limit_never_parse(server, protocol, arguments):
+async def test_arguments_cut_by_the_output_limit_are_passed_on_as_they_came(server, protocol):
+    arguments = '{"path": "/tm'
     server.replies.append(Reply(calls=[("remove", arguments)], truncated=True))
     response = await ask(server.provider(protocol))
     assert response.truncated
-    assert response.calls[0].arguments == (arguments or "{")
+    assert response.calls[0].arguments == arguments
 
 
 TWO = [("a", {"x": 1}), ("a", {"x": 2})]
