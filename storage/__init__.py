@@ -33,6 +33,7 @@ from .search import search_entries
 from .sqlite import SqliteStorage
 from .transfer import backup, export_store, import_store
 from .values import Json
+from .verification import Problem, verify
 
 __all__ = [
     "Batch",
@@ -44,6 +45,7 @@ __all__ = [
     "LimitExceeded",
     "MemoryStorage",
     "NotStorable",
+    "Problem",
     "Reader",
     "Reclaims",
     "RepertoryError",
@@ -64,6 +66,7 @@ __all__ = [
     "opened",
     "search_entries",
     "storage_for",
+    "verify",
 ]
 
 
