@@ -1,6 +1,21 @@
 """The kernel's public names."""
 
-from ..storage import Json, RepertoryError
+from ..storage import (
+    Entry,
+    Json,
+    LimitExceeded,
+    NotStorable,
+    RepertoryError,
+    StorageCorrupt,
+    StorageError,
+    StorageFormatError,
+    StorageLocked,
+    StorageRejected,
+)
+from .agent.config import Agent, Budget, CompactionPolicy, RetryPolicy
+from .agent.environment import Environment, EnvironmentFactory
+from .agent.events import ConversationCreated, RunEnded, RunStarted, Streamed, ToolStarted
+from .agent.extension import Block, Compacting, Extension, Tool, ToolResult
 from .agent.model import (
     Call,
     Deferred,
@@ -17,22 +32,117 @@ from .agent.model import (
     UnknownModel,
     Usage,
 )
+from .api.contexts import Context, TaskContext, ToolContext
+from .api.conversation import Conversation
+from .api.documents import Document
+from .api.handles import Submission, TaskHandle
+from .api.harness import Event, Harness
+from .api.listing import Inspection, TaskNode
+from .api.snapshots import Answer, ConversationInfo, TaskInfo, Wake
+from .api.tasks import Checkpoint, Task, task
+from .api.tools import tool
+from .api.transaction import Transaction
+from .errors import (
+    ConversationBusy,
+    DefinitionError,
+    HarnessClosed,
+    HarnessPoisoned,
+    InboxStalled,
+    InvalidInput,
+    NotFound,
+    ReadAfterWrite,
+    RequestConflict,
+    SelfWait,
+    Superseded,
+    ToolError,
+    Unanswered,
+)
+from .ledger.documents import DocumentChanged
+from .supervision.runtime import Report
+from .supervision.steps import Done, Fail, Goto, Sleep, Step, Wait
+from .system.clock import Clock
 
 __all__ = [
+    "Agent",
+    "Answer",
+    "Block",
+    "Budget",
     "Call",
+    "Checkpoint",
+    "Clock",
+    "Compacting",
+    "CompactionPolicy",
+    "Context",
+    "Conversation",
+    "ConversationBusy",
+    "ConversationCreated",
+    "ConversationInfo",
     "Deferred",
+    "DefinitionError",
+    "Document",
+    "DocumentChanged",
+    "Done",
     "Emit",
+    "Entry",
+    "Environment",
+    "EnvironmentFactory",
+    "Event",
+    "Extension",
+    "Fail",
+    "Goto",
+    "Harness",
+    "HarnessClosed",
+    "HarnessPoisoned",
     "Image",
+    "InboxStalled",
+    "Inspection",
+    "InvalidInput",
     "Json",
+    "LimitExceeded",
     "Message",
     "ModelError",
     "ModelInfo",
+    "NotFound",
+    "NotStorable",
     "Provider",
+    "ReadAfterWrite",
     "RepertoryError",
+    "Report",
     "Request",
+    "RequestConflict",
     "Response",
+    "RetryPolicy",
+    "RunEnded",
+    "RunStarted",
+    "SelfWait",
+    "Sleep",
+    "Step",
+    "StorageCorrupt",
+    "StorageError",
+    "StorageFormatError",
+    "StorageLocked",
+    "StorageRejected",
+    "Streamed",
+    "Submission",
+    "Superseded",
+    "Task",
+    "TaskContext",
+    "TaskHandle",
+    "TaskInfo",
+    "TaskNode",
     "ThinkingLevel",
+    "Tool",
+    "ToolContext",
+    "ToolError",
+    "ToolResult",
     "ToolSpec",
+    "ToolStarted",
+    "Transaction",
+    "Unanswered",
     "UnknownModel",
     "Usage",
+    "Wait",
+    "Wake",
+    "task",
+    "tool",
 ]

@@ -1,0 +1,1 @@
+"""Conversations: the inbox, the model's context, and the tasks that make up a run."""

@@ -82,6 +82,8 @@ class Request:
     """
     deferred: Json = None
     """The handle of a `Deferred` reply to poll, in place of a new request."""
+    estimated_tokens: int = 0
+    """The kernel's estimate of the request's size."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,1 @@
+"""What users hold: the harness, handles, contexts, transactions, and definitions of tools, tasks and documents."""

@@ -1,0 +1,1 @@
+"""The commit line: drafts, group commit, documents and publication."""

@@ -1,0 +1,1 @@
+"""Thespian's system base for asyncio: mailboxes, timers, parents and children, and the effects that actors own."""

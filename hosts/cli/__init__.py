@@ -1,0 +1,17 @@
+"""The `repertory` command."""
+
+import typer
+
+from . import store
+
+app = typer.Typer(
+    help="LLM agents that outlive their process.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+store.register(app)
+
+
+def main() -> None:
+    app(prog_name="repertory")

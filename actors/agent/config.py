@@ -1,0 +1,137 @@
+"""Settings: the agent that a conversation stores, and the policies of a harness."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Protocol, get_args
+
+from ...storage import Json
+from ...storage.values import freeze
+from ..errors import InvalidInput
+from .answers import schema_of
+from .model import ThinkingLevel
+
+
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+def require_number(what: str, value: object, minimum: float, *, whole: bool = False, optional: bool = False) -> None:
+    if value is None and optional:
+        return
+    if isinstance(value, bool) or not isinstance(value, int if whole else int | float) or not value >= minimum:
+        raise InvalidInput(f"{what} must be a {'whole ' if whole else ''}number of at least {minimum}, not {value!r}.")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Budget:
+    """What a conversation and its subagents may use over their whole life. It is checked before each request."""
+
+    tokens: int | None = None
+    cost: float | None = None
+    """In US dollars."""
+    turns: int | None = None
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            require_number(f"Budget.{each.name}", getattr(self, each.name), 0, optional=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Agent:
+    """What a conversation talks to. Only names are stored. A field left None follows the harness's default agent."""
+
+    model: str | None = None
+    """ "provider/model"."""
+    instructions: str | None = None
+    thinking: ThinkingLevel | None = None
+    extensions: Sequence[str | Named] | None = None
+    """In the order of their hooks and sections. By default, all that are installed."""
+    tools: Sequence[str | Named] | None = None
+    """By default, all that its extensions have."""
+    directory: str | None = None
+    max_turns: int | None = None
+    """Model responses in one run."""
+    max_tokens: int | None = None
+    """Output tokens in one response."""
+    budget: Budget | None = None
+    output: type[Any] | Mapping[str, Json] | None = None
+    """A pydantic model, a dataclass or a JSON Schema that every final answer must fit."""
+
+    def __post_init__(self) -> None:
+        if self.model is not None and not (isinstance(self.model, str) and all(self.model.partition("/"))):
+            raise InvalidInput(f'A model is named "provider/model", as in "local/smollm2", and not {self.model!r}.')
+        if self.thinking is not None and self.thinking not in get_args(ThinkingLevel):
+            raise InvalidInput(f"{self.thinking!r} is no thinking level. Use {', '.join(get_args(ThinkingLevel))}.")
+        if not isinstance(self.instructions, str | None):
+            raise InvalidInput(f"Agent.instructions must be a string, not {type(self.instructions).__name__}.")
+        if not isinstance(self.budget, Budget | None):
+            raise InvalidInput("Agent.budget must be a Budget, as in Budget(tokens=100_000).")
+        require_number("Agent.max_turns", self.max_turns, 1, whole=True, optional=True)
+        require_number("Agent.max_tokens", self.max_tokens, 1, whole=True, optional=True)
+        if self.directory is not None:
+            object.__setattr__(self, "directory", str(self.directory))
+        for selection in ("extensions", "tools"):
+            if (chosen := getattr(self, selection)) is not None:
+                object.__setattr__(self, selection, _names(selection, chosen))
+
+    def to_data(self) -> Mapping[str, Json]:
+        """The fields that are set, as they are stored."""
+        data = {each.name: value for each in fields(self) if (value := getattr(self, each.name)) is not None}
+        if self.budget is not None:
+            data["budget"] = asdict(self.budget)
+        if self.output is not None:
+            data["output"] = schema_of(self.output)
+        stored: Mapping[str, Json] = freeze(data, "The agent")
+        return stored
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Json]) -> "Agent":
+        return cls(**{**data, "budget": Budget(**data["budget"]) if data.get("budget") else None})
+
+
+def _names(selection: str, chosen: Sequence[str | Named]) -> tuple[str, ...]:
+    if isinstance(chosen, str):
+        raise InvalidInput(f"Agent.{selection} is a list of names. Write {selection}=[{chosen!r}].")
+    names = tuple(getattr(each, "name", each) for each in chosen)
+    if not all(isinstance(name, str) for name in names):
+        raise InvalidInput(f"Agent.{selection} takes names, or the {selection} themselves, and got {chosen!r}.")
+    return tuple(map(str, names))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RetryPolicy:
+    """How often a failed model request is made again. The waits are durable, and double from `delay`."""
+
+    retries: int = 5
+    delay: float = 1.0
+    max_delay: float = 60.0
+    jitter: float = 0.25
+    """The share of a wait that is random."""
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            require_number(f"RetryPolicy.{each.name}", getattr(self, each.name), 0)
+
+    def wait(self, failures: int, asked: float | None) -> float:
+        """Seconds before the next try. What the server `asked` for is honoured, for up to an hour."""
+        backoff = min(self.delay * 2.0 ** min(failures - 1, 60), self.max_delay) * (1 - self.jitter * random.random())
+        return backoff if asked is None else min(asked, 3600.0)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CompactionPolicy:
+    """When older messages give way to a summary. Shares are of the model's context window."""
+
+    automatic: bool = True
+    background_at: float = 0.7
+    """From here, a summary is written while the conversation goes on."""
+    blocking_at: float = 0.9
+    """From here, the next request waits for one."""
+    keep_tokens: int = 20_000
+    """Recent messages that stay as they are: at most a quarter of the window, and at least the newest message."""
+
+    def __post_init__(self) -> None:
+        for name in ("background_at", "blocking_at", "keep_tokens"):
+            require_number(f"CompactionPolicy.{name}", getattr(self, name), 0)

@@ -1,0 +1,196 @@
+"""The one place where a transcript becomes what a model sees. Whatever is stored, the result is a valid request.
+
+A context grows by appending, so a run neither reloads nor rechecks its history.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, islice
+from typing import Final, overload
+
+from ...storage import Entry
+from .conversations import images_in
+from .model import Call, Message
+
+NO_RESULT: Final = "This call has no result: the conversation went on without it."
+NO_OUTPUT: Final = "(no output)"
+SUMMARY_INTRODUCTION: Final = "The earlier part of this conversation was replaced by this summary:\n\n"
+
+CHARACTERS_PER_TOKEN: Final = 4
+_TOKENS_PER_IMAGE: Final = 1500
+
+
+def estimate_tokens(message: Message) -> int:
+    characters = len(message.text) + len(message.thinking) + sum(len(str(call.arguments)) for call in message.calls)
+    return 4 + characters // CHARACTERS_PER_TOKEN + _TOKENS_PER_IMAGE * len(message.images)
+
+
+def render_prompt(sections: Mapping[str, str]) -> str:
+    return "\n\n".join(sections.values())
+
+
+class Messages(Sequence[Message]):
+    """A read-only view of the start of a list that only ever grows, then of a few more."""
+
+    __slots__ = ("_count", "_more", "_shared")
+
+    def __init__(self, shared: list[Message], more: Sequence[Message]) -> None:
+        self._shared, self._count, self._more = shared, len(shared), more
+
+    def __len__(self) -> int:
+        return self._count + len(self._more)
+
+    def __iter__(self) -> Iterator[Message]:
+        return chain(islice(self._shared, self._count), self._more)
+
+    @overload
+    def __getitem__(self, index: int) -> Message: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Message]: ...
+    def __getitem__(self, index: int | slice) -> Message | Sequence[Message]:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        position = range(len(self))[index]
+        return self._shared[position] if position < self._count else self._more[position - self._count]
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+
+class ModelContext:
+    __slots__ = (
+        "_messages",
+        "_round",
+        "_unanswered",
+        "ends",
+        "has_images",
+        "last",
+        "measured",
+        "prompt_history",
+        "sections",
+        "size",
+        "summarized",
+        "tokens",
+    )
+
+    def __init__(self) -> None:
+        self.last = ""
+        """The id of the newest entry that it has seen."""
+        self._clear()
+
+    def _clear(self) -> None:
+        self._messages: list[Message] = []
+        self.ends: list[str] = []
+        """For each message, the last entry that a summary must stand for to replace it and all before it."""
+        self._round: dict[str, Message] | None = None
+        """By call id, the results of the newest assistant message while some are missing, with stand-ins for those."""
+        self._unanswered = 0
+        self.sections: Mapping[str, str] = {}
+        self.prompt_history: tuple[tuple[int, str], ...] = ()
+        self.summarized = False
+        """Whether the first message is a summary."""
+        self.tokens = 0
+        self.measured = False
+        """Whether `tokens` builds on a provider's count, and so includes the prompt and the tools."""
+        self.has_images = False
+        self.size = 1000
+        """Roughly its bytes in memory."""
+
+    def messages(self) -> Sequence[Message]:
+        return Messages(self._messages, tuple(self._round.values()) if self._round else ())
+
+    def add(self, entry: Entry) -> None:
+        if entry.id <= self.last:
+            return
+        self.last = entry.id
+        match entry.kind:
+            case "tool_result":
+                self._add_result(entry)
+            case "assistant" if entry.error is None:
+                self._add_response(entry)
+            case "user":
+                self._add_user(entry.id, Message("user", entry.text, images_in(entry.data)))
+            case "reset":
+                self._clear()
+                self._add_user(entry.id, Message("user", entry.text))
+            case "compaction":
+                self._compact(entry)
+            case "system":
+                self._change_prompt(entry.data["sections"])
+
+    def _add_user(self, entry_id: str, message: Message) -> None:
+        if message.text.strip() or message.images:
+            self._close_round()
+            self._append(entry_id, message)
+
+    def _add_response(self, entry: Entry) -> None:
+        data = entry.data
+        calls = tuple([Call(call["name"], call["arguments"], call["id"]) for call in data.get("calls", ())])
+        text = entry.text if entry.text.strip() else ""
+        if not (text or calls):
+            return
+        self._close_round()
+        message = Message("assistant", text, (), calls, data.get("thinking", ""), data.get("model"), data.get("native"))
+        self._append(entry.id, message)
+        if (usage := data.get("usage")) and "input_tokens" in usage:
+            self.tokens, self.measured = usage["input_tokens"] + usage.get("output_tokens", 0), True
+        if calls:
+            self._unanswered = len(calls)
+            self._round = {
+                call.id: Message("tool", NO_RESULT, call_id=call.id, name=call.name, error="interrupted")
+                for call in calls
+            }
+
+    def _add_result(self, entry: Entry) -> None:
+        call_id = entry.data["call"]
+        if self._round is None or call_id not in self._round:
+            return
+        text = entry.text if entry.text.strip() else NO_OUTPUT
+        images = images_in(entry.data)
+        self._round[call_id] = Message(
+            "tool", text, images, call_id=call_id, name=entry.data["name"], error=entry.error
+        )
+        self.ends[-1] = entry.id
+        self._unanswered -= 1
+        if not self._unanswered:
+            self._close_round()
+
+    def _close_round(self) -> None:
+        if self._round is not None:
+            results, self._round = self._round, None
+            for message in results.values():
+                self._append(self.ends[-1], message)
+
+    def _append(self, end: str, message: Message) -> None:
+        self._messages.append(message)
+        self.ends.append(end)
+        tokens = estimate_tokens(message)
+        self.tokens += tokens
+        self.size += 400 + 500 * len(message.calls) + CHARACTERS_PER_TOKEN * tokens
+        if message.images:
+            self.has_images = True
+            self.size += sum(len(image.data) for image in message.images)
+
+    def _compact(self, entry: Entry) -> None:
+        through = entry.data["through"]
+        kept = [(end, message) for end, message in zip(self.ends, self._messages, strict=True) if end > through]
+        open_round, unanswered = self._round, self._unanswered
+        self._clear()
+        self._append(through, Message("user", SUMMARY_INTRODUCTION + entry.text))
+        self.summarized = True
+        for end, message in kept:
+            self._append(end, message)
+        if kept:
+            self._round, self._unanswered = open_round, unanswered
+
+    def _change_prompt(self, changes: Mapping[str, str | None]) -> None:
+        sections = {name: text for name, text in {**self.sections, **changes}.items() if text is not None}
+        if self.prompt_history:
+            told = "\n\n".join(
+                f"The section {name!r} of your instructions " + (f"is now:\n{text}" if text else "no longer applies.")
+                for name, text in changes.items()
+            )
+            self.prompt_history += ((len(self.messages()), told),)
+        else:
+            self.prompt_history = ((0, render_prompt(sections)),)
+        self.sections = sections
+        self.size += 2 * sum(len(text or "") for text in changes.values())

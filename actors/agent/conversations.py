@@ -1,0 +1,136 @@
+"""A conversation's own rows: creating and forking it, its entries, its agent and its usage."""
+
+import base64
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from typing import Final
+
+from ...storage import Entry, Json, keys
+from ...storage.records import ConversationRecord, DocumentRecord
+from ...storage.values import EMPTY, FrozenDict
+from ..errors import InvalidInput
+from ..ledger.documents import fork_documents, read_document, write_document
+from ..ledger.draft import Draft
+from .events import ConversationCreated
+from .model import Image, Usage
+
+AGENT: Final = "repertory.agent"
+"""The document that holds a conversation's agent."""
+
+_USAGE_FIELDS: Final = tuple(each.name for each in fields(Usage))
+
+
+def create_conversation(
+    tx: Draft,
+    name: str | None,
+    agent: Mapping[str, Json],
+    metadata: Mapping[str, Json],
+    *,
+    fork: tuple[str, str | None] | None = None,
+    parent: str | None = None,
+    owner: str | None = None,
+) -> ConversationRecord:
+    """`fork` is a conversation, and the last entry to inherit from it; by default, its newest."""
+    source = tx.conversation(fork[0]) if fork else None
+    last = _fork_point(tx, source, fork[1]) if fork and source else None
+    record = ConversationRecord(keys.conversation_id(tx.partition, next(tx.numbers)), tx.now, name, metadata)
+    record.fork, record.parent, record.owner = last.id if last else None, parent, owner
+    if parent is not None:
+        record.depth = tx.conversation(parent).depth + 1
+    tx.assume_absent(keys.document(record.id, AGENT))
+    if source is not None:
+        record.metadata = FrozenDict({**source.metadata, **metadata})
+        author, seq = (last.conversation_id, last.seq) if last and fork and fork[1] else (source.id, tx.seq)
+        fork_documents(tx, record.id, source.id, author, seq)
+    tx.put(keys.conversation(record.id), record)
+    for key in record.indexes():
+        tx.put(key, True)
+    if name is not None:
+        tx.put(keys.name(name), record.id)
+    tx.events.append(ConversationCreated(record.id, record.fork))
+    if agent:
+        store_agent(tx, record.id, {**stored_agent(tx, record.id), **agent})
+    return record
+
+
+def _fork_point(tx: Draft, source: ConversationRecord, entry_id: str | None) -> Entry | None:
+    if entry_id is None:
+        newest = source.last or source.fork
+        return tx.entry(newest) if newest else None
+    if not any(keys.conversation_of(entry_id) == author and entry_id <= last for author, last in lineage(tx, source)):
+        raise InvalidInput(
+            f"{entry_id} is not in the transcript of {source.name or source.id}. Use one of its entries."
+        )
+    return tx.entry(entry_id)
+
+
+def lineage(tx: Draft, conversation: ConversationRecord) -> Iterator[tuple[str, str]]:
+    """The stretches of a transcript, newest first: who wrote each, and its last entry."""
+    if conversation.last:
+        yield conversation.id, conversation.last
+    while (last := conversation.fork) is not None:
+        conversation = tx.get(keys.conversation(keys.conversation_of(last)))  # It may be deleted, and still be needed.
+        yield conversation.id, last
+
+
+def append_entry(
+    tx: Draft, conversation_id: str, kind: str, text: str, error: str | None = None, data: Mapping[str, Json] = EMPTY
+) -> Entry:
+    """`text` must be clean, and `data` frozen."""
+    conversation = tx.edit_conversation(conversation_id)
+    entry = Entry(tx.new_id("e", conversation_id), tx.seq, tx.now, kind, text, error, data)
+    conversation.last, conversation.updated = entry.id, tx.now
+    if kind == "reset":
+        conversation.floor = entry.id
+    elif kind == "compaction":
+        conversation.floor = data["through"]
+    tx.put(keys.entry(entry.id), entry)
+    tx.events.append(entry)
+    return entry
+
+
+def stored_agent(tx: Draft, conversation_id: str) -> Mapping[str, Json]:
+    document = read_document(tx, conversation_id, AGENT)
+    return EMPTY if document is None else document.value
+
+
+def store_agent(tx: Draft, conversation_id: str, data: Mapping[str, Json]) -> None:
+    write_document(tx, DocumentRecord(conversation_id, AGENT, fork="as_of", history=True, value=FrozenDict(data)))
+
+
+def ancestors(tx: Draft, conversation: ConversationRecord) -> list[ConversationRecord]:
+    """The conversations above a subagent's, nearest first."""
+
+    def above(tx: Draft, conversation_id: str) -> Sequence[str]:
+        tx.get(keys.document(conversation_id, AGENT))  # Budgets are read next; loading it here spares a rerun each.
+        parent = tx.conversation(conversation_id).parent
+        return [parent] if parent else []
+
+    return [tx.conversation(each) for each in tx.walk([conversation.parent], above)] if conversation.parent else []
+
+
+def usage_data(usage: Usage) -> Mapping[str, float]:
+    return FrozenDict({name: value for name in _USAGE_FIELDS if (value := getattr(usage, name))})
+
+
+def sum_usage(first: Mapping[str, float], second: Mapping[str, float]) -> Mapping[str, float]:
+    return {**first, **{name: first.get(name, 0) + value for name, value in second.items()}}
+
+
+def add_usage(tx: Draft, conversation_id: str, usage: Mapping[str, float]) -> None:
+    conversation = tx.edit_conversation(conversation_id)
+    conversation.usage = sum_usage(conversation.usage, usage)
+    for each in ancestors(tx, conversation):
+        tx.edit_conversation(each.id).usage_below = sum_usage(each.usage_below, usage)
+
+
+def images_data(images: Sequence[Image]) -> list[Json]:
+    for image in images:
+        if not (isinstance(image, Image) and isinstance(image.data, bytes) and image.data):
+            raise InvalidInput('An image is given as Image(data, "image/png"), with the bytes of the file.')
+    return [{"media_type": each.media_type, "data": base64.b64encode(each.data).decode()} for each in images]
+
+
+def images_in(data: Mapping[str, Json]) -> Sequence[Image]:
+    stored = data.get("images")
+    return tuple(Image(base64.b64decode(each["data"]), each["media_type"]) for each in stored) if stored else ()

@@ -1,0 +1,285 @@
+"""A run as a task: ask the model, wait for the tools that it calls, and ask again until it answers.
+
+Its state holds the `inputs` that it will settle, and its `turns` so far. Between two responses it also holds the
+`failures` of the request, its `deferred` handle, whether it has `compacted` or `overflowed`, and of a tool round its
+`calls` entry, their `count`, how many are `terminating`, and a `handoff`.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Final
+
+from ...storage import Json, RepertoryError
+from ...storage.records import TaskRecord
+from ...storage.values import EMPTY, FrozenDict, FrozenList, clean_text, freeze
+from ..ledger.draft import Draft
+from ..supervision.kinds import Claim, Decision, TaskKind
+from ..supervision.turn import Turn
+from ..supervision.waits import sleep
+from .answers import problems_with
+from .compaction import COMPACTED, start_automatic_compaction
+from .context import ModelContext
+from .conversations import add_usage, append_entry, usage_data
+from .events import RunEnded
+from .inbox import RUN
+from .kernel import Kernel, Scope, scope_keys
+from .model import Call, Deferred, ModelError, Provider, Request, Response, UnknownModel
+from .progress import PartialAnswer, clear_streamed, streamed
+from .request import (
+    build_request,
+    estimate,
+    exhausted_budget,
+    parse_arguments,
+    record_prompt,
+    rewrite_request,
+    rewrite_response,
+    send,
+)
+from .tool_call import refusal, start_call
+from .tool_results import append_result, result_data
+
+MAX_OUTPUT_CORRECTIONS: Final = 3
+
+_LASTING: Final = ("inputs", "turns", "corrections", "no_images")
+
+
+class Runs(TaskKind):
+    name = RUN
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        self._tree = kernel.tree
+        self._inbox = kernel.inbox
+
+    def claims(self, task: TaskRecord) -> Sequence[Claim]:
+        return () if task.abort else self._kernel.run_claims(task.id)
+
+    async def run(self, turn: Turn) -> Decision:
+        kernel, state = self._kernel, turn.task.state
+        if turn.task.pieces:
+            await turn.commit(lambda tx: _keep_partial(tx, tx.edit_task(turn.task.id)), kernel=True)
+
+        def look(tx: Draft) -> tuple[Scope, str | None]:
+            scope = kernel.look(tx, turn)
+            return scope, exhausted_budget(tx, scope.conversation, kernel.registry.default.get("budget"))
+
+        scope, over_budget = await kernel.line.read(look, scope_keys(turn.task))
+        provider, limit = scope.provider()[0], scope.setup.agent.max_turns
+        if provider is None:
+            return self._give_up("no_model", scope.why_no_model())
+        if over_budget and "deferred" not in state:
+            return self._give_up("budget_exceeded", over_budget)
+        if limit is not None and state.get("turns", 0) >= limit:
+            return self._give_up("turn_limit", f"The run reached max_turns ({limit}). Call retry() to let it go on.")
+        context = await kernel.contexts.get(scope.conversation.id)
+        if scope.setup.sections or context.sections:
+            await record_prompt(scope, context.sections)
+            context = await kernel.contexts.get(scope.conversation.id)
+        return await self._ask(scope, provider, context)
+
+    async def _ask(self, scope: Scope, provider: Provider, context: ModelContext) -> Decision:
+        state = scope.turn.task.state
+        asked_of, handle = state.get("deferred", (None, None))
+        deferred = handle if asked_of == scope.setup.agent.model else None
+        request = build_request(scope, context, images="no_images" not in state, deferred=deferred)
+        has_images, tokens = context.has_images, estimate(scope, context)
+        if not request.messages or request.messages[-1].role == "assistant":
+            return self._give_up("nothing_to_answer", "The transcript does not end on an input. Submit one.")
+        partial = PartialAnswer(scope.turn)
+        try:
+            if deferred is None and (waiting := await self._make_room(scope, provider, request)):
+                return waiting
+            if scope.setup.hooks["before_request"]:
+                request = await rewrite_request(scope, request)
+            reply = await send(scope, provider, request, partial.emit)
+        except ModelError as error:
+            return self._request_failed(error, tokens, has_images)
+        finally:
+            partial.close()
+        try:
+            if isinstance(reply, Deferred):
+                stored = (scope.setup.agent.model, freeze(reply.handle, "The deferred handle"))
+                return self._pause(reply.poll_after, deferred=stored)
+            return await self._responded(scope, await rewrite_response(scope, reply))
+        except RepertoryError as error:
+            scope.reraise_if_stopped(error)
+            return self._request_failed(ModelError(f"The response cannot be stored: {error}"), tokens, False)
+
+    async def _make_room(self, scope: Scope, provider: Provider, request: Request) -> Decision | None:
+        policy, window = self._kernel.settings.compaction, provider.describe(request.model).context_window
+        if window is None or not policy.automatic or "compacted" in scope.turn.task.state:
+            return None
+        tokens = request.estimated_tokens
+        if tokens > min(window * policy.blocking_at, window - min(request.max_tokens or 0, window // 2)):
+            return lambda tx, task: self._await_compaction(tx, task, "blocking", window)
+        if tokens > window * policy.background_at and scope.conversation.compaction is None:
+            await scope.turn.commit(
+                lambda tx: start_automatic_compaction(self._tree, tx, scope.conversation.id, "background", window),
+                kernel=True,
+            )
+        return None
+
+    def _await_compaction(self, tx: Draft, task: TaskRecord, reason: str, window: int) -> None:
+        # A summary that is already being written may be enough. If it is not, the next look starts another.
+        if start_automatic_compaction(self._tree, tx, task.conversation, reason, window):
+            task.state = {**task.state, "compacted": True, **({"overflowed": True} if reason == "overflow" else {})}
+        sleep(self._tree, tx, task, {"signal": COMPACTED})
+
+    def _request_failed(self, error: ModelError, tokens: int, has_images: bool) -> Decision:
+        settings, message = self._kernel.settings, clean_text(str(error)[:10_000])
+        if isinstance(error, UnknownModel):
+            return self._give_up("no_model", message)
+
+        def decide(tx: Draft, task: TaskRecord) -> None:
+            clear_streamed(tx, task)
+            append_entry(tx, task.conversation, "assistant", message, "model_error")
+            failures = task.state.get("failures", 0) + 1
+            if error.overflow:
+                if settings.compaction.automatic and "overflowed" not in task.state:
+                    task.state = {name: value for name, value in task.state.items() if name != "deferred"}
+                    self._await_compaction(tx, task, "overflow", tokens)
+                    return
+            elif error.retryable:
+                if failures <= settings.retry.retries:
+                    self._pause(settings.retry.wait(failures, error.retry_after), failures=failures)(tx, task)
+                    return
+            elif has_images and "no_images" not in task.state:
+                # An image that the provider cannot read would otherwise fail every later request.
+                task.state = {**task.state, "no_images": True}
+                self._tree.advance(task)
+                return
+            self._tree.decide(tx, task, "failed", "model_error", message)
+
+        return decide
+
+    def _pause(self, seconds: float, **state: Json) -> Decision:
+        def decide(tx: Draft, task: TaskRecord) -> None:
+            clear_streamed(tx, task)
+            task.state = {**task.state, **state}
+            sleep(self._tree, tx, task, {"until": tx.now + seconds})
+
+        return decide
+
+    def _give_up(self, reason: str, detail: str) -> Decision:
+        return lambda tx, task: self._tree.decide(tx, task, "failed", reason, clean_text(detail))
+
+    async def _responded(self, scope: Scope, response: Response) -> Decision:
+        text, usage = freeze(response.text, "The answer"), usage_data(replace(response.usage, turns=1))
+        data: dict[str, Json] = {"model": scope.setup.agent.model, "usage": usage}
+        if response.thinking:
+            data["thinking"] = freeze(response.thinking, "The thinking")
+        if response.native is not None:
+            data["native"] = freeze(response.native, "The provider's own data")
+
+        def record(tx: Draft, task: TaskRecord, **more: Json) -> str:
+            clear_streamed(tx, task)
+            add_usage(tx, task.conversation, usage)
+            lasting = {name: value for name, value in task.state.items() if name in _LASTING}
+            task.state = {**lasting, "turns": task.state.get("turns", 0) + 1}
+            return append_entry(tx, task.conversation, "assistant", text, None, FrozenDict(data, **more)).id
+
+        if not response.calls:
+            problems, continuation = await self._review(scope, response)
+            return lambda tx, task: self._answered(tx, task, record(tx, task), problems, continuation)
+
+        last = response.calls[-1]
+        calls = [
+            Call(clean_text(each.name), parse_arguments(each.arguments, cut_off=response.truncated and each is last))
+            for each in response.calls
+        ]
+        refusals = [
+            result_data(refused) if refused else None for refused in (refusal(scope.setup, each) for each in calls)
+        ]
+
+        def start_round(tx: Draft, task: TaskRecord) -> None:
+            named = [Call(each.name, each.arguments, "call_" + tx.new_id("e", task.conversation)[1:]) for each in calls]
+            entry_id = record(tx, task, calls=FrozenList(map(_call_data, named)))
+            task.state |= {"calls": entry_id, "count": len(named)}
+            started = []
+            for call, refused in zip(named, refusals, strict=True):
+                if refused:
+                    append_result(tx, task.conversation, call.id, call.name, refused)
+                else:
+                    started.append(start_call(self._kernel, tx, task, scope.setup, call, nested=False).id)
+            self._tree.wait(tx, task, started, "all_settled")
+
+        return start_round
+
+    async def _review(self, scope: Scope, response: Response) -> tuple[str | None, str | None]:
+        """What is wrong with a final answer's type, or else what a hook wants the model to go on with."""
+        schema = scope.setup.output_schema
+        if schema is not None and (problems := problems_with(response.text, schema)):
+            return clean_text(problems), None
+        for label, hook in scope.setup.hooks["on_yield"].items():
+            ctx = self._kernel.surface.context(scope)
+            more = await scope.ask_hook(f"on_yield {label}", hook, ctx, response, expect=(str,))
+            if more and more.strip():
+                return None, freeze(more, "The continuation")
+        return None, None
+
+    def _answered(self, tx: Draft, task: TaskRecord, answer: str, problems: str | None, more: str | None) -> None:
+        conversation = tx.edit_conversation(task.conversation)
+        reset = self._inbox.place_writes(tx, conversation)
+        if problems is not None:
+            task.state["corrections"] = task.state.get("corrections", 0) + 1
+            if reset or task.state["corrections"] > MAX_OUTPUT_CORRECTIONS:
+                self._tree.decide(tx, task, "failed", "reset" if reset else "invalid_output", problems)
+                return
+            more = f"Your answer does not fit the required schema. {problems}\nAnswer again, with only the JSON."
+        elif more is None or reset or conversation.inbox:  # What a person sent comes before a hook's wish to go on.
+            self._tree.decide(tx, task, "completed", answer)
+            return
+        append_entry(tx, task.conversation, "user", more)
+        self._tree.advance(task)
+
+    def woke(self, tx: Draft, task: TaskRecord) -> None:
+        state, task.wake = task.state, None
+        if "calls" not in state:
+            return
+        conversation = tx.edit_conversation(task.conversation)
+        task.state = {name: value for name, value in state.items() if name in _LASTING}
+        if "handoff" in state:
+            append_entry(tx, task.conversation, "reset", state["handoff"][1])
+        if state.get("terminating") == state["count"]:
+            self._tree.decide(tx, task, "completed", state["calls"])
+        elif self._inbox.place_writes(tx, conversation):
+            self._tree.decide(tx, task, "failed", "reset", "The conversation was reset.")
+        elif steer := self._inbox.place_steer(tx, conversation):
+            task.state["inputs"] = [*state["inputs"], *steer]
+
+    def marked(self, tx: Draft, task: TaskRecord) -> None:
+        if task.outcome is None:
+            self._inbox.withdraw_inputs(tx, task.conversation)
+
+    def decided(self, tx: Draft, task: TaskRecord) -> None:
+        _keep_partial(tx, task)
+        answer = task.result if task.outcome == "completed" else None
+        reason = None if answer else task.result or task.outcome
+        conversation = tx.edit_conversation(task.conversation)
+        conversation.run = None
+        for submission_id in task.state["inputs"]:
+            self._inbox.settle(tx, tx.edit_submission(submission_id), answer, reason, task.error)
+        tx.events.append(RunEnded(conversation.id, task.id, reason))
+        if not conversation.inbox:
+            return
+        self._inbox.place_writes(tx, conversation)
+        if reason in (None, "aborted", "reset") or self._kernel.settings.continue_after_failure:
+            self._inbox.start_next_run(tx, conversation)
+        else:
+            self._inbox.stall(tx, conversation)
+
+
+def _keep_partial(tx: Draft, task: TaskRecord) -> None:
+    """What was shown of a cut-off answer stays in the transcript, where the model never sees it."""
+    if task.pieces:
+        partial = streamed(tx, task)
+        data = FrozenDict(thinking=partial["thinking"]) if "thinking" in partial else EMPTY
+        clear_streamed(tx, task)
+        append_entry(tx, task.conversation, "assistant", partial.get("text", ""), "aborted", data)
+
+
+def _call_data(call: Call) -> Mapping[str, Json]:
+    # Arguments that could not be read are stored as none, so that later requests hold valid JSON.
+    return FrozenDict(
+        id=call.id, name=call.name, arguments=EMPTY if isinstance(call.arguments, str) else call.arguments
+    )

@@ -1,0 +1,219 @@
+"""Admission of submissions, and their placement at a run's boundaries.
+
+A boundary places all queued writes. After a tool round it then places one steer. At the end of a run it places one
+steer and one follow-up, in the order of their admission, and they start the next run.
+"""
+
+import hashlib
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Final
+
+from ...storage import Json, LimitExceeded, keys
+from ...storage.records import ConversationRecord, Lane, SubmissionRecord, TaskRecord
+from ...storage.values import EMPTY, pack
+from ..errors import ConversationBusy, RequestConflict
+from ..ledger.draft import Draft
+from ..supervision.tree import Tree, is_stopping
+from ..supervision.waits import wake_sleepers
+from .conversations import append_entry
+from .events import RunStarted
+
+RUN: Final = "repertory.run"
+MAX_QUEUED: Final = 10_000
+
+_SEEN_BY_MODEL: Final = ("user", "reset", "compaction")
+
+
+def stalled_topic(conversation_id: str) -> str:
+    return "stalled/" + conversation_id
+
+
+def queued_count(conversation: ConversationRecord) -> int:
+    return sum(filled for _, _, filled in conversation.inbox.values())
+
+
+def queued(tx: Draft, conversation_id: str) -> list[SubmissionRecord]:
+    """All of the inbox, in the order of admission."""
+    if not tx.conversation(conversation_id).inbox:
+        return []
+    return tx.get_many([keys.submission(each) for each in sorted(tx.scan(keys.inbox(conversation_id)).values())])
+
+
+class Inbox:
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+
+    def admit(
+        self,
+        tx: Draft,
+        conversation_id: str,
+        content: Mapping[str, Json] | None,
+        lane: Lane,
+        *,
+        reject: bool = False,
+        request_id: str | None = None,
+        metadata: Mapping[str, Json] = EMPTY,
+        delivery: Mapping[str, Json] | None = None,
+    ) -> str:
+        """Returns the submission's id. An input without `content` asks the model again as things stand."""
+        conversation = tx.conversation(conversation_id)
+        digest = None
+        if request_id is not None:
+            digest = hashlib.blake2b(pack([lane == "write", content]), digest_size=12).hexdigest()
+            if (earlier := tx.get(keys.request(conversation_id, request_id))) is not None:
+                if tx.submission(earlier).digest != digest:
+                    raise RequestConflict(
+                        f"The request id {request_id!r} already stands for other content in this conversation "
+                        f"(submission {earlier}). Give new content a new id."
+                    )
+                return str(earlier)
+        if reject and conversation.run is not None:
+            raise ConversationBusy(
+                f"The conversation {conversation.name or conversation.id} is in a run, and nothing was stored. "
+                'Try again when it is idle, or queue the input with when_busy="follow_up" or "steer".'
+            )
+        if conversation.run is not None and queued_count(conversation) >= MAX_QUEUED:
+            raise LimitExceeded(
+                f"The inbox of {conversation.name or conversation.id} is full, with {MAX_QUEUED:,} submissions, "
+                "and nothing was stored. Wait for some to be answered, withdraw some, or abort."
+            )
+        submission = SubmissionRecord(
+            tx.new_id("s", conversation_id), "queued", lane, content, None, request_id, digest
+        )
+        submission.metadata, submission.delivery = metadata, delivery
+        tx.put(keys.submission(submission.id), submission)
+        if request_id is not None:
+            tx.put(keys.request(conversation_id, request_id), submission.id)
+        self._route(tx, tx.edit_conversation(conversation_id), submission)
+        return submission.id
+
+    def _route(self, tx: Draft, conversation: ConversationRecord, submission: SubmissionRecord) -> None:
+        if submission.lane == "write":
+            unseen = (submission.content or EMPTY)["kind"] not in _SEEN_BY_MODEL
+            if conversation.run is None or (unseen and "write" not in conversation.inbox):
+                self._place(tx, submission)
+            else:
+                self._push(tx, conversation, submission)
+        elif is_stopping(tx, conversation.owner):
+            self.settle(tx, submission, reason="aborted")
+        elif conversation.run is None and (not conversation.inbox or submission.content is None):
+            self._start_run(tx, conversation, [submission])
+        else:
+            self._push(tx, conversation, submission)
+            if conversation.run is None:
+                self.start_next_run(tx, conversation)
+
+    def place_writes(self, tx: Draft, conversation: ConversationRecord) -> bool:
+        """Returns whether one of them was a reset."""
+        reset = False
+        if "write" in conversation.inbox:
+            queued(tx, conversation.id)  # One load for all of them.
+        while (write := self._pop(tx, conversation, "write")) is not None:
+            reset |= (write.content or EMPTY)["kind"] == "reset"
+            self._place(tx, write)
+        return reset
+
+    def place_steer(self, tx: Draft, conversation: ConversationRecord) -> list[str]:
+        steer = self._pop(tx, conversation, "steer")
+        if steer is None:
+            return []
+        self._place(tx, steer)
+        return [steer.id]
+
+    def start_next_run(self, tx: Draft, conversation: ConversationRecord) -> None:
+        first = [each for lane in ("steer", "follow_up") if (each := self._pop(tx, conversation, lane))]
+        if first:
+            self._start_run(tx, conversation, sorted(first, key=lambda each: each.id))
+
+    def stall(self, tx: Draft, conversation: ConversationRecord) -> None:
+        """A failed run leaves the inbox as it is. All who wait on it are told."""
+        for each in queued(tx, conversation.id):
+            if each.sleepers:
+                wake_sleepers(self._tree, tx, tx.edit_submission(each.id))
+        tx.topics.append(stalled_topic(conversation.id))
+
+    def withdraw(self, tx: Draft, submission_id: str) -> bool:
+        if tx.submission(submission_id).status != "queued":
+            return False
+        submission = tx.edit_submission(submission_id)
+        self._unqueue(tx, tx.edit_conversation(keys.conversation_of(submission_id)), submission)
+        self.settle(tx, submission, reason="aborted")
+        return True
+
+    def withdraw_inputs(self, tx: Draft, conversation_id: str) -> None:
+        for each in queued(tx, conversation_id):
+            if each.lane != "write":
+                self.withdraw(tx, each.id)
+
+    def settle(
+        self,
+        tx: Draft,
+        submission: SubmissionRecord,
+        answer: str | None = None,
+        reason: str | None = None,
+        detail: str | None = None,
+    ) -> None:
+        submission.status = "done" if reason is None else "unanswered"
+        submission.answer, submission.reason, submission.detail, submission.content = answer, reason, detail, None
+        tx.topics.append(submission.id)
+        if submission.sleepers:
+            wake_sleepers(self._tree, tx, submission)
+        if (delivery := submission.delivery) is not None:
+            submission.delivery = None
+            task = TaskRecord(tx.new_id("t", keys.conversation_of(submission.id)), status="pending", **delivery)
+            task.background, task.key, task.metadata = True, secrets.token_hex(16), submission.metadata
+            task.wake = {"reason": "submission", "value": submission.id}
+            self._tree.create(tx, task)
+
+    def _start_run(self, tx: Draft, conversation: ConversationRecord, inputs: Sequence[SubmissionRecord]) -> None:
+        for each in inputs:
+            self._place(tx, each)
+        run = TaskRecord(tx.new_id("t", conversation.id), RUN, "pending", metadata=inputs[0].metadata)
+        run.state = {"inputs": [each.id for each in inputs]}
+        conversation.run = run.id
+        tx.events.append(RunStarted(conversation.id, run.id))
+        self._tree.create(tx, run)
+
+    def _place(self, tx: Draft, submission: SubmissionRecord) -> None:
+        conversation_id, content = keys.conversation_of(submission.id), submission.content
+        if content is not None:
+            if content["kind"] == "compaction" and is_stale(tx.conversation(conversation_id), content["data"]):
+                self.settle(tx, submission, reason="stale")
+                return
+            data = content.get("data", EMPTY)
+            submission.entry = append_entry(tx, conversation_id, content["kind"], content["text"], None, data).id
+        submission.status, submission.content = "placed", None
+        if submission.lane == "write":
+            self.settle(tx, submission)
+
+    def _push(self, tx: Draft, conversation: ConversationRecord, submission: SubmissionRecord) -> None:
+        # Slots are numbered rows, so that neither end of a long queue rewrites the rest.
+        first, end, filled = conversation.inbox.get(submission.lane, (0, 0, 0))
+        conversation.inbox = {**conversation.inbox, submission.lane: (first, end + 1, filled + 1)}
+        submission.slot = end
+        tx.put(keys.inbox_slot(conversation.id, submission.lane, end), submission.id)
+
+    def _pop(self, tx: Draft, conversation: ConversationRecord, lane: str) -> SubmissionRecord | None:
+        if lane not in conversation.inbox:
+            return None
+        first, end, filled = conversation.inbox[lane]
+        oldest = tx.get(keys.inbox_slot(conversation.id, lane, first))
+        if oldest is None:  # It was withdrawn.
+            oldest = next(iter(tx.scan(f"{keys.inbox(conversation.id)}{lane}/").values()))
+        submission = tx.edit_submission(oldest)
+        conversation.inbox = {**conversation.inbox, lane: ((submission.slot or 0) + 1, end, filled)}
+        self._unqueue(tx, conversation, submission)
+        return submission
+
+    def _unqueue(self, tx: Draft, conversation: ConversationRecord, submission: SubmissionRecord) -> None:
+        lanes = dict(conversation.inbox)
+        first, end, filled = lanes.pop(submission.lane)
+        conversation.inbox = {**lanes, submission.lane: (first, end, filled - 1)} if filled > 1 else lanes
+        tx.delete(keys.inbox_slot(conversation.id, submission.lane, submission.slot or 0))
+        submission.slot = None
+
+
+def is_stale(conversation: ConversationRecord, compaction: Mapping[str, Json]) -> bool:
+    """A reset or another summary has since taken away what this summary stands for."""
+    return conversation.floor is not None and bool(compaction["through"] < conversation.floor)

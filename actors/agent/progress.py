@@ -1,0 +1,168 @@
+"""Streamed progress: a model's partial answer and a tool's output, committed as appended pieces."""
+
+import asyncio
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Final, Literal, TypeAlias
+
+from ...storage import keys
+from ...storage.records import TaskRecord
+from ...storage.values import clean_text
+from ..ledger.draft import Draft
+from ..supervision.turn import Turn
+from .events import Streamed
+
+Channel: TypeAlias = Literal["text", "thinking", "output"]
+Piece: TypeAlias = tuple[Channel, str]
+
+MAX_OUTPUT_LINES: Final = 2000
+MAX_OUTPUT_BYTES: Final = 50 * 1024
+COMMIT_INTERVAL: Final = 0.1
+OUTPUT_BYTES_PER_SECOND: Final = 100 * 1024
+
+_LIMITS: Final = f"{MAX_OUTPUT_LINES:,} lines or {MAX_OUTPUT_BYTES // 1024} KiB"
+
+
+def keep_head(text: str) -> str:
+    """Clean text within the limits of a tool's result."""
+    whole = clean_text(text[: MAX_OUTPUT_BYTES + 1])
+    kept = whole.encode()[:MAX_OUTPUT_BYTES].decode(errors="ignore")
+    if kept.count("\n", 0, -1) >= MAX_OUTPUT_LINES:
+        kept = "\n".join(kept.split("\n")[:MAX_OUTPUT_LINES])
+    uncut = kept == whole and len(text) <= MAX_OUTPUT_BYTES + 1
+    return kept if uncut else f"{kept}\n[Output cut: only its first {_LIMITS} are kept.]"
+
+
+def keep_tail(text: str) -> str:
+    whole = clean_text(text[-MAX_OUTPUT_BYTES - 1 :])
+    kept = whole.encode()[-MAX_OUTPUT_BYTES:].decode(errors="ignore")
+    if kept.count("\n", 0, -1) >= MAX_OUTPUT_LINES:
+        kept = "\n".join(kept.split("\n")[-MAX_OUTPUT_LINES - kept.endswith("\n") :])
+    return kept if kept == whole else f"[Output cut: only its last {_LIMITS} are kept.]\n{kept}"
+
+
+def streamed(tx: Draft, task: TaskRecord) -> dict[Channel, str]:
+    """What a task has streamed, by channel."""
+    pieces = tx.get_many([keys.piece(task.id, number) for number in range(task.pieces)])
+    channels = dict.fromkeys(channel for channel, _ in pieces)
+    return {channel: "".join(text for each, text in pieces if each == channel) for channel in channels}
+
+
+def clear_streamed(tx: Draft, task: TaskRecord) -> None:
+    if task.pieces:
+        for number in range(task.pieces):
+            tx.delete(keys.piece(task.id, number))
+        task.pieces = 0
+        tx.events.append(Streamed(task.conversation, task.id, "output", "", replaces=True))
+
+
+class _Streamer(ABC):
+    """Commits what has come in, with one commit in flight and a pause after each."""
+
+    __slots__ = ("_busy", "_closed", "_half", "_turn")
+
+    def __init__(self, turn: Turn) -> None:
+        self._turn = turn
+        self._busy = False
+        self._closed = False
+        self._half = ""
+
+    def close(self) -> None:
+        """What is not yet committed is left to the step's own commit."""
+        self._closed = True
+
+    @abstractmethod
+    def _take(self) -> tuple[Sequence[Piece], bool, float]:
+        """The pieces, whether they replace the stored ones, and the pause to follow. With none, clears `_busy`."""
+
+    def _whole_characters(self, text: str) -> str:
+        """Holds back the first half of a surrogate pair until the second comes."""
+        text, self._half = self._half + text, ""
+        if "\ud800" <= text[-1:] <= "\udbff":
+            text, self._half = text[:-1], text[-1]
+        return clean_text(text)
+
+    def _flush(self) -> None:
+        turn, line = self._turn, self._turn.runtime.line
+        if self._closed or turn.over or line.error is not None:
+            return
+        pieces, replaces, pause = self._take()
+        if not pieces:
+            return
+
+        def store(tx: Draft) -> None:
+            if self._closed or not turn.is_current(tx):
+                return
+            task = tx.edit_task(turn.task.id)
+            if replaces:
+                clear_streamed(tx, task)
+            for channel, text in pieces:
+                tx.put(keys.piece(task.id, task.pieces), (channel, text))
+                tx.events.append(Streamed(task.conversation, task.id, channel, text))
+                task.pieces += 1
+
+        def stored(future: "asyncio.Future[None]") -> None:
+            if future.exception() is None:
+                line.loop.call_later(pause, self._flush)
+
+        line.commit(store, needs=[keys.task(turn.task.id)], kernel=True).add_done_callback(stored)
+
+
+class PartialAnswer(_Streamer):
+    __slots__ = ("_unsent",)
+
+    def __init__(self, turn: Turn) -> None:
+        super().__init__(turn)
+        self._unsent: dict[Channel, list[str]] = {}
+
+    def emit(self, channel: Literal["text", "thinking"], text: str) -> None:
+        if text := self._whole_characters(text):
+            self._unsent.setdefault(channel, []).append(text)
+            if not self._busy:
+                self._busy = True
+                self._turn.runtime.line.loop.call_soon(self._flush)
+
+    def _take(self) -> tuple[Sequence[Piece], bool, float]:
+        unsent, self._unsent = self._unsent, {}
+        self._busy = bool(unsent)
+        return [(channel, "".join(texts)) for channel, texts in unsent.items()], False, COMMIT_INTERVAL
+
+
+class ToolOutput(_Streamer):
+    """Keeps only the end of what is printed, in memory and in the store. Any thread may print."""
+
+    __slots__ = ("_cut", "_length", "_lock", "_parts", "_sent")
+
+    def __init__(self, turn: Turn) -> None:
+        super().__init__(turn)
+        self._lock = threading.Lock()
+        self._parts: list[str] = []
+        self._length = 0
+        self._sent = 0
+        self._cut = False
+
+    def print(self, text: str) -> None:
+        with self._lock:
+            if self._closed or self._turn.over or not (text := self._whole_characters(text)):
+                return
+            self._parts.append(text)
+            self._length += len(text)
+            if self._length > 2 * MAX_OUTPUT_BYTES:
+                # One character more than fits, so that `keep_tail` sees that there was more.
+                tail = "".join(self._parts)[-MAX_OUTPUT_BYTES - 1 :]
+                self._parts, self._length, self._sent, self._cut = [tail], len(tail), 0, True
+            if not self._busy:
+                self._busy = True
+                self._turn.runtime.line.loop.call_soon_threadsafe(self._flush)
+
+    def text(self) -> str:
+        with self._lock:
+            return keep_tail("".join(self._parts) + self._half) if self._parts or self._half else ""
+
+    def _take(self) -> tuple[Sequence[Piece], bool, float]:
+        with self._lock:
+            text, replaces = "".join(self._parts[self._sent :]), self._cut
+            self._sent, self._cut, self._busy = len(self._parts), False, bool(text)
+        pause = max(COMMIT_INTERVAL, len(text.encode()) / OUTPUT_BYTES_PER_SECOND)
+        return [("output", text)] if text else [], replaces, pause

@@ -1,0 +1,266 @@
+"""A tool call as a task: check it, commit the intent, execute, commit the result.
+
+Its input is the call: `id`, `name`, `arguments`, the `run` that it counts under, and `nested` if another tool made it.
+In the phase "check", its state is how far the before-tool hooks have come. In "execute", the input holds the final
+arguments and the state the replay policy: together, the intent.
+"""
+
+import asyncio
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Final
+
+from ...storage import Json, RepertoryError
+from ...storage.records import TaskRecord
+from ...storage.values import EMPTY, freeze
+from ..errors import ToolError, describe
+from ..ledger.draft import Draft
+from ..supervision.kinds import Claim, Decision, EffectLost, TaskKind
+from ..supervision.recovery import RESTART_LIMIT
+from ..supervision.steps import KEEP, Sleep
+from ..supervision.task_actor import CANCEL_GRACE
+from ..supervision.turn import Turn
+from ..supervision.waits import sleep
+from ..system.effects import call_user_code
+from .events import ToolStarted
+from .extension import Block, InvalidArguments, Tool, ToolResult
+from .kernel import Kernel, Scope, checked_hook, wrapped
+from .model import Call
+from .progress import ToolOutput, clear_streamed, keep_tail, streamed
+from .registry import Setup
+from .tool_results import append_result, as_result, failure, result_data
+
+TOOL_CALL: Final = "repertory.tool"
+
+
+def refusal(setup: Setup, call: Call) -> ToolResult | None:
+    """Why a call cannot run as it stands."""
+    tool = setup.tools.get(call.name)
+    if tool is None:
+        offered = ", ".join(setup.tools) or "none"
+        return failure("tool_unavailable", f"The tool {call.name} is not available. Available tools: {offered}.")
+    if isinstance(call.arguments, str):
+        return failure("invalid_arguments", f"The arguments for {call.name} were not used: {call.arguments}")
+    try:
+        tool.bind(None, call.arguments)
+    except Exception as error:
+        problems = str(error) if isinstance(error, InvalidArguments) else describe(error)
+        return failure("invalid_arguments", f"Invalid arguments for {call.name}: {problems}")
+    return None
+
+
+def start_call(kernel: Kernel, tx: Draft, owner: TaskRecord, setup: Setup, call: Call, *, nested: bool) -> TaskRecord:
+    """Creates the task of a call. With no hook to ask, a call that `refusal` has passed has its intent at once."""
+    task = TaskRecord(tx.new_id("t", owner.conversation), TOOL_CALL, "pending", "check", owner=owner.id)
+    task.input = {"id": call.id or task.id, "name": call.name, "arguments": call.arguments}
+    task.key, task.metadata = secrets.token_hex(16), owner.metadata
+    if nested:
+        task.input |= {"nested": True, "run": _run_of(owner)}
+    elif not setup.hooks["before_tool"]:
+        _record_intent(tx, task, setup.tools[call.name])
+    return kernel.tree.create(tx, task)
+
+
+def _record_intent(tx: Draft, task: TaskRecord, tool: Tool) -> None:
+    task.phase, task.state = "execute", {"replay": tool.replay}
+    tx.events.append(ToolStarted(task.conversation, task.id, task.input["id"], tool.name))
+
+
+def _run_of(task: TaskRecord) -> str:
+    return str(task.input.get("run", task.owner) if task.kind == TOOL_CALL else task.id)
+
+
+class ToolCalls(TaskKind):
+    name = TOOL_CALL
+    graceful = True
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+
+    def claims(self, task: TaskRecord) -> Sequence[Claim]:
+        if task.abort:
+            return ()
+        claims = self._kernel.run_claims(_run_of(task))
+        if task.phase == "execute" and (cap := self._kernel.registry.tool_caps.get(task.input["name"])):
+            # The tool's place comes first. Holding a run's while queuing for it could starve the subagent of the call
+            # that has it.
+            return (Claim(f"calls of {task.input['name']}", cap, task.id, kept_while_awaiting=True), *claims)
+        return claims
+
+    async def run(self, turn: Turn) -> Decision:
+        scope = await self._kernel.enter(turn)
+        given = turn.task.input
+        call = Call(given["name"], given["arguments"], given["id"])
+        output = ToolOutput(turn)
+        try:
+            return await (self._execute if turn.task.phase == "execute" else self._check)(scope, call, output)
+        finally:
+            output.close()
+
+    def decided(self, tx: Draft, task: TaskRecord) -> None:
+        given = task.input
+        if task.outcome in ("completed", "failed"):
+            result = task.result
+        else:
+            code = RESTART_LIMIT if task.result == RESTART_LIMIT else "tool_error"
+            code, why = ("aborted", "was aborted.") if task.outcome == "aborted" else (code, f"failed. {task.error}")
+            result = result_data(failure(code, f"The tool {given['name']} {why}", _output_of(tx, task)))
+        clear_streamed(tx, task)
+        task.result = result if given.get("nested") else task.result if task.outcome == "faulted" else None
+        if given.get("nested") or task.owner is None:
+            return
+        append_result(tx, task.conversation, given["id"], given["name"], result)
+        if "terminate" in result or "handoff" in result:
+            run = tx.edit_task(task.owner)
+            run.state = {**run.state, "terminating": run.state.get("terminating", 0) + ("terminate" in result)}
+            if "handoff" in result and task.id > run.state.get("handoff", [""])[0]:  # The last call's wins.
+                run.state["handoff"] = [task.id, result["handoff"]]
+
+    async def _check(self, scope: Scope, call: Call, output: ToolOutput) -> Decision:
+        progress = scope.turn.task.state or EMPTY
+        passed, parked = list(progress.get("passed", ())), progress.get("parked")
+        hooks = scope.setup.hooks["before_tool"]
+        if refused := refusal(scope.setup, call):
+            return self._finish(refused)
+        if parked is not None and parked not in hooks:
+            # Its answer may have been a denial, so the call must not slip through.
+            return self._finish(failure("blocked", f"The call was held by the hook {parked}, which is now gone."))
+        for label, hook in hooks.items():
+            if label in passed:
+                continue
+            ctx = await self._kernel.surface.tool_context(scope, call, output, label)
+            try:
+                answer = await checked_hook(hook, (ctx, call), (Block, Sleep, Mapping))
+                if isinstance(answer, Sleep):
+                    return self._sleep(answer, call, {"passed": passed, "parked": label})
+                if isinstance(answer, Mapping):
+                    call = replace(call, arguments=freeze(answer, "The new arguments"))
+            except (Exception, SystemExit, asyncio.CancelledError) as error:
+                scope.hook_failed(f"before_tool {label}", error)
+                answer = Block(f"A check failed with {describe(error)}")
+            if isinstance(answer, Block):
+                return self._finish(failure("blocked", f"The call was blocked. {answer.reason}".strip()))
+            if answer is not None and (refused := refusal(scope.setup, call)):
+                return self._finish(refused)
+            passed.append(label)
+
+        def commit_intent(tx: Draft, task: TaskRecord) -> None:
+            task.input = {**task.input, "arguments": call.arguments}
+            clear_streamed(tx, task)
+            _record_intent(tx, task, scope.setup.tools[call.name])
+            self._kernel.tree.advance(task)
+
+        return commit_intent
+
+    async def _execute(self, scope: Scope, call: Call, output: ToolOutput) -> Decision:
+        task, tool = scope.turn.task, scope.setup.tools.get(call.name)
+        safe = tool is not None and tool.replay == "safe" == task.state["replay"]
+        if not safe and (task.interrupted or (task.wake and tool)):
+            printed = await self._kernel.line.read(lambda tx: _output_of(tx, task))
+            message = f"The tool {call.name} was interrupted, and may have run in part or in full."
+            return self._finish(failure("interrupted", message, printed))
+        if tool is None:
+            return self._finish(refusal(scope.setup, call) or ToolResult())
+        if task.pieces:
+            await scope.turn.commit(lambda tx: clear_streamed(tx, tx.edit_task(task.id)), kernel=True)
+        ctx = await self._kernel.surface.tool_context(scope, call, output, None)
+        try:
+            returned = await self._invoke(scope, tool, ctx, call)
+            if isinstance(returned, Sleep):
+                if not safe:
+                    raise ToolError(f'The tool {call.name} returned Sleep, which needs @tool(replay="safe").')
+                return self._sleep(returned, call, task.state)
+            result = _storable(call, returned, output.text())
+        except EffectLost:
+            raise
+        except _TimedOut:
+            message = f"The tool {call.name} timed out after {tool.timeout:g} s, and may have run in part."
+            result = failure("timeout", message, output.text())
+        except InvalidArguments as error:
+            result = failure("invalid_arguments", f"Invalid arguments for {call.name}: {error}")
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            scope.reraise_if_stopped(error)
+            message = str(error) if isinstance(error, ToolError) else f"The tool {call.name} raised {describe(error)}"
+            result = failure("tool_error", message, output.text())
+        return self._finish(await self._after(scope, ctx, call, result))
+
+    async def _invoke(self, scope: Scope, tool: Tool, ctx: Any, call: Call) -> Any:
+        async def body(call: Call) -> Any:
+            if tool.isolation is not None:
+                return await self._kernel.surface.run_isolated(tool, ctx, call)
+            assert not isinstance(call.arguments, str)
+            return await call_user_code(tool.function, **tool.bind(ctx, call.arguments))
+
+        async def limited(call: Call) -> Any:
+            return await _within(tool.timeout, body(call)) if tool.timeout else await body(call)
+
+        wrappers = [wrapper for name, wrapper in scope.setup.tool_wrappers if name in (tool.name, "*")]
+        return await wrapped(wrappers, ctx, limited)(call)
+
+    async def _after(self, scope: Scope, ctx: Any, call: Call, result: ToolResult) -> ToolResult:
+        for label, hook in scope.setup.hooks["after_tool"].items():
+            answer = await scope.ask_hook(f"after_tool {label}", hook, ctx, call, result, expect=(ToolResult, str))
+            if answer is not None:
+                changed = replace(result, text=answer) if isinstance(answer, str) else answer
+                result = _storable(call, changed, result.text or "")
+        return result
+
+    def _finish(self, result: ToolResult) -> Decision:
+        data = result_data(result)
+        if result.error is None:
+            return lambda tx, task: self._kernel.tree.decide(tx, task, "completed", data)
+        return lambda tx, task: self._kernel.tree.decide(tx, task, "failed", data, data["error"])
+
+    def _sleep(self, step: Sleep, call: Call, state: Json) -> Decision:
+        if step.then is not None or step.commit is not None or step.state is not KEEP:
+            raise ToolError(
+                "Sleep's then, state and commit are for tasks. In a tool or hook, use ctx.memo and ctx.commit."
+            )
+        wanted = step.stored(self._kernel.line.clock.now())
+
+        def park(tx: Draft, task: TaskRecord) -> None:
+            task.input, task.state = {**task.input, "arguments": call.arguments}, state
+            sleep(self._kernel.tree, tx, task, wanted)
+
+        return park
+
+
+def _output_of(tx: Draft, task: TaskRecord) -> str:
+    return keep_tail(streamed(tx, task).get("output", ""))
+
+
+def _storable(call: Call, returned: object, printed: str) -> ToolResult:
+    if type(returned) is str:
+        return as_result(returned, printed)
+    try:
+        result = as_result(returned, printed)
+        result_data(result)
+    except (RepertoryError, TypeError, ValueError, RecursionError) as error:
+        return failure("tool_error", f"The tool {call.name} ran, but its result cannot be stored: {error}", printed)
+    return result
+
+
+class _TimedOut(TimeoutError):
+    pass
+
+
+async def _within(seconds: float, work: Any) -> Any:
+    """Unlike `asyncio.timeout`, it also gives up on code that swallows its cancellation."""
+
+    async def contained() -> Any:
+        try:
+            return await work
+        except SystemExit as error:  # From a task of its own, it would end the event loop.
+            raise ToolError(f"The tool raised {describe(error)}") from error
+
+    running = asyncio.ensure_future(contained())
+    try:
+        await asyncio.wait([running], timeout=seconds)
+        if running.done():
+            return running.result()
+    finally:
+        if running.cancel():
+            running.add_done_callback(lambda done: done.cancelled() or done.exception())
+            await asyncio.wait([running], timeout=CANCEL_GRACE)
+    raise _TimedOut

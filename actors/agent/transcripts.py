@@ -1,0 +1,97 @@
+"""Reading transcripts across forks, and the cache of model contexts that outlives the actors."""
+
+import contextlib
+from collections.abc import AsyncGenerator
+from typing import Final
+
+from ...storage import Entry, keys
+from ...storage.records import decode
+from ..ledger.cache import Cache
+from ..ledger.feed import Publication
+from ..ledger.line import Line
+from .context import ModelContext
+from .conversations import lineage
+from .events import ConversationCreated
+
+_PAGE: Final = 200
+
+
+async def entry_ranges(line: Line, conversation_id: str) -> list[tuple[str, str]]:
+    """The key ranges that make up a transcript as it now stands, newest first."""
+    stretches = await line.read(lambda tx: list(lineage(tx, tx.conversation(conversation_id))))
+    return [(keys.members("entry", "e", author), keys.entry(last) + " ") for author, last in stretches]
+
+
+async def read_entries(
+    line: Line, conversation_id: str, *, after: str | None = None, before: str | None = None, reverse: bool = False
+) -> AsyncGenerator[Entry, None]:
+    ranges = await entry_ranges(line, conversation_id)
+    for start, stop in ranges if reverse else reversed(ranges):
+        start = max(start, keys.entry(after) + " ") if after else start
+        stop = min(stop, keys.entry(before)) if before else stop
+        while start < stop:
+            page = await line.scan(start, stop, _PAGE, reverse=reverse)
+            for key, body in page:
+                yield decode(key, body)
+            if len(page) < _PAGE:
+                break
+            start, stop = (start, page[-1][0]) if reverse else (page[-1][0] + " ", stop)
+
+
+class Contexts:
+    def __init__(self, line: Line, cache_bytes: int) -> None:
+        self._line = line
+        self._cache: Cache[ModelContext] = Cache(cache_bytes)
+        self._arrived_while_loading: dict[str, dict[object, list[Entry]]] = {}
+        line.feed.subscribe(self._follow)
+
+    async def get(self, conversation_id: str) -> ModelContext:
+        """The context as committed. It goes on changing, so take what you need of it before the next `await`."""
+        if conversation_id in self._cache:
+            return self._cache[conversation_id]
+        context, token = ModelContext(), object()
+        loads = self._arrived_while_loading.setdefault(conversation_id, {})
+        arrived = loads[token] = []
+        try:
+            entries = await self._since_last_cut(conversation_id)
+        finally:
+            del loads[token]
+            if not loads:
+                del self._arrived_while_loading[conversation_id]
+        for entry in (*reversed(entries), *arrived):
+            context.add(entry)
+        self._keep(conversation_id, context)
+        return context
+
+    async def _since_last_cut(self, conversation_id: str) -> list[Entry]:
+        """Newest first, and no further back than the model sees."""
+        entries: list[Entry] = []
+        summarized = ""
+        async with contextlib.aclosing(read_entries(self._line, conversation_id, reverse=True)) as transcript:
+            async for entry in transcript:
+                if entry.id <= summarized:
+                    break
+                entries.append(entry)
+                if entry.kind == "reset":
+                    break
+                if entry.kind == "compaction":
+                    summarized = max(summarized, entry.data["through"])
+        return entries
+
+    def _follow(self, commit: Publication) -> None:
+        for event in commit.events:
+            if type(event) is Entry:
+                conversation_id = event.conversation_id
+                if conversation_id in self._cache:
+                    context = self._cache[conversation_id]
+                    context.add(event)
+                    self._keep(conversation_id, context)
+                if conversation_id in self._arrived_while_loading:
+                    for arrived in self._arrived_while_loading[conversation_id].values():
+                        arrived.append(event)
+            elif type(event) is ConversationCreated and event.fork is None:
+                self._keep(event.conversation_id, ModelContext())
+
+    def _keep(self, conversation_id: str, context: ModelContext) -> None:
+        self._cache.put(conversation_id, context, context.size)
+        self._cache.trim()

@@ -1,0 +1,89 @@
+"""How a handle reaches the kernel."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from ..agent.config import require_number
+from ..agent.kernel import Kernel
+from ..ledger.draft import Draft
+from ..ledger.messages import Commit
+from ..supervision.root import ToConversation
+from ..supervision.turn import Turn, current_turn
+
+Result = TypeVar("Result")
+
+
+class Access:
+    """A harness's handles follow it when it is opened again. Those from a context stop when its turn is cut off."""
+
+    __slots__ = ("kernel", "turn")
+
+    def __init__(self, kernel: Callable[[], Kernel], turn: Turn | None = None) -> None:
+        self.kernel = kernel
+        self.turn = turn
+
+    def commit(
+        self,
+        change: Callable[[Draft], Result],
+        *,
+        needs: Sequence[str] = (),
+        new_work: bool = False,
+        conversation_id: str | None = None,
+    ) -> "asyncio.Future[Result]":
+        """With a `conversation_id`, the change goes through that conversation's mailbox, which keeps its order."""
+        kernel, turn = self.kernel(), self.turn
+
+        def fenced(tx: Draft) -> Result:
+            if turn is not None and (turn.revoked or not turn.over):
+                turn.check(tx)
+            return change(tx)
+
+        def post(commit: Commit) -> None:
+            kernel.line.system.tell(kernel.runtime.supervisor, ToConversation(str(conversation_id), commit))
+
+        return kernel.line.commit(
+            change if turn is None else fenced,
+            needs=needs,
+            kernel=turn is not None,
+            new_work=new_work and turn is None,
+            via=post if conversation_id else None,
+        )
+
+    def waiting_turn(self) -> Turn | None:
+        """The turn whose code is calling, if any."""
+        turn = current_turn.get()
+        return None if turn is None or turn.over or turn.runtime is not self.kernel().runtime else turn
+
+    async def wait(
+        self,
+        conversation_id: str,
+        topics: Sequence[str],
+        query: Callable[[Draft], Result | None],
+        timeout: float | None,
+        refuse_cycle: Callable[[Draft, str], None],
+    ) -> Result:
+        """Waits until `query` has an answer. `refuse_cycle` gets the id of the task that is about to wait."""
+        require_number("A timeout", timeout, 0, optional=True)
+        kernel, turn = self.kernel(), self.waiting_turn()
+
+        def look(tx: Draft) -> Result | None:
+            answer = query(tx)
+            if answer is None and (damage := kernel.runtime.damage.get(conversation_id)):
+                raise type(damage)(*damage.args)
+            return answer
+
+        if timeout is None and turn is None:
+            return await kernel.line.until(topics, look)
+        if (answer := await kernel.line.read(look)) is not None:
+            return answer
+        try:
+            async with asyncio.timeout(timeout) as limit:
+                if turn is None:
+                    return await kernel.line.until(topics, look)
+                async with turn.awaiting(lambda tx: None if look(tx) else refuse_cycle(tx, turn.task.id)):
+                    return await kernel.line.until(topics, look)
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise TimeoutError(f"The wait ended after {timeout:g} s. The work goes on; wait again for it.") from None

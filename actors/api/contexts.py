@@ -1,0 +1,292 @@
+"""What tools, hooks and phases get as `ctx`."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Coroutine, Mapping
+from functools import cached_property
+from typing import Any, Final, Generic
+
+from typing_extensions import TypeVar
+
+from ...storage import Json, keys
+from ...storage.values import FrozenDict, freeze
+from ..agent.config import Agent
+from ..agent.conversations import create_conversation, images_in, stored_agent
+from ..agent.environment import Environment, EnvironmentFactory
+from ..agent.extension import ToolResult
+from ..agent.kernel import Scope
+from ..agent.model import Call
+from ..agent.progress import ToolOutput
+from ..agent.tool_call import start_call
+from ..errors import DefinitionError
+from ..ledger.draft import Draft
+from ..supervision.steps import HasId, id_of
+from . import inputs
+from .access import Access
+from .conversation import Conversation, find
+from .documents import Document
+from .handles import Submission, TaskHandle
+from .inputs import Content, Delivery, WhenBusy, checked_id
+from .snapshots import Wake
+from .tasks import Task
+from .transaction import Transaction, as_change
+
+Deps = TypeVar("Deps", default=Any)
+Input = TypeVar("Input", default=Any)
+State = TypeVar("State", default=Any)
+Value = TypeVar("Value", default=Any)
+
+_ONLY_READ: Final[Any] = object()
+_NOT_INHERITED: Final = ("budget", "output")
+
+
+class Context(Generic[Deps]):
+    """The context of a hook or a section, and what the other contexts share.
+
+    Code may run again after a crash or a sleep. What takes a `key` is done once for each key; without one, `start`,
+    `submit` and `call` are told apart by their target and their order within the phase or call.
+    """
+
+    def __init__(self, scope: Scope, deps: Deps, wake: Wake | None = None) -> None:
+        self._scope = scope
+        self._turn = scope.turn
+        self.deps = deps
+        """The app's own objects, from `Harness(deps=)`."""
+        self.wake = wake
+        """Why the last sleep or wait ended."""
+
+    @property
+    def task_id(self) -> str:
+        return self._turn.task.id
+
+    @property
+    def conversation_id(self) -> str:
+        return self._scope.conversation.id
+
+    @property
+    def run_id(self) -> str | None:
+        """The conversation's live run."""
+        return self._scope.conversation.run
+
+    @property
+    def agent(self) -> Agent:
+        return self._scope.setup.agent
+
+    @property
+    def metadata(self) -> Mapping[str, Json]:
+        """The conversation's, under that of the submission which started the run."""
+        own = self._turn.task.metadata
+        return FrozenDict({**self._scope.conversation.metadata, **own}) if own else self._scope.conversation.metadata
+
+    @property
+    def chat(self) -> Conversation:
+        """The conversation that this code runs in."""
+        return Conversation(self._access, self.conversation_id, self._scope.conversation.name)
+
+    def now(self) -> float:
+        """The harness's clock, in seconds since the epoch."""
+        return self._scope.kernel.line.clock.now()
+
+    async def commit(self, change: Callable[[Transaction], Value], *, key: str | None = None) -> Value:
+        """Runs `change(tx)` as one commit. With a `key`, its result must be JSON data, and a rerun gets it back."""
+        run = as_change(self._scope.kernel, change, self.conversation_id, self.task_id)
+        if key is None:
+            return await self._turn.commit(run, kernel=True)
+        result: Value = await self._once("commit", key, lambda tx: freeze(run(tx), "The result of a keyed commit"))
+        return result
+
+    async def memo(self, key: str, value: Json = _ONLY_READ) -> Json:
+        """Stores a value unless the key has one, and returns the key's. With no value, only reads it, or None."""
+        if value is not _ONLY_READ:
+            frozen = freeze(value, "The memo")
+            return await self._once("memo", key, lambda tx: frozen)
+        row = keys.memo(self.task_id, "memo", str(key))
+        stored = await self._scope.kernel.line.read(lambda tx: tx.get(row), [row])
+        return stored and stored["value"]
+
+    async def document(self, document: Document[Value]) -> Value:
+        """A private copy of the value. To change it, use `commit`."""
+        return await TaskHandle(self._access, self.task_id).document(document)
+
+    async def start(
+        self, task: Task | str, input: Any = None, *, key: str | None = None, background: bool = False
+    ) -> TaskHandle:
+        """Starts a child task, or in the `background` one that belongs to the conversation and outlives an abort."""
+        key = self._key(key, f"task {getattr(task, 'name', task)}")
+        start = as_change(
+            self._scope.kernel,
+            lambda tx: tx.start(task, input, background=background),
+            self.conversation_id,
+            self.task_id,
+        )
+        return TaskHandle(self._access, await self._once("task", key, start))
+
+    async def conversation(
+        self,
+        *,
+        key: str = "",
+        agent: Agent | None = None,
+        metadata: Mapping[str, Json] | None = None,
+        background: bool = False,
+    ) -> Conversation:
+        """An empty conversation that this task owns, the same one for the same `key`.
+
+        It inherits the metadata and the agent, except for its budget and output type. One in the `background` is not
+        aborted with this task, and does not keep it from ending.
+        """
+        chosen = inputs.agent_data(agent)
+        tags = FrozenDict({**self.metadata, **inputs.checked_metadata(metadata)})
+
+        def create(tx: Draft) -> str:
+            above = stored_agent(tx, self.conversation_id)
+            data = {name: value for name, value in above.items() if name not in _NOT_INHERITED} | dict(chosen)
+            owner = None if background else self.task_id
+            return create_conversation(tx, None, data, tags, parent=self.conversation_id, owner=owner).id
+
+        return Conversation(self._access, await self._once("conversation", key, create))
+
+    async def find(self, name: str) -> Conversation:
+        """Any conversation, by name or id. Raises `NotFound`."""
+        return await find(self._access, name)
+
+    async def submit(
+        self,
+        conversation: HasId | str,
+        content: Content,
+        *,
+        key: str | None = None,
+        when_busy: WhenBusy = "follow_up",
+        metadata: Mapping[str, Json] | None = None,
+        deliver: Delivery | None = None,
+    ) -> Submission:
+        """Submits an input to any conversation: a handle, a name or an id."""
+        key = self._key(key, f"submission {id_of(conversation)}")
+        target = await self.find(id_of(conversation))
+
+        def submit(tx: Transaction) -> str:
+            return tx.submit(content, conversation=target, when_busy=when_busy, metadata=metadata, deliver=deliver)
+
+        return Submission(
+            self._access, await self._once("submission", key, as_change(self._scope.kernel, submit, None))
+        )
+
+    def task(self, task_id: str) -> TaskHandle:
+        return TaskHandle(self._access, checked_id(task_id, "t"))
+
+    def submission(self, submission_id: str) -> Submission:
+        return Submission(self._access, checked_id(submission_id, "s"))
+
+    def blocking(self, work: Coroutine[Any, Any, Value]) -> Value:
+        """For a plain `def`, which runs in a thread: does one of the async calls, as `ctx.blocking(ctx.memo("k"))`."""
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            return asyncio.run_coroutine_threadsafe(work, self._scope.kernel.line.loop).result()
+        work.close()
+        raise DefinitionError("ctx.blocking() would stall the event loop here. In async code, use await.")
+
+    @cached_property
+    def _access(self) -> Access:
+        kernel = self._scope.kernel
+        return Access(lambda: kernel, self._turn)
+
+    @cached_property
+    def _unkeyed(self) -> Counter[str]:
+        return Counter()
+
+    def _key(self, key: str | None, target: str) -> str:
+        if key is not None:
+            return f"={key}"
+        self._unkeyed[target] += 1
+        stage = "abort" if self._turn.task.abort else self._stage()
+        return f"{stage} {target} {self._unkeyed[target]}"
+
+    def _stage(self) -> str:
+        """What sets this code's unkeyed calls apart from earlier ones of the same task, though not from a rerun's."""
+        return str((self._turn.task.state or {}).get("turns", 0))
+
+    async def _once(self, purpose: str, key: str, change: Callable[[Draft], Json]) -> Json:
+        row = keys.memo(self.task_id, purpose, str(key))
+
+        def first_wins(tx: Draft) -> Json:
+            if (stored := tx.get(row)) is None:
+                stored = {"value": change(tx)}
+                tx.put(row, stored)
+            return stored["value"]
+
+        return await self._turn.commit(first_wins, needs=[row], kernel=True)
+
+
+class ToolContext(Context[Deps]):
+    """The context of a tool, and of the hooks and wrappers around its call."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        deps: Deps,
+        wake: Wake | None,
+        call: Call,
+        output: ToolOutput,
+        environments: EnvironmentFactory | None,
+        hook: str | None,
+    ) -> None:
+        super().__init__(scope, deps, wake)
+        self._hook = hook
+        self._output = output
+        self._environments = environments
+        self.call_id = call.id
+
+    @property
+    def idempotency_key(self) -> str:
+        """Random, stored with the call, and the same in every rerun. Give it to the outside system."""
+        return str(self._turn.task.key)
+
+    @cached_property
+    def environment(self) -> Environment | None:
+        """Files and commands in the agent's directory, if the harness was given `environment=`."""
+        return None if self._environments is None else self._environments(self.agent.directory)
+
+    def print(self, text: str) -> None:
+        """Streams output, from any thread. It is the result if the tool returns None, and is kept if it fails."""
+        self._output.print(str(text))
+
+    async def call(
+        self, name: str, arguments: Mapping[str, Json] | None = None, *, key: str | None = None
+    ) -> ToolResult:
+        """Calls another of the agent's tools as a durable child, with its hooks but with no transcript entry."""
+        call = Call(getattr(name, "name", name), freeze(arguments or {}, "The arguments"))
+        kernel, setup = self._scope.kernel, self._scope.setup
+
+        def start(tx: Draft) -> str:
+            return start_call(kernel, tx, tx.task(self.task_id), setup, call, nested=True).id
+
+        child = await self._once("call", self._key(key, f"call {call.name}"), start)
+        result = (await TaskHandle(self._access, child).wait()).result
+        return ToolResult(
+            result["text"], details=result.get("details"), images=images_in(result), error=result.get("error")
+        )
+
+    def _stage(self) -> str:
+        return self._hook or "tool"
+
+
+class TaskContext(Context[Deps], Generic[Deps, Input, State]):
+    """The context of a phase or an abort handler. `input` and `state` are private copies."""
+
+    def __init__(self, scope: Scope, deps: Deps, wake: Wake | None, input: Input, state: State) -> None:
+        super().__init__(scope, deps, wake)
+        self.input = input
+        self.state = state
+        """The last checkpoint. None before the first."""
+
+    @property
+    def phase(self) -> str | None:
+        return self._turn.task.phase
+
+    @property
+    def idempotency_key(self) -> str:
+        """Random, stored with the task, and the same in all its phases and reruns."""
+        return str(self._turn.task.key)
+
+    def _stage(self) -> str:
+        return str(self._turn.task.step)

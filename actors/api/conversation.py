@@ -1,0 +1,258 @@
+"""The handle of a conversation."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from ...storage import Entry, Json, keys, search_entries
+from ...storage.records import ConversationRecord, Lane
+from ...storage.values import freeze
+from ..agent.compaction import start_compaction
+from ..agent.config import Agent
+from ..agent.conversations import AGENT, create_conversation, lineage, stored_agent
+from ..agent.inbox import queued
+from ..agent.transcripts import entry_ranges, read_entries
+from ..errors import InvalidInput, NotFound, Unanswered
+from ..ledger.draft import Draft
+from ..supervision.steps import HasId
+from ..supervision.tree import idle_topic
+from ..supervision.waits import refuse_self_wait
+from . import inputs
+from .access import Access
+from .documents import Document
+from .handles import Submission, TaskHandle
+from .inputs import Content, Delivery, WhenBusy, checked_id
+from .snapshots import Answer, ConversationInfo, conversation_info
+from .tasks import Task
+from .transaction import Transaction, as_change
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    _access: Access = field(repr=False, compare=False)
+    id: str
+    name: str | None = None
+
+    async def submit(
+        self,
+        content: Content,
+        *,
+        request_id: str | None = None,
+        when_busy: WhenBusy = "follow_up",
+        metadata: Mapping[str, Json] | None = None,
+        deliver: Delivery | None = None,
+    ) -> Submission:
+        """Stores an input, and returns once it is safe. The same `request_id` finds the same submission.
+
+        While a run is live, a "follow_up" waits for its answer, a "steer" joins it after the present tool round, and
+        "reject" raises `ConversationBusy`. `deliver` is a task, or a task and its input, to create in the very commit
+        that settles the submission; its `ctx.wake.value` is the `Answer`.
+        """
+        return await self._admit(
+            inputs.input_content(content),
+            inputs.lane_for(when_busy),
+            request_id,
+            reject=when_busy == "reject",
+            metadata=inputs.checked_metadata(metadata),
+            delivery=inputs.delivery_fields(self._access.kernel(), deliver),
+        )
+
+    async def ask(
+        self,
+        content: Content,
+        *,
+        request_id: str | None = None,
+        when_busy: WhenBusy = "follow_up",
+        metadata: Mapping[str, Json] | None = None,
+        timeout: float | None = None,
+    ) -> Answer:
+        """Submits and waits. Raises `Unanswered` if there is no answer."""
+        if (turn := self._access.waiting_turn()) is not None:
+            await self._access.kernel().line.read(lambda tx: refuse_self_wait(tx, turn.task.id, self.id))
+        submission = await self.submit(content, request_id=request_id, when_busy=when_busy, metadata=metadata)
+        answer = await submission.wait(timeout)
+        if answer.status != "done":
+            raise Unanswered(
+                f"The input was not answered ({answer.reason}). {answer.detail or ''}".strip(), answer.reason
+            )
+        return answer
+
+    async def write(
+        self,
+        text: str = "",
+        *,
+        kind: str = "note",
+        data: Mapping[str, Json] | None = None,
+        request_id: str | None = None,
+    ) -> Submission:
+        """Adds an entry and asks the model nothing. The model sees only the kind "user", from the next boundary on."""
+        return await self._admit(inputs.write_content(text, kind, data), "write", request_id)
+
+    async def reset(self, text: str = "", *, request_id: str | None = None) -> Submission:
+        """Starts a new context from `text`. All entries stay. A live run ends at its next boundary."""
+        if not isinstance(text, str):
+            raise InvalidInput(f"A reset's text is a string, not {text!r:.80}.")
+        return await self._admit({"kind": "reset", "text": freeze(text, "The reset's text")}, "write", request_id)
+
+    async def retry(self, *, request_id: str | None = None, deliver: Delivery | None = None) -> Submission:
+        """After a failed or aborted run, asks the model again with no new message. Queued inputs then go on."""
+        delivery = inputs.delivery_fields(self._access.kernel(), deliver)
+        return await self._admit(None, "follow_up", request_id, reject=True, delivery=delivery)
+
+    async def abort(self, *, wait: bool = True) -> None:
+        """Withdraws queued inputs, and aborts the run and all foreground work. Background tasks go on."""
+        kernel = self._access.kernel()
+
+        def mark(tx: Draft) -> list[str]:
+            kernel.inbox.withdraw_inputs(tx, self.id)
+            return [each for each in kernel.tree.abort(tx, [self.id]) if keys.conversation_of(each) == self.id]
+
+        marked = await self._access.commit(mark, conversation_id=self.id)
+        for task_id in marked if wait else ():
+            await TaskHandle(self._access, task_id).wait()
+
+    async def idle(self, timeout: float | None = None) -> None:
+        """Waits until it has no run and no foreground task."""
+        await self._access.wait(
+            self.id,
+            (idle_topic(self.id),),
+            lambda tx: not tx.conversation(self.id).live or None,
+            timeout,
+            lambda tx, task_id: refuse_self_wait(tx, task_id, self.id, any_task=True),
+        )
+
+    async def compact(self, instructions: str | None = None) -> TaskHandle:
+        """Starts a summary of the older messages. During a run, it is placed at the next boundary."""
+        if not isinstance(instructions, str | None):
+            raise InvalidInput(f"A compaction's instructions are a string, not {instructions!r:.80}.")
+        tree, text = self._access.kernel().tree, freeze(instructions, "The instructions")
+        started = self._access.commit(
+            lambda tx: start_compaction(tree, tx, self.id, "manual", None, text), conversation_id=self.id
+        )
+        return TaskHandle(self._access, await started)
+
+    async def fork(
+        self,
+        name: str | None = None,
+        *,
+        at: HasId | str | None = None,
+        agent: Agent | None = None,
+        metadata: Mapping[str, Json] | None = None,
+    ) -> "Conversation":
+        """A conversation that sees this one's entries up to `at` (by default, all) and shares nothing later."""
+        fork = (self.id, None if at is None else checked_id(at, "e"))
+        return await find_or_create(self._access, name, agent, metadata, fork)
+
+    async def configure(self, **changes: Any) -> None:
+        """Changes fields of the stored `Agent`, from the next request on. None goes back to the harness's default."""
+        await self.commit(lambda tx: tx.configure(**changes))
+
+    async def start(self, task: Task | str, input: Any = None, *, background: bool = False) -> TaskHandle:
+        """Starts a task that the conversation owns."""
+        return TaskHandle(self._access, await self.commit(lambda tx: tx.start(task, input, background=background)))
+
+    async def commit(self, change: Callable[[Transaction], Value]) -> Value:
+        """Runs `change(tx)` as one commit, and returns its result once that is stored."""
+        needs = [keys.conversation(self.id)]
+        run = as_change(self._access.kernel(), change, self.id)
+        return await self._access.commit(run, needs=needs, conversation_id=self.id)
+
+    async def info(self) -> ConversationInfo:
+        return await self._read(lambda tx: conversation_info(tx.conversation(self.id)))
+
+    async def agent(self) -> Agent:
+        """The stored agent, with the harness's default for what that leaves open."""
+        registry = self._access.kernel().registry
+        return await self._read(lambda tx: registry.setup(stored_agent(tx, tx.conversation(self.id).id)).agent)
+
+    async def document(self, document: Document[Value], *, as_of: HasId | str | None = None) -> Value:
+        """A private copy of a document's value: now, or just after the commit of the entry `as_of`."""
+
+        def read(tx: Draft) -> Value:
+            owner = document._owner(tx, self.id, None)
+            if as_of is None:
+                return document._read(tx, owner)
+            entry = tx.entry(checked_id(as_of, "e"))
+            if all(author != entry.conversation_id for author, _ in lineage(tx, tx.conversation(self.id))):
+                raise NotFound(f"{entry.id} is not in the transcript of {self.name or self.id}.")
+            return document._read(tx, entry.conversation_id if owner == self.id else owner, entry.seq)
+
+        return await self._read(read)
+
+    async def inbox(self) -> list[Submission]:
+        """What is queued, oldest first."""
+        return [Submission(self._access, each.id) for each in await self._read(lambda tx: queued(tx, self.id))]
+
+    async def submission(self, request_id: str) -> Submission:
+        """Finds a submission by its request id, or raises `NotFound`."""
+        key = keys.request(self.id, inputs.checked_name(request_id, "A request id"))
+        if (found := await self._read(lambda tx: tx.get(key))) is None:
+            raise NotFound(
+                f"The conversation {self.name or self.id} has no submission with the request id {request_id!r}."
+            )
+        return Submission(self._access, found)
+
+    def entries(
+        self, *, after: HasId | str | None = None, before: HasId | str | None = None, reverse: bool = False
+    ) -> AsyncGenerator[Entry, None]:
+        """The transcript as it stands now, inherited entries too, read a page at a time."""
+        after, before = (None if each is None else checked_id(each, "e") for each in (after, before))
+        return read_entries(self._access.kernel().line, self.id, after=after, before=before, reverse=reverse)
+
+    async def search(self, query: str) -> AsyncIterator[Entry]:
+        """The entries whose text has all of the query's words, newest first, however long ago they were compacted."""
+        line = self._access.kernel().line
+        ranges = await entry_ranges(line, self.id)
+        async for entry in search_entries(line.storage, query, ranges[::-1], reverse=True):
+            yield entry
+
+    async def _read(self, query: Callable[[Draft], Value]) -> Value:
+        return await self._access.kernel().line.read(query, [keys.conversation(self.id)])
+
+    async def _admit(
+        self, content: Mapping[str, Json] | None, lane: Lane, request_id: str | None, **options: Any
+    ) -> Submission:
+        inbox, request_id = self._access.kernel().inbox, inputs.checked_request_id(request_id)
+        needs = [keys.conversation(self.id), keys.document(self.id, AGENT)]
+        if request_id is not None:
+            needs.append(keys.request(self.id, request_id))
+
+        def admit(tx: Draft) -> str:
+            return inbox.admit(tx, self.id, content, lane, request_id=request_id, **options)
+
+        admitted = await self._access.commit(admit, needs=needs, new_work=True, conversation_id=self.id)
+        return Submission(self._access, admitted)
+
+
+def named(tx: Draft, name: str) -> ConversationRecord | None:
+    """The conversation with this name, or this id."""
+    if keys.is_id(name, "c"):
+        return tx.conversation(name)
+    found = tx.get(keys.name(name))
+    return None if found is None else tx.conversation(found)
+
+
+async def find(access: Access, name: str) -> Conversation:
+    name = inputs.checked_name(name, "A conversation's name")
+    if (record := await access.kernel().line.read(lambda tx: named(tx, name), [keys.name(name)])) is None:
+        raise NotFound(f"There is no conversation named {name!r}.")
+    return Conversation(access, record.id, record.name)
+
+
+async def find_or_create(
+    access: Access,
+    name: str | None,
+    agent: Agent | None,
+    metadata: Mapping[str, Json] | None,
+    fork: tuple[str, str | None] | None = None,
+) -> Conversation:
+    name = None if name is None else inputs.checked_name(name, "A conversation's name")
+    data, tags = inputs.agent_data(agent), inputs.checked_metadata(metadata)
+
+    def change(tx: Draft) -> Conversation:
+        record = (named(tx, name) if name else None) or create_conversation(tx, name, data, tags, fork=fork)
+        return Conversation(access, record.id, record.name)
+
+    return await access.commit(change, needs=[keys.name(name)] if name else (), new_work=True)

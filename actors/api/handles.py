@@ -1,0 +1,106 @@
+"""Handles of submissions and tasks. They hold only an id, so they are cheap and never stale."""
+
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from ...storage import Json, keys
+from ...storage.values import freeze
+from ..agent.inbox import stalled_topic
+from ..errors import InboxStalled, SelfWait
+from ..ledger.draft import Draft
+from ..supervision import waits
+from .access import Access
+from .documents import Document
+from .inputs import checked_name, checked_request_id
+from .snapshots import Answer, TaskInfo, answer_of, task_info
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    """An admitted input or write."""
+
+    _access: Access = field(repr=False, compare=False)
+    id: str
+
+    @property
+    def conversation_id(self) -> str:
+        return keys.conversation_of(self.id)
+
+    async def state(self) -> Answer:
+        """Where it stands now."""
+        return await self._access.kernel().line.read(lambda tx: answer_of(tx, tx.submission(self.id)))
+
+    async def wait(self, timeout: float | None = None) -> Answer:
+        """Waits until it is done or unanswered. A timeout or a cancellation ends the wait, never the work."""
+        conversation_id = self.conversation_id
+
+        def settled(tx: Draft) -> Answer | None:
+            submission = tx.submission(self.id)
+            if waits.is_stalled(tx, submission):
+                raise InboxStalled(
+                    f"Submission {self.id} is queued behind a run that failed, and is kept. Call retry() on its "
+                    "conversation or submit again to go on, withdraw it, or set continue_after_failure=True."
+                )
+            return answer_of(tx, submission) if submission.settled else None
+
+        def refuse_cycle(tx: Draft, task_id: str) -> None:
+            waits.refuse_self_wait(tx, task_id, conversation_id)
+
+        topics = (self.id, stalled_topic(conversation_id))
+        return await self._access.wait(conversation_id, topics, settled, timeout, refuse_cycle)
+
+    async def withdraw(self) -> bool:
+        """Takes it back, unless it has been placed. Its request id stays taken."""
+        inbox = self._access.kernel().inbox
+        return await self._access.commit(lambda tx: inbox.withdraw(tx, self.id), conversation_id=self.conversation_id)
+
+
+@dataclass(frozen=True, slots=True)
+class TaskHandle:
+    _access: Access = field(repr=False, compare=False)
+    id: str
+
+    @property
+    def conversation_id(self) -> str:
+        return keys.conversation_of(self.id)
+
+    async def state(self) -> TaskInfo:
+        kernel = self._access.kernel()
+        return await kernel.line.read(lambda tx: task_info(kernel.runtime, tx.task(self.id)))
+
+    async def wait(self, timeout: float | None = None) -> TaskInfo:
+        """Waits until it has ended, whatever the outcome."""
+        runtime = self._access.kernel().runtime
+
+        def ended(tx: Draft) -> TaskInfo | None:
+            task = tx.task(self.id)
+            return task_info(runtime, task) if task.status == "terminal" else None
+
+        def refuse_cycle(tx: Draft, task_id: str) -> None:
+            if self.id in waits.holders(tx, task_id, tx.conversation(self.conversation_id).depth):
+                raise SelfWait(f"Task {task_id} would wait for {self.id}, which cannot end before it does.")
+
+        return await self._access.wait(self.conversation_id, (self.id,), ended, timeout, refuse_cycle)
+
+    async def abort(self) -> None:
+        """Marks it, and all foreground work below it. `wait()` returns once their handlers have run."""
+        tree = self._access.kernel().tree
+        await self._access.commit(lambda tx: tree.abort(tx, [self.id]), needs=[keys.task(self.id)])
+
+    async def signal(self, name: str, value: Json = None, *, request_id: str | None = None) -> waits.SignalResult:
+        """Wakes it if it sleeps on `name` ("delivered"), or keeps the signal until it does ("stored").
+
+        A `request_id` that it has seen gives "duplicate". After its end, abort or deadline, a signal is "late".
+        """
+        tree, request_id = self._access.kernel().tree, checked_request_id(request_id)
+        name, value = checked_name(name, "A signal's name"), freeze(value, "The signal's value")
+        needs = [keys.task(self.id), keys.conversation(self.conversation_id)]
+        return await self._access.commit(
+            lambda tx: waits.signal(tree, tx, self.id, name, value, request_id), needs=needs
+        )
+
+    async def document(self, document: Document[Value]) -> Value:
+        line = self._access.kernel().line
+        return await line.read(lambda tx: document._read(tx, document._owner(tx, self.conversation_id, self.id)))

@@ -1,0 +1,322 @@
+"""The harness: a store, and all that runs on it."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Mapping
+from types import TracebackType
+from typing import Any, Final, Generic, Self, TypeAlias
+
+from typing_extensions import TypeVar
+
+from ...storage import Durability, Entry, Json, Storage, keys, storage_for
+from ..agent.config import Agent, CompactionPolicy, RetryPolicy, require_number
+from ..agent.environment import EnvironmentFactory
+from ..agent.events import ConversationCreated, RunEnded, RunStarted, Streamed, ToolStarted
+from ..agent.extension import Extension
+from ..agent.kernel import Kernel, Settings
+from ..agent.model import Provider
+from ..agent.registry import Registry
+from ..errors import DefinitionError, HarnessClosed, InvalidInput
+from ..ledger.documents import DocumentChanged
+from ..ledger.feed import Publication, log
+from ..supervision.runtime import Report
+from ..supervision.steps import HasId
+from ..supervision.waits import SignalResult
+from ..system.clock import Clock, SystemClock
+from . import inputs, listing
+from .access import Access
+from .conversation import Conversation, find, find_or_create
+from .documents import Document
+from .handles import Submission, TaskHandle
+from .inputs import checked_id
+from .session import Options, Session
+from .snapshots import ConversationInfo, TaskInfo
+from .tasks import Task
+from .transaction import Transaction, as_change
+
+Deps = TypeVar("Deps", default=Any)
+Value = TypeVar("Value", default=Any)
+
+Event: TypeAlias = Entry | Streamed | ToolStarted | RunStarted | RunEnded | ConversationCreated | DocumentChanged
+
+ROOT: Final = "root"
+
+
+class Harness(Generic[Deps]):
+    """Owns a store while it is open, and runs its conversations and tasks. Making one does no I/O.
+
+    Args:
+        store: A SQLite file, "memory:", "jsonl:DIR", "postgresql://…", or a `Storage`.
+        providers: By the name that stands before the slash in `Agent.model`.
+        agent: The default for whatever a conversation's own agent leaves open.
+        deps: The app's own objects, handed on as `ctx.deps` and never stored. Also an attribute, to set at start-up.
+        durability: "power" makes every commit survive a power cut, and not only the death of the process.
+        resume: With False, unfinished work waits for `resume()`.
+        environment: Builds `ctx.environment` from an agent's directory.
+        continue_after_failure: Whether queued inputs go on after a failed run, rather than wait for `retry()`.
+        max_active_runs: A cap on runs that are executing. One that is parked, or awaits a subagent, does not count.
+        restart_limit: The crashes without progress after which a task is given up.
+        close_grace: Seconds that running tools get when the harness closes.
+        lock_timeout: Seconds to wait for another writer to let go, as in a rolling deploy.
+        on_report: Gets each fault that no caller is there to hear of. These are logged as well.
+        cache_bytes: Roughly the memory for committed records and model contexts.
+        partition: Of a cluster's store, the part that this harness owns.
+    """
+
+    def __init__(
+        self,
+        store: str | os.PathLike[str] | Storage,
+        *,
+        providers: Mapping[str, Provider] | None = None,
+        extensions: Iterable[Extension] = (),
+        agent: Agent | None = None,
+        deps: Deps = None,  # type: ignore[assignment]
+        durability: Durability = "process",
+        resume: bool = True,
+        environment: EnvironmentFactory | None = None,
+        retry: RetryPolicy = RetryPolicy(),  # noqa: B008
+        compaction: CompactionPolicy = CompactionPolicy(),  # noqa: B008
+        continue_after_failure: bool = False,
+        max_active_runs: int | None = None,
+        restart_limit: int = 5,
+        close_grace: float = 5.0,
+        lock_timeout: float = 0,
+        on_report: Callable[[Report], object] | None = None,
+        clock: Clock | None = None,
+        cache_bytes: int = 32 * 1024 * 1024,
+        partition: int = 0,
+    ) -> None:
+        require_number("max_active_runs", max_active_runs, 1, whole=True, optional=True)
+        require_number("restart_limit", restart_limit, 1, whole=True)
+        require_number("close_grace", close_grace, 0)
+        require_number("cache_bytes", cache_bytes, 0, whole=True)
+        for name, provider in (providers or {}).items():
+            if not isinstance(provider, Provider) or "/" in name:
+                raise InvalidInput(
+                    f'providers= maps names without "/" to Providers, and has {name!r}: {provider!r:.80}.'
+                )
+        inputs.agent_data(agent)
+        self.deps = deps
+        self._options = Options(
+            storage_for(store, durability=durability, lock_timeout=lock_timeout, partition=partition),
+            Registry(agent or Agent()),
+            Settings(dict(providers or {}), retry, compaction, max_active_runs, continue_after_failure),
+            clock or SystemClock(),
+            partition,
+            cache_bytes,
+            restart_limit,
+            on_report,
+            environment,
+            lambda: self.deps,
+        )
+        self._resume_on_open = resume
+        self._close_grace = close_grace
+        self._session: Session | None = None
+        self._opening = False
+        self._access = Access(self._kernel)
+        self._subscribers: tuple[Callable[[Event], object], ...] = ()
+        for extension in extensions:
+            self.install(extension)
+
+    async def __aenter__(self) -> Self:
+        await self.open()
+        return self
+
+    async def __aexit__(
+        self, error_type: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        await self.close()
+
+    async def open(self) -> None:
+        """Takes the store's lock, and resumes unfinished work. A closed or poisoned harness can be opened again."""
+        if self._opening or self.is_open:
+            raise InvalidInput("This harness is open already. Open it once, and share it.")
+        self._opening = True
+        try:
+            if self._session is not None:
+                await self._session.ended.wait()
+            session = Session(self._options)
+            session.kernel.line.feed.subscribe(self._tell_subscribers)
+            await session.begin()
+            self._session = session
+        finally:
+            self._opening = False
+        try:
+            for extension in list(self._options.registry.extensions.values()):
+                await self._open_extension(session, extension)
+        except BaseException:
+            await session.end(0)
+            raise
+        if self._resume_on_open:
+            session.resume()
+
+    async def close(self, grace: float | None = None) -> None:
+        """Starts nothing new, gives running tools `grace` seconds, and leaves the rest to resume. It is no abort."""
+        if self._session is not None:
+            await self._session.end(self._close_grace if grace is None else grace)
+
+    @property
+    def is_open(self) -> bool:
+        return self._session is not None and self._session.kernel.line.error is None
+
+    async def wait_closed(self) -> None:
+        """Returns once it has closed. Raises `HarnessPoisoned` if that is why."""
+        if (session := self._session) is not None:
+            await session.ended.wait()
+            if session.kernel.line.poisoned:
+                raise session.kernel.line.failure()
+
+    def resume(self) -> Awaitable[None]:
+        """Goes on with the work that `resume=False` held back. Awaiting it is optional."""
+        self._kernel().line.check()
+        assert self._session is not None
+        self._session.resume()
+        return _Finished()
+
+    def install(self, extension: Extension) -> Awaitable[None]:
+        """Adds an extension, or replaces the one of its name. Running calls finish on the old code.
+
+        It takes effect at once, unless the harness is open and the extension has an `open` of its own: then await it.
+        """
+        if not isinstance(extension, Extension):
+            raise DefinitionError(
+                f"{extension!r:.80} is no extension. Wrap tools in one: Extension(name, tools=[...])."
+            )
+        for each in extension.tasks:
+            if not isinstance(each, Task) or not each._phases:
+                raise DefinitionError(f"Extension {extension.name}: {each!r} is not a task with a phase. Use @task.")
+        session = self._session if self.is_open else None
+
+        def register() -> None:
+            self._options.registry.install(extension)
+            if session is not None:
+                session.add_tasks(extension)
+
+        async def open_first(session: Session) -> None:
+            await self._open_extension(session, extension)
+            register()
+
+        if session is not None and extension not in session.opened_extensions:
+            if type(extension).open is not Extension.open:
+                return asyncio.ensure_future(open_first(session))
+            if type(extension).close is not Extension.close:
+                session.opened_extensions.append(extension)
+        register()
+        return _Finished()
+
+    @property
+    def extensions(self) -> Mapping[str, Extension]:
+        return dict(self._options.registry.extensions)
+
+    async def conversation(
+        self,
+        name: str | None = None,
+        *,
+        create: bool = True,
+        agent: Agent | None = None,
+        metadata: Mapping[str, Json] | None = None,
+        fork: HasId | str | None = None,
+        at: HasId | str | None = None,
+    ) -> Conversation:
+        """Finds the conversation with this name or id, or creates it in one commit. With no name, always a new one.
+
+        `agent`, `metadata`, and the conversation to `fork` and the entry to fork it `at`, count only at creation.
+        With `create=False`, a missing one raises `NotFound`.
+        """
+        if not create:
+            return await find(self._access, name or "")
+        entry_id = None if at is None else checked_id(at, "e")
+        source = entry_id and keys.conversation_of(entry_id)
+        if fork is not None:
+            source = (await find(self._access, fork)).id if isinstance(fork, str) else checked_id(fork, "c")
+        return await find_or_create(self._access, name, agent, metadata, (source, entry_id) if source else None)
+
+    async def root(self) -> Conversation:
+        """The conversation named "root", for programs that need just one."""
+        return await self.conversation(ROOT)
+
+    def conversations(
+        self,
+        *,
+        metadata: Mapping[str, Json] | None = None,
+        parent: HasId | str | None = None,
+        after: HasId | str | None = None,
+        reverse: bool = False,
+    ) -> AsyncIterator[ConversationInfo]:
+        """Conversations from the oldest on: all, those with these `metadata` values, or the subagents of `parent`."""
+        parent, after = (None if each is None else checked_id(each, "c") for each in (parent, after))
+        tags = inputs.checked_metadata(metadata)
+        return listing.conversations(self._kernel().line, tags, parent, after, reverse=reverse)
+
+    async def submission(self, submission_id: str) -> Submission:
+        """Raises `NotFound` if there is none."""
+        found = Submission(self._access, checked_id(submission_id, "s"))
+        await found.state()
+        return found
+
+    async def task(self, task_id: str) -> TaskHandle:
+        """Raises `NotFound` if there is none."""
+        found = TaskHandle(self._access, checked_id(task_id, "t"))
+        await found.state()
+        return found
+
+    async def signal(
+        self, task: HasId | str, name: str, value: Json = None, *, request_id: str | None = None
+    ) -> SignalResult:
+        """Sends a signal to a task or a tool call. See `TaskHandle.signal`."""
+        return await TaskHandle(self._access, checked_id(task, "t")).signal(name, value, request_id=request_id)
+
+    def sleeping(self, signal: str, *, below: HasId | str | None = None) -> AsyncIterator[TaskInfo]:
+        """The tasks that sleep on a signal: all, or those in a conversation and its subagents."""
+        return listing.sleeping(self._kernel(), signal, None if below is None else checked_id(below, "c"))
+
+    async def inspect(self, conversation: HasId | str | None = None) -> listing.Inspection:
+        """The live task tree, of the whole store or of a conversation and its subagents."""
+        return await listing.inspect_tasks(
+            self._kernel(), None if conversation is None else checked_id(conversation, "c")
+        )
+
+    async def commit(self, change: Callable[[Transaction], Value]) -> Value:
+        """Runs `change(tx)` as one commit, and returns its result once that is stored."""
+        return await self._access.commit(as_change(self._kernel(), change, None))
+
+    async def document(self, document: Document[Value]) -> Value:
+        """A private copy of a harness-wide document's value."""
+        return await self._kernel().line.read(lambda tx: document._read(tx, document._owner(tx, None, None)))
+
+    def subscribe(self, callback: Callable[[Event], object]) -> Callable[[], None]:
+        """Calls back with every event, in order, once it is stored. Returns a function that unsubscribes.
+
+        The callback runs on the commit line, so it must be quick. It stays subscribed when the harness is reopened.
+        """
+
+        def unsubscribe() -> None:
+            self._subscribers = tuple(each for each in self._subscribers if each is not callback)
+
+        self._subscribers += (callback,)
+        return unsubscribe
+
+    def _tell_subscribers(self, commit: Publication) -> None:
+        for callback in self._subscribers:
+            for event in commit.events:
+                try:
+                    callback(event)  # type: ignore[arg-type]
+                except Exception:
+                    log.exception("A subscriber raised")
+
+    async def _open_extension(self, session: Session, extension: Extension) -> None:
+        if extension not in session.opened_extensions:
+            session.opened_extensions.append(extension)
+            await extension.open(self)
+
+    def _kernel(self) -> Kernel:
+        if self._session is None:
+            raise HarnessClosed("The harness is not open. Use it inside `async with harness:`.")
+        return self._session.kernel
+
+
+class _Finished:
+    """Work that is done already, for callers who await it and callers who do not."""
+
+    def __await__(self) -> Generator[None, None, None]:
+        yield from ()

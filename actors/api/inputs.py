@@ -1,0 +1,119 @@
+"""Users' arguments, checked and copied before they go near the commit line."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Final, Literal, TypeAlias, get_args
+
+from ...storage import Json, LimitExceeded, keys
+from ...storage.records import Lane
+from ...storage.values import EMPTY, FrozenDict, freeze, pack
+from ..agent.config import Agent
+from ..agent.conversations import images_data
+from ..agent.kernel import Kernel
+from ..agent.model import Image
+from ..errors import DefinitionError, InvalidInput, NotFound
+from ..supervision.steps import HasId, id_of
+from .tasks import Task
+
+Content: TypeAlias = str | Image | Sequence[str | Image]
+WhenBusy: TypeAlias = Literal["follow_up", "steer", "reject"]
+Delivery: TypeAlias = Task | tuple[Task, Any]
+
+MAX_NAME_LENGTH: Final = 1000
+MAX_METADATA_BYTES: Final = 64 * 1024
+
+_KERNEL_KINDS: Final = ("assistant", "tool_result", "system", "reset", "compaction")
+_WHAT: Final = {"c": "conversation", "e": "entry", "s": "submission", "t": "task"}
+
+
+def checked_id(thing: HasId | str, kind: keys.IdKind) -> str:
+    found = id_of(thing)
+    if not keys.is_id(found, kind):
+        raise NotFound(f"{found!r:.80} is not the id of any {_WHAT[kind]}. Pass its handle, or the handle's .id.")
+    return found
+
+
+def checked_name(name: object, what: str) -> str:
+    if not isinstance(name, str) or not name:
+        raise InvalidInput(f"{what} must be a string that is not empty, and is {name!r:.80}.")
+    if len(name) > MAX_NAME_LENGTH:
+        raise LimitExceeded(f"{what} has {len(name):,} characters, and the limit is {MAX_NAME_LENGTH:,}.")
+    return str(freeze(name))
+
+
+def checked_request_id(request_id: object) -> str | None:
+    return None if request_id is None else checked_name(request_id, "A request id")
+
+
+def checked_metadata(metadata: Mapping[str, Json] | None) -> Mapping[str, Json]:
+    if metadata is None:
+        return EMPTY
+    if not isinstance(metadata, Mapping):
+        raise InvalidInput(f'Metadata is a dict, as in {{"tenant": "acme"}}, not {type(metadata).__name__}.')
+    frozen: Mapping[str, Json] = freeze(metadata, "The metadata")
+    if (size := len(pack(frozen))) > MAX_METADATA_BYTES:
+        raise LimitExceeded(f"The metadata takes {size:,} bytes of at most {MAX_METADATA_BYTES:,}. Use a document.")
+    return frozen
+
+
+def agent_data(agent: Agent | None) -> Mapping[str, Json]:
+    if not isinstance(agent, Agent | None):
+        raise InvalidInput(f'agent= takes an Agent, as in Agent(model="provider/model"), not {agent!r:.80}.')
+    return EMPTY if agent is None else agent.to_data()
+
+
+def lane_for(when_busy: WhenBusy) -> Lane:
+    if when_busy not in ("follow_up", "steer", "reject"):
+        raise InvalidInput(f"when_busy is one of {', '.join(get_args(WhenBusy))}, not {when_busy!r:.80}.")
+    return "steer" if when_busy == "steer" else "follow_up"
+
+
+def input_content(content: Content) -> Mapping[str, Json]:
+    if isinstance(content, str) and content.strip():
+        return FrozenDict(kind="user", text=freeze(content, "The input"))
+    parts = content if isinstance(content, list | tuple) else [content]
+    if not all(isinstance(part, str | Image) for part in parts):
+        raise InvalidInput(f"An input is a string, an Image, or a list of these, not {content!r:.80}.")
+    text = "\n".join(part for part in parts if isinstance(part, str))
+    images = images_data([part for part in parts if isinstance(part, Image)])
+    if not text.strip() and not images:
+        raise InvalidInput("The input is blank, which no model accepts. To ask again with no new message, use retry().")
+    data = {"data": {"images": images}} if images else {}
+    frozen: Mapping[str, Json] = freeze({"kind": "user", "text": text, **data}, "The input")
+    return frozen
+
+
+def write_content(text: str, kind: str, data: Mapping[str, Json] | None) -> Mapping[str, Json]:
+    if checked_name(kind, "An entry's kind") in _KERNEL_KINDS:
+        raise InvalidInput(f'Only the harness writes {kind} entries. Use "user", or a kind of your own.')
+    if not isinstance(text, str) or not isinstance(data, Mapping | None):
+        raise InvalidInput("An entry's text is a string, and its data a dict.")
+    if kind == "user" and data:
+        raise InvalidInput("A user entry holds no data of the app's. Write a second entry, of a kind of your own.")
+    if kind == "user":
+        return input_content(text)
+    return FrozenDict(freeze({"kind": kind, "text": text}, "The entry"), data=freeze(data or {}, "The entry's data"))
+
+
+def task_fields(kernel: Kernel, task: Task | str, given: object) -> Mapping[str, Json]:
+    """The start of a task's record. A name may be that of a task not yet installed, which is then blocked."""
+    if isinstance(task, str):
+        if checked_name(task, "A task's name").startswith("repertory."):
+            raise InvalidInput(f"Only the harness starts {task} tasks.")
+        installed = getattr(kernel.tree.kinds.get(task), "definition", None)
+        if installed is None:
+            return {"kind": task, "input": freeze(given, f"The input of task {task}")}
+        task = installed
+    if not isinstance(task, Task):
+        raise DefinitionError(f"{task!r:.80} is not a task. Decorate it with @task, or make a Task.")
+    if task.name not in kernel.tree.kinds:
+        raise DefinitionError(
+            f"The task {task.name} is not installed, so it could not resume after a restart. "
+            "Add it to an extension: Extension(name, tasks=[...])."
+        )
+    return {"kind": task.name, "version": task.version, "input": task._input.dump(given)}
+
+
+def delivery_fields(kernel: Kernel, deliver: Delivery | None) -> Mapping[str, Json] | None:
+    if deliver is None:
+        return None
+    return task_fields(kernel, *deliver) if isinstance(deliver, tuple) else task_fields(kernel, deliver, None)

@@ -1,0 +1,170 @@
+"""One opening of a harness: its actors, from the store's lock to its release."""
+
+import asyncio
+import contextvars
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from thespian.actors import ActorSystem
+
+from ...storage import RepertoryError, Storage
+from ...storage.transfer import require_complete
+from ..agent.compaction import Compactions
+from ..agent.environment import EnvironmentFactory
+from ..agent.extension import Extension, Tool
+from ..agent.generation import Runs
+from ..agent.inbox import Inbox
+from ..agent.kernel import Kernel, Scope, Settings
+from ..agent.model import Call
+from ..agent.progress import ToolOutput
+from ..agent.registry import Registry
+from ..agent.tool_call import ToolCalls
+from ..agent.transcripts import Contexts
+from ..errors import HarnessClosed
+from ..ledger.actor import Ledger
+from ..ledger.line import Line
+from ..ledger.messages import Commit, Drain
+from ..supervision.recovery import reconcile
+from ..supervision.root import Begin, Close, KindsChanged, Resume, RootSupervisor, ToConversation
+from ..supervision.runtime import Report, Runtime
+from ..supervision.tree import Tree
+from ..system.base import AsyncioBase
+from ..system.clock import Clock
+from .contexts import Context, ToolContext
+from .snapshots import wake_of
+from .user_tasks import UserTasks
+
+log = logging.getLogger("repertory")
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """All that outlasts a session."""
+
+    storage: Storage
+    registry: Registry
+    settings: Settings
+    clock: Clock
+    partition: int
+    cache_bytes: int
+    restart_limit: int
+    on_report: Callable[[Report], object] | None
+    environment: EnvironmentFactory | None
+    deps: Callable[[], Any]
+
+
+class Session:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        line = self._line = Line(
+            options.storage, options.clock, options.partition, options.cache_bytes // 3, self._halt
+        )
+        tree = Tree()
+        self._runtime = Runtime(line, tree, options.restart_limit, options.on_report)
+        contexts = Contexts(line, options.cache_bytes * 2 // 3)
+        self.kernel = Kernel(self._runtime, line, tree, Inbox(tree), contexts, options.registry, options.settings, self)
+        tree.kinds = {kind.name: kind for kind in (Runs(self.kernel), ToolCalls(self.kernel), Compactions(self.kernel))}
+        line.system = ActorSystem(AsyncioBase(line.poison, self._refuse), transientUnique=True)
+        self._actors = line.system._systemBase
+        line.ledger = line.system.createActor(partial(Ledger, line))
+        self._runtime.supervisor = line.system.createActor(partial(RootSupervisor, self._runtime))
+        self.opened_extensions: list[Extension] = []
+        self._quiet = asyncio.Event()
+        self._ending: asyncio.Task[None] | None = None
+        self.ended = asyncio.Event()
+
+    async def begin(self) -> None:
+        """Takes the lock and reconciles the store. No task runs yet."""
+        await self._options.storage.open()
+        try:
+            await require_complete(self._options.storage)
+            await self._line.restore_counters()
+            for extension in self._options.registry.extensions.values():
+                self.add_tasks(extension)
+            # Until the supervisor follows the store, a task that started would have nobody to run it.
+            self.kernel.tree.starting = False
+            self.tell(Begin(await reconcile(self._runtime)))
+            self.kernel.tree.starting = True
+            await asyncio.sleep(0)
+        except BaseException:
+            await self.end(0)
+            raise
+
+    def add_tasks(self, extension: Extension) -> None:
+        for definition in extension.tasks:
+            self.kernel.tree.kinds[definition.name] = UserTasks(self.kernel, definition, self._options.deps)
+        self.tell(KindsChanged())
+
+    def resume(self) -> None:
+        self.tell(Resume())
+
+    def tell(self, message: object) -> None:
+        self._line.system.tell(self._runtime.supervisor, message)
+
+    async def end(self, grace: float) -> None:
+        """Goes on to the end even if the caller is cancelled."""
+        await asyncio.shield(self._start_ending(grace))
+
+    def _start_ending(self, grace: float) -> "asyncio.Task[None]":
+        if self._ending is None:
+            self._ending = self._line.loop.create_task(self._end(grace), context=contextvars.Context())
+        return self._ending
+
+    async def _end(self, grace: float) -> None:
+        line = self._line
+        try:
+            if not line.poisoned:
+                self.tell(Close(grace, self._quiet))
+                await self._quiet.wait()
+            if not line.poisoned:
+                line.end(HarnessClosed("The harness was closed. Unfinished work is stored, and resumes when it opens."))
+                drain = Drain(asyncio.Event())
+                line.system.tell(line.ledger, drain)
+                await drain.done.wait()
+        finally:
+            self._actors.shutdown()
+            await self._release()
+
+    async def _release(self) -> None:
+        options = self._options
+        closers = [each.close for each in reversed(self.opened_extensions)]
+        closers += [each.close for each in options.settings.providers.values()]
+        try:
+            for close in (options.storage.close, *closers):
+                try:
+                    await close()
+                except Exception:
+                    log.exception("Closing %r failed", getattr(close, "__self__", close))
+        finally:
+            self.ended.set()
+
+    def _halt(self) -> None:
+        """The line is poisoned. Nothing more may run, and the lock is let go for whoever opens the store next."""
+        self._runtime.report(Report("poisoned", str(self._line.error), None, self._line.failure()))
+        self._line.loop.call_soon(self._actors.shutdown)
+        self._quiet.set()
+        self._start_ending(0)
+
+    def _refuse(self, message: object) -> None:
+        if isinstance(message, Commit | ToConversation):
+            lost = RepertoryError("The conversation's actor failed before the commit was admitted. Try again.")
+            message.refuse(lost if self._line.error is None else self._line.failure())
+        elif isinstance(message, Drain):
+            message.done.set()
+
+    # What the kernel's tasks need from this floor.
+
+    def context(self, scope: Scope) -> Context[Any]:
+        return Context(scope, self._options.deps())
+
+    async def tool_context(self, scope: Scope, call: Call, output: ToolOutput, hook: str | None) -> ToolContext[Any]:
+        task, wake = scope.turn.task, None
+        if task.wake is not None and hook == task.state.get("parked"):  # A wake is only for the code that slept.
+            wake = await self._line.read(lambda tx: wake_of(tx, self._runtime, task))
+        return ToolContext(scope, self._options.deps(), wake, call, output, self._options.environment, hook)
+
+    async def run_isolated(self, tool: Tool, ctx: Any, call: Call) -> Any:
+        raise RepertoryError("No worker pool is configured.")

@@ -1,0 +1,176 @@
+"""Committed state as users see it: values that never change."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Final, Literal, TypeVar
+
+from ...storage import Json, keys
+from ...storage.records import ConversationRecord, Outcome, SubmissionRecord, SubmissionStatus, TaskRecord, TaskStatus
+from ...storage.values import EMPTY, freeze
+from ..agent.answers import adapter_for, json_in
+from ..agent.conversations import sum_usage
+from ..agent.inbox import queued_count
+from ..agent.model import Usage
+from ..ledger.draft import Draft
+from ..supervision.runtime import Runtime
+
+Output = TypeVar("Output")
+
+WAIT_MEMO: Final = ("wait", "tasks")
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """Where a submission stands. After `wait()`, `status` is "done" or "unanswered"."""
+
+    submission_id: str
+    status: SubmissionStatus
+    text: str = ""
+    reason: str | None = None
+    """Why it is unanswered: aborted, reset, stale, model_error, no_model, budget_exceeded, turn_limit,
+    invalid_output, nothing_to_answer, restart_limit or faulted."""
+    detail: str | None = None
+    """The same in words, with the remedy."""
+    entry_id: str | None = None
+    """The answer's entry."""
+    input_id: str | None = None
+    """The submission's own entry, once it is placed."""
+    request_id: str | None = None
+    metadata: Mapping[str, Json] = field(default_factory=dict)
+
+    def parse(self, output: type[Output]) -> Output:
+        """The typed answer of an agent with `output=`."""
+        parsed: Output = adapter_for(output).validate_json(json_in(self.text))
+        return parsed
+
+
+@dataclass(frozen=True, slots=True)
+class ConversationInfo:
+    id: str
+    name: str | None
+    metadata: Mapping[str, Json]
+    created: float
+    updated: float
+    run_id: str | None
+    """Its live run. It is busy while it has one."""
+    queued: int
+    parent_id: str | None
+    """For a subagent, the conversation above it."""
+    owner_id: str | None
+    """For a foreground subagent, the task that created it."""
+    depth: int
+    fork: str | None
+    """For a fork, its last inherited entry."""
+    usage: Usage
+    tree_usage: Usage
+    """With that of all its subagents."""
+
+
+@dataclass(frozen=True, slots=True)
+class TaskInfo:
+    id: str
+    kind: str
+    """The task's name, or "repertory.run", "repertory.tool" or "repertory.compaction"."""
+    conversation_id: str
+    status: TaskStatus
+    phase: str | None
+    owner_id: str | None
+    """The task that owns it. With none, its conversation does."""
+    background: bool
+    input: Json
+    """Until it ends. Of a tool call: `id`, `name` and `arguments`."""
+    state: Json
+    aborting: bool
+    crashes: int
+    live: int
+    """The unfinished tasks and busy conversations that it owns."""
+    sleep: Mapping[str, Json] | None
+    """While it sleeps: any of `until`, `signal`, `submission` and `details`."""
+    blocked: str | None
+    """Why no installed code can run it."""
+    held: str | None
+    """Why else it has not started."""
+    outcome: Outcome | None
+    result: Json
+    error: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Wake:
+    """Why a sleep or a wait ended. It stays the same across reruns."""
+
+    reason: Literal["signal", "deadline", "submission", "tasks"]
+    signal: str | None = None
+    value: Any = None
+    """A signal's value, a submission's `Answer`, or a `TaskInfo` for each awaited task in order."""
+
+
+def answer_of(tx: Draft, submission: SubmissionRecord) -> Answer:
+    text = tx.entry(submission.answer).text if submission.answer else ""
+    return Answer(
+        submission.id,
+        submission.status,
+        text,
+        submission.reason,
+        submission.detail,
+        submission.answer,
+        submission.entry,
+        submission.request_id,
+        submission.metadata,
+    )
+
+
+def conversation_info(record: ConversationRecord) -> ConversationInfo:
+    own: Mapping[str, Any] = record.usage
+    tree: Mapping[str, Any] = sum_usage(record.usage, record.usage_below)
+    return ConversationInfo(
+        record.id,
+        record.name,
+        record.metadata,
+        record.created,
+        record.updated or record.created,
+        record.run,
+        queued_count(record),
+        record.parent,
+        record.owner,
+        record.depth,
+        record.fork,
+        Usage(**own),
+        Usage(**tree),
+    )
+
+
+def task_info(runtime: Runtime, task: TaskRecord) -> TaskInfo:
+    hold = runtime.holds.get(task.id) if task.status == "pending" else None
+    blocked = None if task.outcome else runtime.tree.obstacle(task) or (hold if task.id in runtime.blocked else None)
+    return TaskInfo(
+        task.id,
+        task.kind,
+        task.conversation,
+        task.status,
+        task.phase,
+        task.owner,
+        task.background,
+        freeze(task.input),
+        freeze(task.state),
+        task.abort is not None,
+        task.crashes,
+        task.live,
+        freeze(task.sleep),
+        blocked,
+        None if blocked else hold,
+        task.outcome,
+        freeze(task.result),
+        task.error,
+    )
+
+
+def wake_of(tx: Draft, runtime: Runtime, task: TaskRecord) -> Wake:
+    wake = task.wake or EMPTY
+    value = wake.get("value")
+    if wake["reason"] == "submission":
+        value = answer_of(tx, tx.submission(wake["value"]))
+    elif wake["reason"] == "tasks":
+        awaited = tx.get(keys.memo(task.id, *WAIT_MEMO))["value"]
+        value = [task_info(runtime, each) for each in tx.get_many([keys.task(each) for each in awaited])]
+    return Wake(wake["reason"], wake.get("signal"), value)

@@ -1,0 +1,107 @@
+"""Definitions of users' own tasks."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, get_type_hints, overload
+
+from ...storage import Json
+from ..agent.config import require_number
+from ..errors import DefinitionError
+from ..supervision.steps import Done, Step
+from ..system.effects import call_user_code
+from .typed import Codec
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """What is stored of a live task, as plain data. `migrate` gets an older version's and returns today's."""
+
+    version: int
+    phase: str | None
+    """None before the first phase has finished."""
+    input: Json
+    state: Json
+
+
+class Task:
+    """A durable state machine. Each phase gets a `TaskContext`, and returns its next step.
+
+    A phase that is cut off runs again from its last checkpoint. The first one defined is the start.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        input: Any = Any,
+        state: Any = Any,
+        result: Any = Any,
+        version: int = 1,
+        migrate: Callable[[Checkpoint], Checkpoint] | None = None,
+    ) -> None:
+        if not isinstance(name, str) or not name.isprintable() or not name or name.startswith("repertory."):
+            raise DefinitionError(f'A task needs a name that does not start with "repertory.", not {name!r}.')
+        require_number(f"Task {name}: version", version, 1, whole=True)
+        self.name, self.version = name, version
+        self._migrate = migrate
+        self._input: Codec[Any] = Codec(input, f"The input of task {name}")
+        self._state: Codec[Any] = Codec(state, f"The state of task {name}")
+        self._result: Codec[Any] = Codec(result, f"The result of task {name}")
+        self._phases: dict[str, Callable[..., Any]] = {}
+        self._on_abort: Callable[..., Any] | None = None
+
+    def phase(self, function: Function) -> Function:
+        """Adds a phase under the function's name, which is what a checkpoint stores."""
+        _require_parameters(function, 1, "(ctx)")
+        if function.__name__ in self._phases:
+            raise DefinitionError(f"Task {self.name} has two phases named {function.__name__}. Rename one.")
+        self._phases[function.__name__] = function
+        return function
+
+    def on_abort(self, function: Function) -> Function:
+        """Sets the handler that runs on abort, once all that the task owns has ended. It too may run again."""
+        _require_parameters(function, 1, "(ctx)")
+        self._on_abort = function
+        return function
+
+    def parse_result(self, result: Json) -> Any:
+        """A completed task's `TaskInfo.result` as its type."""
+        return self._result.load(result)
+
+    def __repr__(self) -> str:
+        return f"<Task {self.name!r}>"
+
+
+@overload
+def task(function: Callable[..., Any], /) -> Task: ...
+@overload
+def task(*, name: str | None = None, **options: Any) -> Callable[[Callable[..., Any]], Task]: ...
+def task(
+    function: Callable[..., Any] | None = None, /, *, name: str | None = None, **options: Any
+) -> Task | Callable[[Callable[..., Any]], Task]:
+    """A task of one phase, from `function(ctx)` or `function(ctx, input)`. What is not a step becomes its result."""
+
+    def define(function: Callable[..., Any]) -> Task:
+        parameters = list(inspect.signature(function).parameters)
+        _require_parameters(function, 2 if len(parameters) > 1 else 1, "(ctx) or (ctx, input)")
+        hinted = get_type_hints(function).get(parameters[1], Any) if len(parameters) > 1 else Any
+        defined = Task(name or function.__name__, **{"input": hinted, **options})
+
+        @defined.phase
+        async def run(ctx: Any) -> Step:
+            returned = await call_user_code(function, *(ctx, ctx.input)[: len(parameters)])
+            return returned if isinstance(returned, Step) else Done(returned)
+
+        return defined
+
+    return define if function is None else define(function)
+
+
+def _require_parameters(function: Callable[..., Any], count: int, shape: str) -> None:
+    try:
+        inspect.signature(function).bind(*[None] * count)
+    except TypeError:
+        raise DefinitionError(f"{getattr(function, '__name__', function)} must be a function of {shape}.") from None

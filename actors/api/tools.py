@@ -1,0 +1,121 @@
+"""`@tool`: a tool from a function's type hints and docstring."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypedDict, Unpack, get_origin, get_type_hints, overload
+
+import docstring_parser
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
+
+from ...storage import Json
+from ...storage.values import freeze
+from ..agent.extension import InvalidArguments, Replay, Tool
+from ..agent.schemas import explain
+from ..errors import DefinitionError
+from .contexts import Context
+
+
+class ToolOptions(TypedDict, total=False):
+    name: str
+    description: str
+    replay: Replay
+    timeout: float | None
+    max_concurrent: int | None
+    isolation: Literal["process"] | None
+    memory_limit: int | None
+    requires: Sequence[str]
+
+
+@overload
+def tool(function: Callable[..., Any], /, **options: Unpack[ToolOptions]) -> Tool: ...
+@overload
+def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[..., Any]], Tool]: ...
+def tool(
+    function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]
+) -> Tool | Callable[[Callable[..., Any]], Tool]:
+    """Makes a plain or async function a tool. A parameter of type `ToolContext` gets the context.
+
+    With `replay="safe"`, a call that a crash cut off runs again from the top. Otherwise it starts at most once.
+    A plain function runs in a thread, which cannot be killed: its effects may follow a timeout or an abort.
+    """
+    if unknown := set(options) - set(ToolOptions.__annotations__):
+        raise DefinitionError(f"@tool has no option {min(unknown)}. It has {', '.join(ToolOptions.__annotations__)}.")
+    # Hints written as strings may name classes that are local to the caller.
+    caller = inspect.currentframe()
+    names = dict(caller.f_back.f_locals) if caller and caller.f_back else {}
+    if function is None:
+        return lambda decorated: _define(decorated, options, names)
+    return _define(function, options, names)
+
+
+@dataclass(frozen=True)
+class _Binder:
+    model: type[BaseModel]
+    parameters: Mapping[str, str]
+    """The model's field for each of the function's parameters."""
+    context: str | None
+
+    def __call__(self, ctx: Any, arguments: Mapping[str, Json]) -> Mapping[str, Any]:
+        try:
+            values = self.model.model_validate_json(json.dumps(arguments)).__dict__
+        except ValidationError as error:
+            raise InvalidArguments(explain(error)) from None
+        keywords = {parameter: values[field] for parameter, field in self.parameters.items()}
+        return keywords if self.context is None else {self.context: ctx, **keywords}
+
+
+class _WithoutFieldTitles(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
+
+
+def _define(function: Callable[..., Any], options: ToolOptions, local_names: Mapping[str, Any]) -> Tool:
+    if not callable(function) or isinstance(function, Tool):
+        raise DefinitionError('@tool goes once on a function, with options by keyword, as in @tool(replay="safe").')
+    name = options.get("name") or getattr(function, "__name__", "")
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise DefinitionError(f"Tool {name} is a generator. Stream with ctx.print(), and return the result.")
+    try:
+        hints = get_type_hints(function, localns=local_names, include_extras=True)
+    except (NameError, TypeError) as error:
+        raise DefinitionError(f"Tool {name}: its type hints cannot be read ({error}). Define them before it.") from None
+    docstring = docstring_parser.parse(inspect.getdoc(function) or "")
+    described = {each.arg_name: each.description for each in docstring.params if each.description}
+    context, parameters = None, {}
+    fields: dict[str, Any] = {}
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise DefinitionError(f"Tool {name}: a model passes arguments by name, so {parameter} must be a named one.")
+        if parameter.name not in hints:
+            example = "ctx: ToolContext" if parameter.name == "ctx" else f"{parameter.name}: str"
+            raise DefinitionError(f"Tool {name}: the parameter {parameter.name} needs a type hint, as in `{example}`.")
+        hint = hints[parameter.name]
+        if inspect.isclass(origin := get_origin(hint) or hint) and issubclass(origin, Context):
+            context = parameter.name
+            continue
+        if parameter.name in described:
+            hint = Annotated[hint, Field(description=described[parameter.name])]
+        # Fields are numbered, since a parameter may be named like an attribute of BaseModel, or start with "_".
+        field = parameters[parameter.name] = f"field_{len(fields)}"
+        default = ... if parameter.default is parameter.empty else parameter.default
+        fields[field] = (Annotated[hint, Field(alias=parameter.name)], default)
+    model, schema = _arguments_model(name, fields)
+    rest: dict[str, Any] = {key: value for key, value in options.items() if key not in ("name", "description")}
+    description = options.get("description", (docstring.description or "").strip())
+    return Tool(name, description, schema, function, _Binder(model, parameters, context), **rest)
+
+
+def _arguments_model(name: str, fields: Mapping[str, Any]) -> tuple[type[BaseModel], Mapping[str, Json]]:
+    try:
+        model: type[BaseModel] = create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields)
+        schema = model.model_json_schema(schema_generator=_WithoutFieldTitles)
+    except PydanticUserError as error:
+        raise DefinitionError(
+            f"Tool {name} has a parameter that a model cannot fill in. Use JSON types, enums, dataclasses or pydantic "
+            f"models, and pass the app's own objects as ctx.deps. {str(error).splitlines()[0]}"
+        ) from None
+    del schema["title"]
+    return model, freeze(schema, f"The schema of tool {name}")

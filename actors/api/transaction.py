@@ -1,0 +1,202 @@
+"""The users' side of a commit."""
+
+import inspect
+import secrets
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from ...storage import Entry, Json
+from ...storage.records import TaskRecord
+from ...storage.values import freeze
+from ..agent.config import Agent
+from ..agent.conversations import append_entry, store_agent, stored_agent
+from ..agent.kernel import Kernel
+from ..errors import DefinitionError, InvalidInput, ReadAfterWrite, Superseded
+from ..ledger.draft import Draft
+from ..supervision import waits
+from ..supervision.steps import HasId
+from ..supervision.tree import is_stopping
+from ..system.effects import is_async
+from . import inputs
+from .documents import Document
+from .inputs import Content, Delivery, WhenBusy, checked_id
+from .snapshots import Answer, ConversationInfo, TaskInfo, answer_of, conversation_info, task_info
+from .tasks import Task
+
+Value = TypeVar("Value")
+Result = TypeVar("Result")
+
+_NOT_ASYNC = (
+    "A change must be a plain function, since it holds the commit line. "
+    "Await what it needs first, then pass a `def` that only uses `tx`."
+)
+
+
+class Transaction:
+    """What a change gets. All that it writes is stored together, or not at all.
+
+    A change may run more than once, so it must have no effects outside `tx`. Read tables before writing any; documents
+    can be read and edited throughout. `conversation` defaults to the one that the commit was made through.
+    """
+
+    def __init__(self, kernel: Kernel, draft: Draft, conversation_id: str | None, task_id: str | None) -> None:
+        self._kernel = kernel
+        self._open: Draft | None = draft
+        self._conversation_id = conversation_id
+        self._task_id = task_id
+        self._documents: dict[tuple[str, str], tuple[Document[Any], Any]] = {}
+        self._written = False
+
+    def document(self, document: Document[Value], owner: HasId | str | None = None) -> Value:
+        """The document's value, to read or to change in place."""
+        key = (self._owner_of(document, owner), document.name)
+        if key not in self._documents:
+            self._documents[key] = (document, document._read(self._draft, key[0]))
+        value: Value = self._documents[key][1]
+        return value
+
+    def set_document(self, document: Document[Value], value: Value, owner: HasId | str | None = None) -> None:
+        self._documents[self._owner_of(document, owner), document.name] = (document, value)
+
+    def conversation(self, conversation: HasId | str | None = None) -> ConversationInfo:
+        return conversation_info(self._reading().conversation(self._target(conversation)))
+
+    def entry(self, entry_id: str) -> Entry:
+        return self._reading().entry(checked_id(entry_id, "e"))
+
+    def submission(self, submission: HasId | str) -> Answer:
+        return answer_of(self._draft, self._reading().submission(checked_id(submission, "s")))
+
+    def task(self, task: HasId | str) -> TaskInfo:
+        return task_info(self._kernel.runtime, self._reading().task(checked_id(task, "t")))
+
+    def append(
+        self,
+        text: str = "",
+        *,
+        kind: str = "note",
+        data: Mapping[str, Json] | None = None,
+        conversation: HasId | str | None = None,
+    ) -> Entry:
+        """Adds an entry of the app's own kind, which the model never sees."""
+        if kind == "user":
+            raise InvalidInput('A user entry has to wait for a turn boundary. Use submit(), or write(kind="user").')
+        content = inputs.write_content(text, kind, data)
+        target = self._target(conversation)
+        return append_entry(self._writing(), target, content["kind"], content["text"], None, content["data"])
+
+    def submit(
+        self,
+        content: Content,
+        *,
+        conversation: HasId | str | None = None,
+        request_id: str | None = None,
+        when_busy: WhenBusy = "follow_up",
+        metadata: Mapping[str, Json] | None = None,
+        deliver: Delivery | None = None,
+    ) -> str:
+        """Admits an input, as `Conversation.submit` does. Returns the submission's id."""
+        return self._kernel.inbox.admit(
+            self._writing(),
+            self._target(conversation),
+            inputs.input_content(content),
+            inputs.lane_for(when_busy),
+            reject=when_busy == "reject",
+            request_id=inputs.checked_request_id(request_id),
+            metadata=inputs.checked_metadata(metadata),
+            delivery=inputs.delivery_fields(self._kernel, deliver),
+        )
+
+    def start(
+        self, task: Task | str, input: Any = None, *, background: bool = False, conversation: HasId | str | None = None
+    ) -> str:
+        """Creates a task, and returns its id.
+
+        From a tool or a task, that one owns it. A background task belongs to the conversation, and outlives an abort.
+        """
+        target, fields = self._target(conversation), inputs.task_fields(self._kernel, task, input)
+        tx = self._writing()
+        if is_stopping(tx, tx.conversation(target).owner) and not background:
+            raise Superseded(f"The conversation {target} is being aborted with its owner, so nothing may start in it.")
+        record = TaskRecord(tx.new_id("t", target), status="pending", background=background, **fields)
+        record.key = secrets.token_hex(16)
+        if self._task_id is not None and target == self._conversation_id:
+            record.metadata = tx.task(self._task_id).metadata
+            record.owner = None if background else self._task_id
+        return self._kernel.tree.create(tx, record).id
+
+    def signal(
+        self, task: HasId | str, name: str, value: Json = None, *, request_id: str | None = None
+    ) -> waits.SignalResult:
+        """Sends a signal, as `Harness.signal` does."""
+        name, value = inputs.checked_name(name, "A signal's name"), freeze(value, "The signal's value")
+        request_id = inputs.checked_request_id(request_id)
+        return waits.signal(self._kernel.tree, self._writing(), checked_id(task, "t"), name, value, request_id)
+
+    def abort(self, task: HasId | str) -> None:
+        """Marks a task, and all foreground work below it, for abort."""
+        self._kernel.tree.abort(self._writing(), [checked_id(task, "t")])
+
+    def configure(self, conversation: HasId | str | None = None, /, **changes: Any) -> None:
+        """Changes fields of the stored agent. None hands a field back to the harness's default."""
+        try:
+            data = replace(Agent(), **changes).to_data()
+        except TypeError as error:
+            raise InvalidInput(f"The agent cannot be configured so: {error}") from None
+        target = self._draft.conversation(self._target(conversation)).id
+        kept = {name: value for name, value in stored_agent(self._draft, target).items() if name not in changes}
+        store_agent(self._draft, target, dict(sorted({**kept, **data}.items())))
+
+    @property
+    def _draft(self) -> Draft:
+        if self._open is None:
+            raise DefinitionError("This transaction is over. Use `tx` only inside the change that it was passed to.")
+        return self._open
+
+    def _reading(self) -> Draft:
+        if self._written:
+            raise ReadAfterWrite(
+                "The change read a table after it had written one, and nothing was stored. Do all its reads first."
+            )
+        return self._draft
+
+    def _writing(self) -> Draft:
+        self._written = True
+        return self._draft
+
+    def _target(self, conversation: HasId | str | None) -> str:
+        if conversation is not None:
+            return checked_id(conversation, "c")
+        if self._conversation_id is None:
+            raise InvalidInput("This commit was not made through a conversation. Pass conversation=.")
+        return self._conversation_id
+
+    def _owner_of(self, document: Document[Any], owner: HasId | str | None) -> str:
+        if owner is None or document.scope == "harness":
+            return document._owner(self._draft, self._conversation_id, self._task_id)
+        named = checked_id(owner, "c" if document.scope == "conversation" else "t")
+        return document._owner(self._draft, named, named)
+
+
+def as_change(
+    kernel: Kernel, change: Callable[[Transaction], Result], conversation_id: str | None, task_id: str | None = None
+) -> Callable[[Draft], Result]:
+    """A user's change as one that the Ledger can run."""
+    if not callable(change) or is_async(change):
+        raise DefinitionError(_NOT_ASYNC)
+
+    def run(draft: Draft) -> Result:
+        tx = Transaction(kernel, draft, conversation_id, task_id)
+        try:
+            result = change(tx)
+        finally:
+            tx._open = None
+        if inspect.iscoroutine(result) or inspect.isgenerator(result):
+            result.close()
+            raise DefinitionError(_NOT_ASYNC)
+        for (owner, _), (document, value) in tx._documents.items():
+            document._write(draft, owner, value)
+        return result
+
+    return run

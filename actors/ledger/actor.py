@@ -1,0 +1,127 @@
+"""The Ledger: the one actor that commits."""
+
+from collections import deque
+from typing import Final
+
+from thespian.actors import ActorAddress, ActorExitRequest, WakeupMessage
+
+from ...storage import StorageRejected
+from ...storage.records import TaskRecord
+from ..system.base import Actor
+from ..system.effects import Effect, EffectEnded
+from .group import Group, Verdict, store_group
+from .line import Line
+from .messages import Commit, Drain, Settled, Subscribe, TasksChanged
+
+GROUP_SIZE: Final = 200
+"""Bounds how long one group holds the event loop."""
+
+NEW_WORK_SHARE: Final = 25
+"""Places in every group that are kept for new work, so that it is never starved."""
+
+RETRY_DELAYS: Final = (0.0, 0.01, 0.05, 0.25, 1.0, 2.0)
+"""The waits before each new try of a rejected kernel commit. After the last, the line is poisoned."""
+
+
+class Ledger(Actor):
+    def __init__(self, line: Line) -> None:
+        self._line = line
+        self._in_progress: deque[Commit] = deque()
+        self._new_work: deque[Commit] = deque()
+        self._one_by_one: deque[Commit] = deque()
+        self._backing_off: set[Commit] = set()
+        self._group: list[Commit] = []
+        self._storing: Effect | None = None
+        self._supervisor: ActorAddress = None
+        self._drain: Drain | None = None
+
+    def receiveMessage(self, message: object, sender: ActorAddress) -> None:
+        match message:
+            case Commit() if self._drain is not None and self._drain.done.is_set():
+                message.refuse(self._line.failure())
+            case Commit():
+                message.sender = sender
+                (self._new_work if message.new_work else self._in_progress).append(message)
+            case EffectEnded(error=None):
+                self._conclude(message.result)
+                self._storing, self._group = None, []
+            case EffectEnded(error=BaseException() as error):
+                self._line.poison(error)
+            case WakeupMessage():
+                self._backing_off.remove(message.payload)
+                self._one_by_one.append(message.payload)
+            case Subscribe():
+                self._supervisor = sender
+            case Drain():
+                self._drain = message
+            case ActorExitRequest():
+                self._refuse_all()
+                return
+        if self._storing is None and not self._line.poisoned:
+            if self._in_progress or self._new_work or self._one_by_one:
+                self._storing = Effect(self, self._store)
+            elif self._drain is not None and not self._backing_off:
+                self._drain.done.set()
+
+    async def _store(self) -> Group:
+        # The group is formed only now, so that it holds all that came in during this turn of the loop.
+        group = self._group
+        if self._one_by_one:
+            group.append(self._one_by_one.popleft())
+        else:
+            room = GROUP_SIZE - min(NEW_WORK_SHARE, len(self._new_work))
+            group.extend(self._in_progress.popleft() for _ in range(min(room, len(self._in_progress))))
+            group.extend(self._new_work.popleft() for _ in range(min(GROUP_SIZE - len(group), len(self._new_work))))
+        return await store_group(self._line, group)
+
+    def _conclude(self, group: Group) -> None:
+        if group.rejection is not None:
+            self._rejected(group.rejection)
+            return
+        group.adopt(self._line)
+        tasks: dict[str, TaskRecord] = {}
+        for verdict in group.verdicts:
+            if verdict.draft is not None:
+                tasks.update(verdict.draft.tasks)
+                self._line.feed.publish(verdict.draft)
+        if tasks and self._supervisor is not None:
+            self.send(self._supervisor, TasksChanged(list(tasks.values())))
+        for verdict in group.verdicts:
+            self._reply(verdict)
+        self._line.cache.trim()
+
+    def _rejected(self, rejection: StorageRejected) -> None:
+        commit = self._group[0]
+        if len(self._group) > 1:
+            self._one_by_one.extend(self._group)
+        elif not commit.kernel:
+            self._reply(Verdict(commit, error=rejection))
+        elif commit.rejections < len(RETRY_DELAYS):
+            self._backing_off.add(commit)
+            self.wakeupAfter(RETRY_DELAYS[commit.rejections], commit)
+            commit.rejections += 1
+        else:
+            self._line.poison(rejection)
+
+    def _reply(self, verdict: Verdict) -> None:
+        commit = verdict.commit
+        if verdict.error is not None:
+            commit.refuse(verdict.error)
+        elif commit.future is not None and not commit.future.done():
+            commit.future.set_result(verdict.result)
+        if commit.confirm or (commit.future is None and verdict.error is not None):
+            self.send(commit.sender, Settled(commit, verdict.error))
+
+    def _refuse_all(self) -> None:
+        """The Ledger only exits when the line ends, or when its own handler has failed."""
+        if self._storing is not None:
+            self._storing.cancel()
+        unsettled = [*self._group, *self._one_by_one, *self._backing_off, *self._in_progress, *self._new_work]
+
+        def refuse() -> None:
+            for commit in unsettled:
+                commit.refuse(self._line.failure())
+            if self._drain is not None:
+                self._drain.done.set()
+
+        self._line.loop.call_soon(refuse)  # After a failure, the line learns its error only once this actor is gone.

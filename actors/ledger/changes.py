@@ -1,0 +1,92 @@
+"""The difference between two JSON values, as operations.
+
+An operation is `["set", path, value]`, `["delete", path]` or `["splice", path, index, count, inserted]`, which replaces
+`count` items of a list, or code points of a string. A path is a list of keys and indexes.
+
+JSON Patch has nothing for strings or runs of items, so appending to a long text would store all of it again.
+"""
+
+import os.path
+from collections.abc import Iterator, Sequence
+from typing import Any, Final
+
+from ...storage import Json
+from ...storage.values import pack
+
+_SHORT_STRING: Final = 64
+
+
+def difference(old: Json, new: Json, path: tuple[str | int, ...] = ()) -> Iterator[list[Json]]:
+    if _same(old, new):
+        return
+    if isinstance(old, dict) and isinstance(new, dict) and _keeps_order(old, new):
+        yield from (["delete", [*path, key]] for key in old if key not in new)
+        for key, value in new.items():
+            yield from difference(old[key], value, (*path, key)) if key in old else [["set", [*path, key], value]]
+    elif isinstance(old, list) and isinstance(new, list):
+        yield from _list_difference(old, new, path)
+    elif isinstance(old, str) and isinstance(new, str) and len(new) > _SHORT_STRING:
+        start = len(old) if new.startswith(old) else len(os.path.commonpath([old, new]))
+        end = len(os.path.commonpath([old[start:][::-1], new[start:][::-1]]))
+        yield ["splice", list(path), start, len(old) - start - end, new[start : len(new) - end]]
+    else:
+        yield ["set", list(path), new]
+
+
+def _same(old: Json, new: Json) -> bool:
+    # Python holds True, 1 and 1.0 equal, and ignores the order of keys. Their encodings do not.
+    return old is new or (old == new and pack(old) == pack(new))
+
+
+def _keeps_order(old: dict[str, Json], new: dict[str, Json]) -> bool:
+    kept = [key for key in old if key in new]
+    return kept == list(new)[: len(kept)]
+
+
+def _list_difference(old: list[Json], new: list[Json], path: tuple[str | int, ...]) -> Iterator[list[Json]]:
+    # Matches items by content, so that an edit at each end of a long list, or a sliding window, stays small.
+    old_bodies, new_bodies = [pack(item) for item in old], [pack(item) for item in new]
+    places: dict[bytes, list[int]] = {}
+    for index in reversed(range(len(old))):
+        places.setdefault(old_bodies[index], []).append(index)
+    taken = written = 0
+    for index in range(len(new) + 1):
+        match = len(old) if index == len(new) else _next_place(places.get(new_bodies[index], []), taken)
+        if match is None or not _worth_matching(old_bodies, new_bodies, match, index, taken):
+            continue
+        if match - taken == index - written:
+            for offset in range(index - written):
+                yield from difference(old[taken + offset], new[written + offset], (*path, written + offset))
+        else:
+            yield ["splice", list(path), written, match - taken, new[written:index]]
+        taken, written = match + 1, index + 1
+
+
+def _next_place(places: list[int], start: int) -> int | None:
+    while places and places[-1] < start:
+        places.pop()
+    return places[-1] if places else None
+
+
+def _worth_matching(old: list[bytes], new: list[bytes], match: int, index: int, taken: int) -> bool:
+    """A lone item that was moved forward must not make all that it jumped look deleted."""
+    return match == taken or index == len(new) or old[match + 1 : match + 2] == new[index + 1 : index + 2]
+
+
+def apply_changes(value: Json, changes: Sequence[Sequence[Json]]) -> Json:
+    """Applies operations to mutable JSON data, in place where it can, and returns the result."""
+    root = [value]
+    for operation, path, *rest in changes:
+        holder: Any = root
+        last: Any = 0
+        for step in path:
+            holder, last = holder[last], step
+        if operation == "set":
+            holder[last] = rest[0]
+        elif operation == "delete":
+            del holder[last]
+        elif isinstance(target := holder[last], str):
+            holder[last] = target[: rest[0]] + rest[2] + target[rest[0] + rest[1] :]
+        else:
+            target[rest[0] : rest[0] + rest[1]] = rest[2]
+    return root[0]

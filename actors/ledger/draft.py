@@ -1,0 +1,156 @@
+"""One change's reads and writes, before they are committed."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Final, TypeVar
+
+from ...storage import keys
+from ...storage.records import ConversationRecord, Entry, SubmissionRecord, TaskRecord, copy_record
+from ..errors import NotFound
+from .view import Miss, View, remember
+
+Record = TypeVar("Record")
+
+_ABSENT: Final = object()
+
+
+class Draft:
+    """The kernel's side of a transaction. It sees its own writes; users get it behind `Transaction`.
+
+    A record that is read belongs to the Ledger. To change one, take a private copy from an `edit_` method.
+    """
+
+    __slots__ = ("_indexed", "events", "now", "numbers", "partition", "seq", "tasks", "topics", "view", "writes")
+
+    def __init__(self, view: View, seq: int, now: float, partition: int, numbers: Iterator[int]) -> None:
+        self.view = view
+        self.seq = seq
+        self.now = now
+        self.partition = partition
+        self.numbers = numbers
+        self.writes: dict[str, Any] = {}
+        """None deletes a row."""
+        self.tasks: dict[str, TaskRecord] = {}
+        """The tasks among the writes, by id."""
+        self.events: list[object] = []
+        """What subscribers are told."""
+        self.topics: list[str] = []
+        """Whoever waits on one of these looks again."""
+        self._indexed: dict[str, list[str]] = {}
+
+    def get(self, key: str) -> Any:
+        value = self.writes.get(key, _ABSENT)
+        return self.view.get(key) if value is _ABSENT else value
+
+    def get_many(self, wanted: Sequence[str]) -> list[Any]:
+        self.view.require([key for key in wanted if key not in self.writes])
+        return [self.get(key) for key in wanted]
+
+    def scan(self, prefix: str) -> dict[str, Any]:
+        """The rows under a prefix, in key order. It always goes to storage, so keep it off the path of a plain run."""
+        rows = self.view.scan(prefix)
+        if self.writes:
+            self.index_tasks()
+            rows |= {key: value for key, value in self.writes.items() if key.startswith(prefix)}
+        return {key: rows[key] for key in sorted(rows) if rows[key] is not None}
+
+    def walk(self, starts: Sequence[str], visit: Callable[["Draft", str], Sequence[str]]) -> list[str]:
+        """The ids reached from `starts`, each before those that `visit` finds below it.
+
+        `visit` only reads. A miss loads the rest of the walk, so a deep tree costs one rerun and not one per level.
+        """
+        reached, done = list(starts), 0
+
+        def go_on() -> None:
+            nonlocal done
+            while done < len(reached):
+                reached.extend(visit(self, reached[done]))
+                done += 1
+
+        async def load_rest(view: View) -> None:
+            while True:
+                try:
+                    return go_on()
+                except Miss as miss:
+                    await miss.load(view)
+
+        try:
+            go_on()
+        except Miss:
+            raise Miss(load_rest) from None
+        return reached
+
+    def put(self, key: str, value: Any) -> None:
+        self.writes[key] = value
+
+    def delete(self, key: str) -> None:
+        self.writes[key] = None
+
+    def assume_absent(self, key: str) -> None:
+        """Spares a later read the trip to storage, for a key that holds an id which this draft made."""
+        remember(self.view.cache, key, None, 0)
+
+    def new_id(self, kind: keys.IdKind, conversation: str) -> str:
+        return keys.member_id(kind, conversation, next(self.numbers))
+
+    def conversation(self, conversation_id: str) -> ConversationRecord:
+        record: ConversationRecord | None = self.get(keys.conversation(conversation_id))
+        if record is None or record.deleted:
+            raise _not_found("conversation", conversation_id)
+        return record
+
+    def entry(self, entry_id: str) -> Entry:
+        record: Entry | None = self.get(keys.entry(entry_id))
+        if record is None:
+            raise _not_found("entry", entry_id)
+        return record
+
+    def submission(self, submission_id: str) -> SubmissionRecord:
+        record: SubmissionRecord | None = self.get(keys.submission(submission_id))
+        if record is None:
+            raise _not_found("submission", submission_id)
+        return record
+
+    def task(self, task_id: str) -> TaskRecord:
+        record: TaskRecord | None = self.get(keys.task(task_id))
+        if record is None:
+            raise _not_found("task", task_id)
+        return record
+
+    def edit_conversation(self, conversation_id: str) -> ConversationRecord:
+        return self._edit(keys.conversation(conversation_id), self.conversation(conversation_id))
+
+    def edit_submission(self, submission_id: str) -> SubmissionRecord:
+        return self._edit(keys.submission(submission_id), self.submission(submission_id))
+
+    def edit_task(self, task_id: str) -> TaskRecord:
+        task = self.tasks.get(task_id)
+        if task is None:
+            task = self.add_task(copy_record(self.task(task_id)))
+            self._indexed[task_id] = task.indexes()
+        return task
+
+    def add_task(self, task: TaskRecord) -> TaskRecord:
+        self.tasks[task.id] = self.writes[keys.task(task.id)] = task
+        return task
+
+    def index_tasks(self) -> None:
+        """Brings the index rows in line with the tasks as they now stand, so that no other code has to."""
+        for task_id, task in self.tasks.items():
+            old, new = self._indexed.get(task_id, ()), task.indexes()
+            if old != new:
+                self._indexed[task_id] = new
+                for key in old:
+                    if key not in new:
+                        self.writes[key] = None
+                for key in new:
+                    if key not in old:
+                        self.writes[key] = True
+
+    def _edit(self, key: str, record: Record) -> Record:
+        if key not in self.writes:
+            record = self.writes[key] = copy_record(record)
+        return record
+
+
+def _not_found(what: str, missing_id: str) -> NotFound:
+    return NotFound(f"This store has no {what} {missing_id}. The id is wrong, or it was deleted or pruned.")

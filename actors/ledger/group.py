@@ -1,0 +1,87 @@
+"""Group commit: many changes, one storage transaction."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...storage import StorageCorrupt, StorageRejected, keys
+from ...storage.records import encode
+from .draft import Draft
+from .line import Line
+from .messages import Commit
+from .view import Miss, View, remember
+
+
+@dataclass(slots=True)
+class Verdict:
+    """What came of one change. `draft` is set if it wrote something."""
+
+    commit: Commit
+    result: Any = None
+    error: BaseException | None = None
+    draft: Draft | None = None
+
+
+@dataclass(slots=True)
+class Group:
+    view: View
+    seq: int
+    verdicts: list[Verdict] = field(default_factory=list)
+    batch: dict[str, bytes | None] = field(default_factory=dict)
+    rejection: StorageRejected | None = None
+
+    def adopt(self, line: Line) -> None:
+        """Makes the stored writes the committed state in memory."""
+        cache, batch = line.cache, self.batch
+        for key, value in self.view.writes.items():
+            if value is None:
+                cache.discard(key)
+            elif value is not True:  # Index rows are only ever scanned.
+                remember(cache, key, value, len(batch[key] or b""))
+        line.seq = self.seq
+
+
+async def store_group(line: Line, commits: Sequence[Commit]) -> Group:
+    """Runs the changes in order, each seeing those before, and stores what they wrote. Raising poisons the line."""
+    group = Group(View(line.storage, line.cache), line.seq)
+    with contextlib.suppress(StorageCorrupt):  # The change that reads the damaged row will get the error.
+        await group.view.load(key for commit in commits for key in commit.needs)
+    for commit in commits:
+        while isinstance(verdict := _run(line, group, commit), Miss):
+            try:
+                await verdict.load(group.view)
+            except StorageCorrupt as error:
+                verdict = Verdict(commit, error=error)
+                break
+        group.verdicts.append(verdict)
+    if group.view.writes:
+        group.batch = {key: None if value is None else encode(value) for key, value in group.view.writes.items()}
+        group.batch[keys.CLOCK] = encode({"seq": group.seq, "next": next(line.numbers)})
+        try:
+            await line.storage.commit(group.batch)
+        except StorageRejected as error:
+            group.rejection = error
+    return group
+
+
+def _run(line: Line, group: Group, commit: Commit) -> Verdict | Miss:
+    draft = line.draft(group.view, group.seq + 1)
+    try:
+        result = commit.change(draft)
+    except Miss as miss:
+        return miss.with_traceback(None)
+    except (StopIteration, asyncio.CancelledError, SystemExit) as error:
+        # A future cannot carry these to the caller as they are.
+        wrapped = RuntimeError(f"The change raised {type(error).__name__}")
+        wrapped.__cause__ = error
+        return Verdict(commit, error=wrapped)
+    except Exception as error:
+        return Verdict(commit, error=error)
+    if not draft.writes:
+        return Verdict(commit, result)
+    draft.index_tasks()
+    group.view.writes.update(draft.writes)
+    group.seq += 1
+    return Verdict(commit, result, None, draft)

@@ -1,0 +1,134 @@
+"""The commit line as its users see it: commit, read, and wait."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from thespian.actors import ActorAddress, ActorSystem
+
+from ...storage import RepertoryError, Row, Storage, StorageCorrupt, keys
+from ...storage.records import decode
+from ..errors import HarnessPoisoned, describe
+from ..system.clock import Clock
+from .cache import Cache
+from .draft import Draft
+from .feed import Feed
+from .messages import Commit
+from .view import Miss, View
+
+Result = TypeVar("Result")
+
+
+class Line:
+    """Holds what is committed. Only the Ledger changes it."""
+
+    system: ActorSystem
+    ledger: ActorAddress
+
+    def __init__(
+        self, storage: Storage, clock: Clock, partition: int, cache_bytes: int, on_poison: Callable[[], None]
+    ) -> None:
+        self.storage = storage
+        self.clock = clock
+        self.partition = partition
+        self.cache: Cache[Any] = Cache(cache_bytes)
+        self.feed = Feed()
+        self.loop = asyncio.get_running_loop()
+        self.seq = 0
+        self.numbers = itertools.count(1)
+        self.error: RepertoryError | None = None
+        """Why the line takes no more commits."""
+        self._on_poison = on_poison
+        self._committed = View(storage, self.cache)
+
+    async def restore_counters(self) -> None:
+        (body,) = await self.storage.get([keys.CLOCK])
+        if body is not None:
+            counters = decode(keys.CLOCK, body)
+            self.seq, self.numbers = counters["seq"], itertools.count(counters["next"])
+
+    def draft(self, view: View, seq: int) -> Draft:
+        return Draft(view, seq, self.clock.now(), self.partition, self.numbers)
+
+    def commit(
+        self,
+        change: Callable[[Draft], Result],
+        *,
+        needs: Sequence[str] = (),
+        kernel: bool = False,
+        new_work: bool = False,
+        via: Callable[[Commit], None] | None = None,
+    ) -> "asyncio.Future[Result]":
+        """Admits a change. It settles even if the future is cancelled. `via` takes it to the Ledger another way."""
+        self.check()
+        future: asyncio.Future[Result] = self.loop.create_future()
+        commit = Commit(change, future, needs, kernel, new_work)
+        if via is None:
+            self.system.tell(self.ledger, commit)
+        else:
+            via(commit)
+        return future
+
+    async def read(self, query: Callable[[Draft], Result], needs: Sequence[str] = ()) -> Result:
+        """Runs a change that writes nothing, and skips the line if all that it reads is in memory."""
+        self.check()
+        try:
+            return query(self.draft(self._committed, self.seq))
+        except Miss:
+            pass
+        return await self.commit(query, needs=needs)
+
+    async def until(self, topics: Sequence[str], query: Callable[[Draft], Result | None]) -> Result:
+        """Asks `query` again at each of the topics, until it has an answer."""
+        while True:
+            # Watching begins before the look, so nothing can slip between the two.
+            announced: asyncio.Future[None] = self.loop.create_future()
+            self.feed.watch(topics, announced)
+            try:
+                if (answer := await self.read(query)) is not None:
+                    return answer
+                await announced
+            finally:
+                self.feed.unwatch(topics, announced)
+
+    async def scan(self, start: str, stop: str, limit: int, *, reverse: bool = False) -> Sequence[Row]:
+        """Committed rows straight from storage, for reads too long to hold the line."""
+        self.check()
+        try:
+            return await self.storage.scan(start, stop, limit, reverse=reverse)
+        except StorageCorrupt:
+            raise
+        except Exception as error:
+            self.poison(error)
+            raise self.failure() from error
+
+    def check(self) -> None:
+        if self.error is not None:
+            raise self.failure()
+
+    def failure(self) -> RepertoryError:
+        """The error anew, since one instance raised in many places would collect all their tracebacks."""
+        assert self.error is not None
+        error = type(self.error)(*self.error.args)
+        error.__cause__ = self.error.__cause__
+        return error
+
+    @property
+    def poisoned(self) -> bool:
+        return isinstance(self.error, HarnessPoisoned)
+
+    def poison(self, cause: BaseException) -> None:
+        if not self.poisoned:
+            error = HarnessPoisoned(
+                f"The harness stopped, since memory and the store may now differ ({describe(cause)}). "
+                "All that was acknowledged is stored. Remove the cause, and open the harness again."
+            )
+            error.__cause__ = cause
+            self.end(error)
+            self._on_poison()
+
+    def end(self, error: RepertoryError) -> None:
+        """Refuses all further calls, and fails every waiter."""
+        self.error = error
+        self.feed.announce_all()

@@ -1,0 +1,61 @@
+"""What the Ledger receives and sends."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from thespian.actors import ActorAddress
+
+from ...storage.records import TaskRecord
+from .draft import Draft
+
+
+@dataclass(slots=True, eq=False)
+class Commit:
+    """Run `change` on the line, and store what it writes."""
+
+    change: Callable[[Draft], Any]
+    future: "asyncio.Future[Any] | None" = None
+    """Gets the outcome. With none, the sender gets a `Settled` if the change fails."""
+    needs: Sequence[str] = ()
+    """Keys that the change will read. A group's are loaded in one trip."""
+    kernel: bool = False
+    """It holds an outcome that cannot be had again, so a rejection is retried."""
+    new_work: bool = False
+    """It yields to work in progress, so that a burst of submissions holds up no abort."""
+    confirm: bool = False
+    """The sender gets a `Settled` whatever the outcome."""
+    about: Any = None
+    """For the sender's own use."""
+    sender: ActorAddress = None
+    rejections: int = 0
+
+    def refuse(self, error: BaseException) -> None:
+        if self.future is not None and not self.future.done():
+            self.future.set_exception(error)
+
+
+@dataclass(slots=True)
+class Settled:
+    commit: Commit
+    error: BaseException | None
+
+
+@dataclass(slots=True)
+class Subscribe:
+    """The sender wants a `TasksChanged` for every group from now on."""
+
+
+@dataclass(slots=True)
+class TasksChanged:
+    """The tasks that a stored group changed, as they now stand."""
+
+    tasks: Sequence[TaskRecord]
+
+
+@dataclass(slots=True)
+class Drain:
+    """Sets `done` once every admitted commit has settled."""
+
+    done: asyncio.Event

@@ -1,0 +1,252 @@
+"""The root supervisor: it follows committed task states, decides what may start, and routes to conversations."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from thespian.actors import ActorAddress, WakeupMessage
+
+from ...storage import keys
+from ...storage.records import TaskRecord
+from ..errors import describe
+from ..ledger.draft import Draft
+from ..ledger.messages import Commit, Settled, Subscribe, TasksChanged
+from ..system.base import Actor, ChildActorFailed
+from ..system.parent import Children, Idle
+from .conversation_actor import ConversationActor
+from .recovery import Probation, restart
+from .runtime import Report, Runtime
+from .slots import Slots
+from .timers import Deadline, Timers
+from .turn import Reclaim
+
+
+@dataclass(slots=True)
+class Begin:
+    """The store is reconciled. These tasks wait for `Resume`."""
+
+    tasks: Sequence[TaskRecord]
+
+
+class Resume:
+    pass
+
+
+class KindsChanged:
+    pass
+
+
+@dataclass(slots=True)
+class ToConversation:
+    conversation_id: str
+    commit: Commit
+
+    def refuse(self, error: BaseException) -> None:
+        self.commit.refuse(error)
+
+
+@dataclass(slots=True)
+class Close:
+    """Start nothing more, give graceful tasks this long, and set `done` when no task has an actor."""
+
+    grace: float
+    done: asyncio.Event
+
+
+class RootSupervisor(Actor):
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._conversations = Children()
+        self._running: dict[str, TaskRecord] = {}
+        self._pending: dict[str, TaskRecord] = {}
+        self._dormant: dict[str, TaskRecord] = {}
+        self._slots = Slots()
+        self._probation = Probation((), runtime.restart_limit)
+        self._timers: ActorAddress = None
+        self._closing: Close | None = None
+
+    def receiveMessage(self, message: object, sender: ActorAddress) -> None:
+        match message:
+            case TasksChanged():
+                self._follow(message.tasks)
+            case ToConversation():
+                self._conversations.send(self, message.conversation_id, message.commit, self._conversation_actor)
+            case Idle():
+                self._conversations.retire(self, message)
+            case Reclaim(task, granted) if task.id in self._running:
+                self._slots.acquire(task.id, self._runtime.tree.kinds[task.kind].claims(task), granted.set)
+            case Settled(error=BaseException() as error):
+                self._commit_failed(message.commit, error)
+            case ChildActorFailed():
+                self._child_failed(message)
+            case Begin():
+                self._dormant = {task.id: task for task in message.tasks}
+                self._runtime.holds.update(dict.fromkeys(self._dormant, "It waits for harness.resume()."))
+                self.send(self._runtime.line.ledger, Subscribe())
+            case Resume() if self._timers is None:
+                self._resume()
+            case KindsChanged():
+                blocked, self._runtime.blocked = self._runtime.blocked, set()
+                self._consider_all(sorted(blocked))
+            case Close():
+                self._closing = message
+                self._runtime.tree.starting = False
+                self.wakeupAfter(message.grace, message)
+                self._wind_down(list(self._running.values()))
+            case WakeupMessage() if self._closing is not None and message.payload is self._closing:
+                self._closing.grace = 0
+                self._wind_down(list(self._running.values()))
+            case WakeupMessage() if message.payload == self._probation.current:
+                self._next_on_probation()
+        if self._closing is not None and not self._running and not self._conversations:
+            self._closing.done.set()
+
+    def _resume(self) -> None:
+        self._timers = self.createActor(partial(Timers, self._runtime))
+        self.send(self._timers, Deadline(0))
+        tasks, self._dormant = list(self._dormant.values()), {}
+        self._probation = Probation(tasks, self._runtime.restart_limit)
+        self._follow(tasks)
+        self._next_on_probation()
+
+    def _follow(self, tasks: Sequence[TaskRecord]) -> None:
+        for task in tasks:
+            if self._dormant.pop(task.id, None) is not None and task.status == "pending" and not task.abort:
+                self._dormant[task.id] = task
+            else:
+                self._route(task)
+        # Places are given back only now, so that one passes from a run to its tool calls without a gap.
+        for task in tasks:
+            stopped = task.status not in ("pending", "running")
+            if stopped or task.awaiting:
+                self._slots.release(task.id, awaiting=not stopped)
+            if task.id == self._probation.current and (stopped or task.awaiting or not task.crashes):
+                self._next_on_probation()
+        if self._closing is not None:
+            self._wind_down(tasks)
+
+    def _route(self, task: TaskRecord) -> None:
+        before = self._running.pop(task.id, None)
+        if task.status == "running":
+            self._running[task.id] = task
+        if (before is None) != (task.status != "running") or (before is not None and before.turn != task.turn):
+            self._conversations.send(self, task.conversation, task, self._conversation_actor)
+        if task.status == "pending":
+            self._pending[task.id] = task
+            self._consider(task)
+            return
+        self._pending.pop(task.id, None)
+        self._runtime.holds.pop(task.id, None)
+        self._runtime.blocked.discard(task.id)
+        self._probation.held.discard(task.id)
+        if task.status == "completing" and not task.live:
+            self._commit(task, self._finish)
+        elif task.sleep is not None and "until" in task.sleep and self._timers is not None:
+            self.send(self._timers, Deadline(task.sleep["until"]))
+
+    def _consider_all(self, task_ids: Sequence[str]) -> None:
+        for task_id in task_ids:
+            if task_id in self._pending:
+                self._consider(self._pending[task_id])
+
+    def _consider(self, task: TaskRecord) -> None:
+        tree, holds = self._runtime.tree, self._runtime.holds
+        if not tree.starting:
+            return
+        if obstacle := tree.obstacle(task):
+            self._block(task, obstacle)
+        elif task.id in self._probation.held and task.crashes:
+            holds[task.id] = "It ran during several crashes, and waits while the suspects are tried one at a time."
+        else:
+            self._slots.acquire(task.id, tree.kinds[task.kind].claims(task), partial(self._commit, task, self._start))
+            if pool := self._slots.waiting_for(task.id):
+                holds[task.id] = f"It waits for a place under the cap on {pool}."
+
+    def _block(self, task: TaskRecord, reason: str, error: BaseException | None = None) -> None:
+        if task.abort:
+            self._commit(task, partial(self._orphan, reason=reason))
+            return
+        if self._runtime.holds.get(task.id) != reason:
+            self._runtime.report(Report("blocked", f"Task {task.id} is blocked. {reason}", task.id, error))
+        self._runtime.holds[task.id] = reason
+        self._runtime.blocked.add(task.id)
+        self._slots.release(task.id)
+        if task.id == self._probation.current:
+            self._next_on_probation()
+
+    def _next_on_probation(self) -> None:
+        task_ids, seconds = self._probation.next()
+        if seconds is not None:
+            self.wakeupAfter(seconds, task_ids[0])
+        self._consider_all(task_ids)
+
+    def _wind_down(self, tasks: Sequence[TaskRecord]) -> None:
+        assert self._closing is not None
+        for task in tasks:
+            if task.status == "running":
+                spared = self._closing.grace and self._runtime.tree.kinds[task.kind].graceful
+                if not spared or (task.awaiting and not self._has_running_child(task)):
+                    self._commit(task, self._interrupt)
+
+    def _has_running_child(self, task: TaskRecord) -> bool:
+        return any(each.owner == task.id for each in self._running.values())
+
+    def _child_failed(self, failed: ChildActorFailed) -> None:
+        conversation_id = self._conversations.forget(failed)
+        if failed.childAddress == self._timers:
+            self._runtime.line.poison(failed.error)
+        for task in self._running.values():
+            if task.conversation == conversation_id:
+                self.send(self._runtime.line.ledger, restart(self._runtime, task, failed.error))
+
+    def _commit(self, task: TaskRecord, change: Callable[[Draft, str], None]) -> None:
+        needs = (keys.task(task.id), keys.conversation(task.conversation))
+        commit = Commit(lambda tx: change(tx, task.id), None, needs, kernel=True, about=task.id)
+        self.send(self._runtime.line.ledger, commit)
+
+    def _commit_failed(self, commit: Commit, error: BaseException) -> None:
+        task = self._pending.get(commit.about)
+        if task is not None and isinstance(error, _MigrationFailed):
+            self._block(task, str(error), error.__cause__)
+        elif not isinstance(error, _MigrationFailed):
+            self._runtime.give_up(keys.conversation_of(commit.about), commit.about, error)
+
+    # These run on the commit line, where the task may have moved on since the supervisor saw it.
+
+    def _start(self, tx: Draft, task_id: str) -> None:
+        tree = self._runtime.tree
+        if tree.starting and tx.task(task_id).status == "pending":
+            task = tx.edit_task(task_id)
+            kind = tree.kinds[task.kind]
+            if task.version != kind.version:
+                try:
+                    kind.migrate(task)
+                except Exception as error:
+                    raise _MigrationFailed(
+                        f"The task {task.kind!r} cannot be brought from version {task.version} to {kind.version} "
+                        f"({describe(error)}). Its state is intact. Install a version whose `migrate` can."
+                    ) from error
+                task.version = kind.version
+            tree.start(task)
+
+    def _finish(self, tx: Draft, task_id: str) -> None:
+        task = tx.task(task_id)
+        if task.status == "completing" and not task.live:
+            self._runtime.tree.finish(tx, tx.edit_task(task_id))
+
+    def _orphan(self, tx: Draft, task_id: str, reason: str) -> None:
+        if tx.task(task_id).status == "pending":
+            error = f"It was aborted while blocked, so no abort handler ran. {reason}"
+            self._runtime.tree.decide(tx, tx.edit_task(task_id), "orphaned", None, error)
+
+    def _interrupt(self, tx: Draft, task_id: str) -> None:
+        if tx.task(task_id).status == "running":
+            self._runtime.tree.interrupt(tx.edit_task(task_id))
+
+    def _conversation_actor(self, conversation_id: str) -> ConversationActor:
+        return ConversationActor(self._runtime, conversation_id)
+
+
+class _MigrationFailed(Exception):
+    pass

@@ -1,0 +1,55 @@
+"""What all of a harness's supervisors and tasks share."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from thespian.actors import ActorAddress
+
+from ...storage import RepertoryError
+from ..ledger.line import Line
+from .tree import Tree
+
+log = logging.getLogger("repertory")
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """Something went wrong that no caller is there to be told of."""
+
+    kind: Literal["faulted", "restarted", "restart_limit", "blocked", "hook", "abandoned", "damaged", "poisoned"]
+    message: str
+    task_id: str | None = None
+    error: BaseException | None = None
+
+
+@dataclass(slots=True)
+class Runtime:
+    line: Line
+    tree: Tree
+    restart_limit: int
+    on_report: Callable[[Report], object] | None
+    supervisor: ActorAddress = None
+    holds: dict[str, str] = field(default_factory=dict)
+    """Why each pending task has not started. The root supervisor writes it; `inspect` reads it."""
+    blocked: set[str] = field(default_factory=set)
+    """Those of them that need other code to be installed."""
+    damage: dict[str, RepertoryError] = field(default_factory=dict)
+    """Conversations with a task that cannot be moved on. Their waiters get the error."""
+
+    def report(self, report: Report) -> None:
+        level = logging.WARNING if report.kind in ("restarted", "blocked") else logging.ERROR
+        log.log(level, "%s", report.message, exc_info=report.error)
+        if self.on_report is not None:
+            try:
+                self.on_report(report)
+            except Exception:
+                log.exception("The report callback raised")
+
+    def give_up(self, conversation_id: str, task_id: str, error: BaseException) -> None:
+        """Even the commit that would have ended the task failed, which takes a damaged row."""
+        message = f"Task {task_id} cannot go on: {error}"
+        self.damage[conversation_id] = error if isinstance(error, RepertoryError) else RepertoryError(message)
+        self.report(Report("damaged", message, task_id, error))
+        self.line.feed.announce_all()

@@ -1,0 +1,128 @@
+"""What a phase returns: its next step, as a value."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY, dataclass
+from datetime import datetime, timedelta
+from typing import Any, Final, Protocol, TypeAlias, get_args
+
+from ...storage import Json, keys
+from ...storage.values import freeze
+from ..errors import InvalidInput
+from .tree import WaitPolicy
+
+KEEP: Final[Any] = object()
+"""The checkpoint stays as it is."""
+
+Phase: TypeAlias = Callable[..., Any] | str
+Change: TypeAlias = Callable[[Any], object]
+"""A function of a `Transaction`, whose writes are stored in the same commit as the step."""
+
+_LATEST: Final = 1e12
+
+
+class HasId(Protocol):
+    @property
+    def id(self) -> str: ...
+
+
+def id_of(thing: HasId | str) -> str:
+    return thing if isinstance(thing, str) else getattr(thing, "id", repr(thing))
+
+
+@dataclass(frozen=True, slots=True)
+class Goto:
+    """Commit a checkpoint, and go on with a phase."""
+
+    phase: Phase
+    state: Any = KEEP
+    _: KW_ONLY
+    commit: Change | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """Park until these children have ended, then run the phase `then` (by default, this one again).
+
+    Under "fail_fast", the first that does not complete aborts the rest. Under "any", the first that completes does.
+    """
+
+    tasks: Iterable[HasId | str]
+    policy: WaitPolicy = "all_settled"
+    _: KW_ONLY
+    then: Phase | None = None
+    state: Any = KEEP
+    commit: Change | None = None
+
+    def __post_init__(self) -> None:
+        if self.policy not in get_args(WaitPolicy):
+            raise InvalidInput(f"{self.policy!r} is no wait policy. Use one of {', '.join(get_args(WaitPolicy))}.")
+
+
+@dataclass(frozen=True, slots=True)
+class Sleep:
+    """Park, holding no memory, until the first of: a time, a named signal, or the end of a submission.
+
+    A tool or hook then runs again from the top, and a task runs the phase `then`. `ctx.wake` says what happened.
+    `details` are shown to whoever inspects the sleeper. `then`, `state` and `commit` are for tasks only.
+    """
+
+    seconds: float | timedelta | None = None
+    _: KW_ONLY
+    deadline: float | datetime | None = None
+    """A time with a zone, or seconds since the epoch."""
+    signal: str | None = None
+    submission: HasId | str | None = None
+    details: Json = None
+    then: Phase | None = None
+    state: Any = KEEP
+    commit: Change | None = None
+
+    def __post_init__(self) -> None:
+        if self.seconds is None and self.deadline is None and self.signal is None and self.submission is None:
+            raise InvalidInput("This Sleep could never end. Give it seconds, a deadline, a signal or a submission.")
+        if isinstance(self.deadline, datetime) and self.deadline.tzinfo is None:
+            raise InvalidInput("A deadline needs a time zone, as in datetime.now(UTC).")
+        if isinstance(self.deadline, int | float) and 0 < self.deadline < 1e6:
+            raise InvalidInput(f"A deadline is a point in time. For a duration, write Sleep(seconds={self.deadline}).")
+        if self.signal is not None and not isinstance(self.signal, str):
+            raise InvalidInput(f"A signal's name is a string, not {self.signal!r}.")
+        if self.submission is not None and not keys.is_id(id_of(self.submission), "s"):
+            raise InvalidInput(f"{self.submission!r} is not a submission or the id of one.")
+
+    def stored(self, now: float) -> Json:
+        ends = []
+        if self.seconds is not None:
+            ends.append(now + (self.seconds.total_seconds() if isinstance(self.seconds, timedelta) else self.seconds))
+        if self.deadline is not None:
+            ends.append(self.deadline.timestamp() if isinstance(self.deadline, datetime) else self.deadline)
+        if any(math.isnan(end) for end in ends):
+            raise InvalidInput("A sleep's end must be a number, and it is NaN.")
+        fields = {
+            "until": min(*ends, _LATEST) if ends else None,
+            "signal": self.signal,
+            "submission": self.submission and id_of(self.submission),
+            "details": self.details,
+        }
+        return freeze({name: value for name, value in fields.items() if value is not None}, "The Sleep")
+
+
+@dataclass(frozen=True, slots=True)
+class Done:
+    """Complete with a result. The task ends once the foreground work that it owns has."""
+
+    result: Any = None
+    _: KW_ONLY
+    commit: Change | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Fail:
+    """Fail with a message. The work that the task owns is aborted."""
+
+    error: str
+    _: KW_ONLY
+    commit: Change | None = None
+
+
+Step: TypeAlias = Goto | Wait | Sleep | Done | Fail

@@ -1,0 +1,87 @@
+"""The actor that wakes sleeping tasks. It holds one alarm, for the first row of the timer index."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Final
+
+from thespian.actors import ActorAddress, ActorExitRequest
+
+from ...storage import StorageCorrupt, keys
+from ..system.base import Actor
+from ..system.effects import Effect, EffectEnded
+from .runtime import Runtime
+from .waits import wake_if_due
+
+_PAGE: Final = 200
+
+
+@dataclass(slots=True)
+class Deadline:
+    """Some task sleeps until this time."""
+
+    when: float
+
+
+class _Alarm:
+    pass
+
+
+class Timers(Actor):
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._next = math.inf
+        self._cancel_alarm: Callable[[], None] = lambda: None
+        self._sweep: Effect | None = None
+
+    def receiveMessage(self, message: object, sender: ActorAddress) -> None:
+        match message:
+            case Deadline(when) if when < self._next:
+                self._next = when
+                self._set_alarm()
+            case _Alarm() if self._sweep is None:
+                self._next = math.inf
+                self._sweep = Effect(self, self._wake_due)
+            case EffectEnded(error=None):
+                self._sweep = None
+                self._next = min(self._next, message.result)
+                self._set_alarm()
+            case EffectEnded(error=BaseException() as error):
+                self._runtime.line.poison(error)
+            case ActorExitRequest():
+                self._cancel_alarm()
+                if self._sweep is not None:
+                    self._sweep.cancel()
+
+    def _set_alarm(self) -> None:
+        self._cancel_alarm()
+        if self._sweep is None and self._next < math.inf:
+            ring = partial(self.send, self.myAddress, _Alarm())
+            self._cancel_alarm = self._runtime.line.clock.call_at(self._next, ring)
+
+    async def _wake_due(self) -> float:
+        """Returns the next deadline."""
+        line, start, upcoming = self._runtime.line, keys.TIMERS, math.inf
+        while rows := await line.scan(start, keys.end_of(keys.TIMERS), _PAGE):
+            end_of_due = keys.end_of(keys.timer(line.clock.now()))
+            due = [keys.last_part(key) for key, _ in rows if key < end_of_due]
+            upcoming = min([upcoming, *await asyncio.gather(*map(self._wake, due))])
+            if len(due) < len(rows):
+                return min(upcoming, await self._deadline_of(rows[len(due)][0]))
+            start = rows[-1][0] + " "
+        return upcoming
+
+    async def _deadline_of(self, key: str) -> float:
+        # The index is only as fine as a millisecond, and an alarm that is early by less would ring again and again.
+        return min(await self._wake(keys.last_part(key)), (keys.from_ordinal(key.split("/")[1]) + 1.5) / 1000)
+
+    async def _wake(self, task_id: str) -> float:
+        """Returns the task's deadline if that is still to come."""
+        change = partial(wake_if_due, self._runtime.tree, task_id=task_id)
+        try:
+            return await self._runtime.line.commit(change, needs=[keys.task(task_id)], kernel=True) or math.inf
+        except StorageCorrupt as error:
+            self._runtime.give_up(keys.conversation_of(task_id), task_id, error)
+            return math.inf

@@ -1,0 +1,235 @@
+"""The ownership tree. Every change of a task's state goes through here, inside a commit.
+
+A conversation owns tasks; a task owns tasks and conversations. Each owner counts its live work, so that no step of a
+healthy run has to look at its siblings. Methods that take a task want the copy from `Draft.edit_task`.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, TypeAlias
+
+from ...storage import Json, keys
+from ...storage.records import Outcome, TaskRecord
+from ...storage.values import EMPTY, clean_text
+from ..ledger.draft import Draft
+from .kinds import TaskKind
+from .lifecycle import move
+
+WaitPolicy: TypeAlias = Literal["all_settled", "fail_fast", "any"]
+
+
+def idle_topic(conversation_id: str) -> str:
+    return "idle/" + conversation_id
+
+
+class Tree:
+    def __init__(self) -> None:
+        self.kinds: dict[str, TaskKind] = {}
+        self.starting = True
+        """False once the harness is closing."""
+
+    def create(self, tx: Draft, task: TaskRecord) -> TaskRecord:
+        """Adds a pending task, and starts it in the same commit if nothing stands in its way."""
+        tx.add_task(task)
+        if task.owner is not None:
+            tx.edit_task(task.owner).live += 1
+        elif not task.background:
+            self._conversation_gained(tx, task.conversation)
+        self._offer(task)
+        return task
+
+    def start(self, task: TaskRecord) -> None:
+        move(task, "start")
+        task.turn += 1
+        task.awaiting = 0
+
+    def advance(self, task: TaskRecord) -> None:
+        """The task goes on at once, from the phase and state that the caller has set."""
+        self._progress(task)
+        move(task, "advance")
+        self._offer(task)
+
+    def wait(self, tx: Draft, task: TaskRecord, children: Sequence[str], policy: WaitPolicy) -> None:
+        """Parks the task until all of these children have ended. The policy says when to abort the rest."""
+        self._progress(task)
+        move(task, "wait")
+        found: list[TaskRecord] = tx.get_many([keys.task(child) for child in children])
+        left = [child.id for child in found if child.status != "terminal"]
+        for child_id in left:
+            tx.edit_task(child_id).awaited = True
+        task.wait = {"policy": policy, "left": len(left)}
+        if not left:
+            self.wake(tx, task, {"reason": "tasks"})
+        elif any(_ends_wait(policy, child) for child in found):
+            self._abort_awaited(tx, task)
+
+    def sleep(self, task: TaskRecord, sleep: Mapping[str, Json]) -> None:
+        self._progress(task)
+        move(task, "sleep")
+        task.sleep = sleep
+
+    def wake(self, tx: Draft, task: TaskRecord, wake: Mapping[str, Json]) -> None:
+        move(task, "wake")
+        task.wait = task.sleep = None
+        task.wake = wake
+        if (kind := self.kinds.get(task.kind)) is not None:
+            kind.woke(tx, task)
+        if task.status == "pending":
+            self._offer(task)
+
+    def interrupt(self, task: TaskRecord) -> None:
+        """The running turn is gone. A supervisor starts the next."""
+        move(task, "interrupt")
+        task.interrupted = True
+        task.awaiting = 0
+
+    def decide(
+        self, tx: Draft, task: TaskRecord, outcome: Outcome, result: Json = None, error: str | None = None
+    ) -> None:
+        """Fixes the outcome. The task ends once what it owns has; unless it completed, that work is aborted."""
+        move(task, "decide")
+        task.outcome, task.result, task.error = outcome, result, error
+        if (kind := self.kinds.get(task.kind)) is not None:
+            kind.decided(tx, task)
+        if not task.live:
+            self.finish(tx, task)
+        elif outcome in ("failed", "faulted"):
+            self.abort(tx, _owned_work(tx, task.id))
+
+    def fault(self, tx: Draft, task: TaskRecord, error: str, cause: str | None = None) -> None:
+        """Ends a task whose own code could not. `cause` is a code for it, and becomes the result."""
+        self.decide(tx, task, "faulted", cause, clean_text(error))
+
+    def finish(self, tx: Draft, task: TaskRecord) -> None:
+        move(task, "finish")
+        awaited = task.awaited
+        ended = TaskRecord(task.id, task.kind, task.status, owner=task.owner, background=task.background, ended=tx.now)
+        ended.outcome, ended.result, ended.error = task.outcome, task.result, task.error
+        tx.add_task(ended)
+        tx.topics.append(task.id)
+        if task.owner is not None:
+            owner = tx.edit_task(task.owner)
+            owner.live -= 1
+            if awaited and owner.wait is not None:
+                self._awaited_ended(tx, owner, owner.wait, ended)
+            else:
+                self._begin_abort_handler(tx, owner)
+        elif not task.background:
+            self._conversation_lost(tx, task.conversation)
+
+    def abort(self, tx: Draft, work: Sequence[str]) -> list[str]:
+        """Marks these tasks and conversations, and all foreground work below them. Handlers then run leaves first.
+
+        Returns the tasks that it reached, with any that were marked before.
+        """
+        reached = tx.walk(work, _unmarked_below)
+        tasks = [tx.edit_task(each) for each in reached if each[0] == "t" and _can_mark(tx.task(each))]
+        for task in tasks:
+            move(task, "abort")
+            task.abort = "marked"
+            task.wait = task.sleep = task.wake = None
+            task.crashes, task.interrupted = 0, False
+        for task in tasks:
+            if (kind := self.kinds.get(task.kind)) is not None:
+                kind.marked(tx, task)
+        for task in reversed(tasks):
+            self._begin_abort_handler(tx, task)
+        return [each for each in reached if each[0] == "t"]
+
+    def obstacle(self, task: TaskRecord) -> str | None:
+        """Why no installed code can run this task."""
+        kind = self.kinds.get(task.kind)
+        if kind is None:
+            return f"No extension defines the task {task.kind!r}. Its state is intact. Install one, or abort the task."
+        if kind.version < task.version:
+            return (
+                f"The task {task.kind!r} was stored by version {task.version}, and version {kind.version} is "
+                "installed. Its state is intact. Install the newer one, or abort the task."
+            )
+        return kind.obstacle(task) if kind.version == task.version else None
+
+    def _offer(self, task: TaskRecord) -> None:
+        kind = self.kinds.get(task.kind)
+        if not self.starting or kind is None or kind.version != task.version:
+            return
+        if not kind.claims(task) and not kind.obstacle(task):
+            self.start(task)
+
+    def _progress(self, task: TaskRecord) -> None:
+        task.crashes, task.interrupted, task.wake = 0, False, None
+
+    def _begin_abort_handler(self, tx: Draft, task: TaskRecord) -> None:
+        if task.abort == "marked" and task.status == "waiting" and not task.live:
+            move(task, "wake")
+            task.abort = "handling"
+            self._offer(task)
+
+    def _awaited_ended(self, tx: Draft, owner: TaskRecord, wait: Mapping[str, Json], child: TaskRecord) -> None:
+        owner.wait = {**wait, "left": wait["left"] - 1}
+        if wait["left"] == 1:
+            self.wake(tx, owner, {"reason": "tasks"})
+        elif _ends_wait(wait["policy"], child):
+            self._abort_awaited(tx, owner)
+
+    def _abort_awaited(self, tx: Draft, owner: TaskRecord) -> None:
+        owner.wait = {**(owner.wait or EMPTY), "policy": "all_settled"}
+        self.abort(tx, [each for each in _owned_work(tx, owner.id) if each[0] == "t" and tx.task(each).awaited])
+
+    def _conversation_gained(self, tx: Draft, conversation_id: str) -> None:
+        conversation = tx.edit_conversation(conversation_id)
+        conversation.live += 1
+        if conversation.live == 1 and conversation.owner is not None and _is_live(tx, conversation.owner):
+            conversation.holds_owner = True
+            tx.edit_task(conversation.owner).live += 1
+            tx.put(keys.live(conversation.owner) + conversation_id, True)
+
+    def _conversation_lost(self, tx: Draft, conversation_id: str) -> None:
+        conversation = tx.edit_conversation(conversation_id)
+        conversation.live -= 1
+        if conversation.live:
+            return
+        tx.topics.append(idle_topic(conversation_id))
+        if conversation.holds_owner and conversation.owner is not None:
+            conversation.holds_owner = False
+            tx.delete(keys.live(conversation.owner) + conversation_id)
+            owner = tx.edit_task(conversation.owner)
+            owner.live -= 1
+            self._begin_abort_handler(tx, owner)
+
+
+def is_stopping(tx: Draft, task_id: str | None) -> bool:
+    """Whether this task only waits for its work to end, after an abort or a failure. Nothing new may start below."""
+    task: TaskRecord | None = tx.get(keys.task(task_id)) if task_id else None
+    if task is None or task.status == "terminal":
+        return False
+    return task.abort == "marked" or task.outcome in ("failed", "faulted")
+
+
+def _is_live(tx: Draft, task_id: str) -> bool:
+    task: TaskRecord | None = tx.get(keys.task(task_id))
+    return task is not None and task.status != "terminal"
+
+
+def _can_mark(task: TaskRecord) -> bool:
+    return task.abort is None and task.status != "terminal"
+
+
+def _ends_wait(policy: str, child: TaskRecord) -> bool:
+    if child.status != "terminal" or policy == "all_settled":
+        return False
+    return (child.outcome == "completed") == (policy == "any")
+
+
+def _owned_work(tx: Draft, owner: str) -> list[str]:
+    """The live foreground tasks and busy conversations directly below a task or a conversation."""
+    owned = [keys.last_part(key) for key in tx.scan(keys.live(owner))]
+    records = tx.get_many([keys.task(each) if each[0] == "t" else keys.conversation(each) for each in owned])
+    return [each.id for each in records if not (type(each) is TaskRecord and each.background)]
+
+
+def _unmarked_below(tx: Draft, node: str) -> Sequence[str]:
+    if node[0] == "c":
+        return _owned_work(tx, node) if tx.conversation(node).live else ()
+    task = tx.task(node)
+    tx.conversation(task.conversation)  # Kinds look at it when they are marked; loading it here spares a rerun each.
+    # Below a marked task, all is marked already or is the work of its abort handler.
+    return _owned_work(tx, node) if task.live and _can_mark(task) else ()

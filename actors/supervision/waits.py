@@ -1,0 +1,114 @@
+"""Durable sleep, and what ends it: a signal, a deadline, or a submission."""
+
+from collections.abc import Mapping
+from typing import Final, Literal, TypeAlias
+
+from ...storage import Json, LimitExceeded, keys
+from ...storage.records import SubmissionRecord, TaskRecord
+from ..errors import SelfWait
+from ..ledger.draft import Draft
+from .tree import Tree
+
+MAX_EARLY_SIGNALS: Final = 1000
+
+SignalResult: TypeAlias = Literal["delivered", "stored", "duplicate", "late"]
+
+
+def sleep(tree: Tree, tx: Draft, task: TaskRecord, wanted: Mapping[str, Json]) -> None:
+    """Parks the task, unless what it waits for has happened already."""
+    submission = tx.submission(wanted["submission"]) if "submission" in wanted else None
+    over = submission is not None and (submission.settled or is_stalled(tx, submission))
+    if submission is not None and not over:
+        refuse_self_wait(tx, task.id, keys.conversation_of(submission.id))
+    tree.sleep(task, wanted)
+    early = next((index for index, (name, _) in enumerate(task.signals) if name == wanted.get("signal")), None)
+    if early is not None:
+        name, value = task.signals[early]
+        task.signals = (*task.signals[:early], *task.signals[early + 1 :])
+        tree.wake(tx, task, {"reason": "signal", "signal": name, "value": value})
+    elif submission is not None and over:
+        tree.wake(tx, task, {"reason": "submission", "value": submission.id})
+    elif _overdue(tx, task):
+        tree.wake(tx, task, {"reason": "deadline"})
+    elif submission is not None and task.id not in submission.sleepers:
+        tx.edit_submission(submission.id).sleepers = (*submission.sleepers, task.id)
+
+
+def signal(tree: Tree, tx: Draft, task_id: str, name: str, value: Json, request_id: str | None) -> SignalResult:
+    receipt = None if request_id is None else keys.memo(task_id, "signal", request_id)
+    found = tx.task(task_id)
+    if receipt is not None and tx.get(receipt) is not None:
+        return "duplicate"
+    if found.outcome is not None or found.abort is not None:
+        return "late"
+    awaited = found.sleep is not None and found.sleep.get("signal") == name
+    if awaited and _overdue(tx, found):
+        return "late"
+    if not awaited and len(found.signals) >= MAX_EARLY_SIGNALS:
+        raise LimitExceeded(
+            f"Task {task_id} already holds {MAX_EARLY_SIGNALS:,} signals that it has not slept on. "
+            "Check the signal's name, or send it again later."
+        )
+    if receipt is not None:
+        tx.put(receipt, {"value": None})
+    task = tx.edit_task(task_id)
+    if awaited:
+        tree.wake(tx, task, {"reason": "signal", "signal": name, "value": value})
+        return "delivered"
+    task.signals = (*task.signals, (name, value))
+    return "stored"
+
+
+def wake_if_due(tree: Tree, tx: Draft, task_id: str) -> float | None:
+    """Returns the task's deadline if it is still to come."""
+    task = tx.task(task_id)
+    if _overdue(tx, task):
+        tree.wake(tx, tx.edit_task(task_id), {"reason": "deadline"})
+        return None
+    return None if task.sleep is None else task.sleep.get("until")
+
+
+def wake_sleepers(tree: Tree, tx: Draft, submission: SubmissionRecord) -> None:
+    """The submission has settled or stalled."""
+    sleepers, submission.sleepers = submission.sleepers, ()
+    for task_id in sleepers:
+        task: TaskRecord | None = tx.get(keys.task(task_id))
+        if task is not None and task.sleep is not None and task.sleep.get("submission") == submission.id:
+            tree.wake(tx, tx.edit_task(task_id), {"reason": "submission", "value": submission.id})
+
+
+def is_stalled(tx: Draft, submission: SubmissionRecord) -> bool:
+    """Only a failed run leaves inputs queued with no run to place them."""
+    return submission.status == "queued" and tx.conversation(keys.conversation_of(submission.id)).run is None
+
+
+def refuse_self_wait(tx: Draft, task_id: str, conversation_id: str, *, any_task: bool = False) -> None:
+    """Raises if the conversation's run, or with `any_task` its foreground work, cannot end before this task does."""
+    target = tx.conversation(conversation_id)
+    for holder in holders(tx, task_id, target.depth):
+        task = tx.task(holder)
+        if holder == target.run or (
+            any_task and task.conversation == target.id and not (task.owner or task.background)
+        ):
+            raise SelfWait(
+                f"Task {task_id} would wait for the conversation {target.name or target.id}, which waits for this "
+                "task. Use submit() without waiting, or ask a conversation of its own: await ctx.conversation()."
+            )
+
+
+def holders(tx: Draft, task_id: str, depth: int) -> list[str]:
+    """A task and the tasks above it that cannot end before it does, in conversations at least this deep."""
+
+    def above(tx: Draft, task_id: str) -> list[str]:
+        task = tx.task(task_id)
+        if task.owner is not None or task.background:
+            return [task.owner] if task.owner else []
+        home = tx.conversation(task.conversation)
+        return [home.owner] if home.owner and home.holds_owner and home.depth > depth else []
+
+    deeper = depth > tx.conversation(keys.conversation_of(task_id)).depth
+    return [] if deeper else tx.walk([task_id], above)
+
+
+def _overdue(tx: Draft, task: TaskRecord) -> bool:
+    return task.sleep is not None and task.sleep.get("until", float("inf")) <= tx.now

@@ -1,0 +1,60 @@
+"""Children that exist only while they have work."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from thespian.actors import ActorAddress, ActorExitRequest
+
+from .base import Actor, ChildActorFailed
+
+
+@dataclass(slots=True)
+class Idle:
+    """A child has nothing to do, after this many messages from its parent."""
+
+    name: str
+    received: int
+
+
+@dataclass(slots=True)
+class _Child:
+    address: ActorAddress
+    sent: int = 0
+
+
+class Children:
+    """A parent's children by name. A message to an absent one creates it.
+
+    A child never exits by itself. It reports `Idle`, and is retired only if nothing is on its way to it, so no
+    message can meet an exiting actor.
+    """
+
+    __slots__ = ("_by_name", "_names")
+
+    def __init__(self) -> None:
+        self._by_name: dict[str, _Child] = {}
+        self._names: dict[object, str] = {}
+
+    def __len__(self) -> int:
+        return len(self._by_name)
+
+    def send(self, parent: Actor, name: str, message: object, create: Callable[[str], Actor]) -> None:
+        child = self._by_name.get(name)
+        if child is None:
+            child = self._by_name[name] = _Child(parent.createActor(lambda: create(name)))
+            self._names[child.address.addressDetails] = name
+        child.sent += 1
+        parent.send(child.address, message)
+
+    def retire(self, parent: Actor, idle: Idle) -> None:
+        child = self._by_name.get(idle.name)
+        if child is not None and child.sent == idle.received:
+            del self._by_name[idle.name], self._names[child.address.addressDetails]
+            parent.send(child.address, ActorExitRequest())
+
+    def forget(self, failed: ChildActorFailed) -> str | None:
+        """The name of a child that failed, unless it was retired already."""
+        name = self._names.pop(failed.childAddress.addressDetails, None)
+        if name is not None:
+            del self._by_name[name]
+        return name
