@@ -57,6 +57,7 @@ class FakeModels:
         self.jobs_done = True
         self._serial = itertools.count(1)
         self._handlers = set()
+        self._arrived = asyncio.Event()
 
     async def __aenter__(self):
         self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0, backlog=4096)
@@ -76,6 +77,12 @@ class FakeModels:
     def last(self):
         return self.requests[-1].body
 
+    async def received(self, count):
+        """Waits until that many requests have come in all."""
+        while len(self.requests) < count:
+            self._arrived.clear()
+            await self._arrived.wait()
+
     async def _serve(self, reader, writer):
         self._handlers.add(asyncio.current_task())
         self.connections += 1
@@ -89,6 +96,7 @@ class FakeModels:
                 path = start.split()[1]
                 body = json.loads(content) if content else None
                 self.requests.append(Received(_PATHS.get(path.partition("?")[0]), path, headers, body))
+                self._arrived.set()
                 response = await self._respond(self.requests[-1])
                 await _send(response, writer)
                 if response.cut:
