@@ -1,6 +1,7 @@
 """Kept-alive connections at a constant cost per request."""
 
 import asyncio
+import os
 import ssl
 import time
 from collections import deque
@@ -8,8 +9,11 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from functools import cache
 from typing import Final
+from urllib.request import getproxies
 
 import httpx
+
+from .transport import AsyncioTransport
 
 KEEP_ALIVE: Final = 30.0
 CONNECT_TIMEOUT: Final = 20.0
@@ -17,7 +21,8 @@ _DROPPED: Final = (httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError)
 
 
 @cache
-def _ssl_context() -> ssl.SSLContext:
+def _ssl_context(*certificates: str | None) -> ssl.SSLContext:
+    """Slow to make, so there is one for each setting of the variables that httpx reads."""
     return httpx.create_ssl_context()
 
 
@@ -27,6 +32,7 @@ class Connections:
     def __init__(self) -> None:
         self._idle: deque[tuple[httpx.AsyncClient, float]] = deque()
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._proxied = False
 
     @asynccontextmanager
     async def open(
@@ -35,9 +41,10 @@ class Connections:
         """POSTs `body`, or GETs if there is none. The response is not yet read."""
         if self._loop is not (loop := asyncio.get_running_loop()):
             self._loop, self._idle = loop, deque()
+            self._proxied = bool(getproxies().keys() & {"http", "https", "all"})
         idle = self._idle
         reused = bool(idle)
-        client = idle.pop()[0] if reused else _new_client()
+        client = idle.pop()[0] if reused else _new_client(self._proxied)
         try:
             request = client.build_request("GET" if body is None else "POST", url, headers=headers, content=body)
             try:
@@ -66,9 +73,11 @@ class Connections:
             await idle.pop()[0].aclose()
 
 
-def _new_client() -> httpx.AsyncClient:
+def _new_client(proxied: bool) -> httpx.AsyncClient:
+    context = _ssl_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
     return httpx.AsyncClient(
-        verify=_ssl_context(),
+        # httpx follows the proxy variables only with its own transport.
+        transport=None if proxied else AsyncioTransport(context, KEEP_ALIVE),
+        verify=context,
         timeout=httpx.Timeout(None, connect=CONNECT_TIMEOUT),
-        limits=httpx.Limits(keepalive_expiry=KEEP_ALIVE),
     )

@@ -8,7 +8,7 @@ from support.fake_models import PROTOCOLS, FakeModels
 @pytest.fixture(autouse=True)
 def no_real_accounts(monkeypatch):
     for name in list(os.environ):
-        if name.endswith(("_API_KEY", "_BASE_URL")) or name == "OLLAMA_CONTEXT_LENGTH":
+        if name.upper().endswith(("_API_KEY", "_BASE_URL", "_PROXY")) or name == "OLLAMA_CONTEXT_LENGTH":
             monkeypatch.delenv(name)
 
 

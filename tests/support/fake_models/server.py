@@ -2,6 +2,7 @@ import asyncio
 import inspect
 import itertools
 import json
+import re
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -44,7 +45,8 @@ class FakeModels:
     A request that breaks a rule gets a 400, uses up no reply, and is listed in `refusals`.
     """
 
-    def __init__(self, *replies, default=None):
+    def __init__(self, *replies, default=None, ssl=None):
+        self._ssl = ssl
         self.replies = deque(replies)
         self.default = default or Reply("ok")
         self.requests = []
@@ -60,8 +62,8 @@ class FakeModels:
         self._arrived = asyncio.Event()
 
     async def __aenter__(self):
-        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0, backlog=4096)
-        self.url = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0, backlog=4096, ssl=self._ssl)
+        self.url = f"http{'s' if self._ssl else ''}://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
         return self
 
     async def __aexit__(self, *_):
@@ -93,7 +95,7 @@ class FakeModels:
                 content = await reader.readexactly(int(headers.get("content-length", 0)))
                 if served and self.drop_reused:
                     return
-                path = start.split()[1]
+                path = re.sub(r"^http://[^/]+", "", start.split()[1])  # As a proxy, it is sent whole addresses.
                 body = json.loads(content) if content else None
                 self.requests.append(Received(_PATHS.get(path.partition("?")[0]), path, headers, body))
                 self._arrived.set()
