@@ -1,0 +1,107 @@
+"""One page of a file of any size."""
+
+import codecs
+import io
+import re
+from collections.abc import AsyncIterator
+from typing import Final
+
+from ...actors import Image, ToolError
+
+# A little under what the kernel keeps of a result, which leaves room for a note on what was left out.
+PAGE_LINES: Final = 1990
+PAGE_BYTES: Final = 48 * 1024
+# In base64 this is 5 MB, the least that the usual providers take. More would make every later request fail.
+IMAGE_BYTES: Final = 3_750_000
+
+_IMAGE_SIGNATURES: Final = {
+    "image/png": rb"\x89PNG\r\n\x1a\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a.{0,1000}\0",
+    "image/webp": rb"RIFF.{4}WEBPVP8",
+}
+_HEAD_BYTES: Final = 8192
+_NOT_UTF8: Final = re.compile("[\udc80-\udcff]")
+
+
+async def show(path: str, chunks: AsyncIterator[bytes], offset: int, limit: int) -> str | Image:
+    """An image, or up to `limit` lines from line `offset` on. It reads little more than it shows."""
+    head = await take(chunks, _HEAD_BYTES)
+    if media_type := image_type(head):
+        data = head + await take(chunks, IMAGE_BYTES + 1 - len(head))
+        if len(data) > IMAGE_BYTES:
+            raise ToolError(f"{path} is an image of over {IMAGE_BYTES:,} bytes. Scale it down to see it.")
+        return Image(data, media_type)
+    refuse_binary(path, head)
+    page = await _page(_decode(head, chunks), offset, min(limit, PAGE_LINES))
+    refuse_undecodable(path, page, offset)
+    return page
+
+
+def image_type(data: bytes) -> str | None:
+    """The media type, for the kinds of image that models take."""
+    return next((name for name, start in _IMAGE_SIGNATURES.items() if re.match(start, data, re.DOTALL)), None)
+
+
+async def take(chunks: AsyncIterator[bytes], size: int) -> bytes:
+    """At least `size` bytes, if there are so many."""
+    taken = bytearray()
+    while len(taken) < size and (chunk := await anext(chunks, None)) is not None:
+        taken += chunk
+    return bytes(taken)
+
+
+def refuse_binary(path: str, content: bytes) -> None:
+    if b"\0" in content[:_HEAD_BYTES]:
+        raise ToolError(f"{path} is a binary file, or text in an encoding such as UTF-16. Only UTF-8 text is handled.")
+
+
+def refuse_undecodable(path: str, text: str, first_line: int = 1) -> None:
+    """`text` was decoded with "surrogateescape"."""
+    if found := _NOT_UTF8.search(text):
+        line = first_line + text.count("\n", 0, found.start())
+        raise ToolError(
+            f"{path} is not UTF-8 text: line {line} has the byte 0x{ord(found[0]) & 0xFF:02x}. "
+            "Convert it first, for example with `iconv -f WINDOWS-1252 -t UTF-8`."
+        )
+
+
+async def _decode(head: bytes, chunks: AsyncIterator[bytes]) -> AsyncIterator[str]:
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")("surrogateescape"), translate=True)
+    yield decoder.decode(head.removeprefix(codecs.BOM_UTF8))
+    async for chunk in chunks:
+        yield decoder.decode(chunk)
+    yield decoder.decode(b"", final=True)
+
+
+async def _page(pieces: AsyncIterator[str], offset: int, limit: int) -> str:
+    skipped, mid_line, text = 0, False, ""
+    async for piece in pieces:
+        to_skip, newlines = offset - 1 - skipped, piece.count("\n")
+        skipped += min(newlines, to_skip)
+        if newlines < to_skip:
+            mid_line = not piece.endswith("\n") if piece else mid_line
+            continue
+        mid_line = False
+        text += piece.split("\n", to_skip)[-1]
+        if len(text) > PAGE_BYTES:
+            break
+    if text:
+        return _cut(text, offset, limit)
+    if not skipped + mid_line:
+        return "[The file is empty.]"
+    raise ToolError(f"The offset {offset} is past the end: the last line is {skipped + mid_line}.")
+
+
+def _cut(text: str, offset: int, limit: int) -> str:
+    data = text.encode(errors="surrogateescape")
+    if len(data) <= PAGE_BYTES and text.count("\n", 0, -1) < limit:
+        return text
+    lines = data[:PAGE_BYTES].split(b"\n")[:-1][:limit]
+    if not lines:
+        start = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(data[:PAGE_BYTES])
+        return (
+            f"{start}\n\n[Line {offset} is cut at {PAGE_BYTES:,} bytes. Any more lines start at offset={offset + 1}.]"
+        )
+    shown = b"\n".join(lines).decode(errors="surrogateescape")
+    return f"{shown}\n\n[Lines {offset} to {offset + len(lines) - 1}. Continue with offset={offset + len(lines)}.]"

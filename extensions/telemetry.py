@@ -1,0 +1,263 @@
+"""OpenTelemetry spans for runs, model requests and tool calls, by the GenAI semantic conventions."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Final
+
+from ..actors import (
+    Call,
+    Context,
+    Deferred,
+    Entry,
+    Event,
+    Extension,
+    Harness,
+    Json,
+    Message,
+    RepertoryError,
+    Request,
+    Response,
+    RunEnded,
+    RunStarted,
+    Sleep,
+    ToolContext,
+    ToolError,
+    ToolResult,
+)
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span, TracerProvider
+
+__all__ = ["Telemetry"]
+
+_CONVERSATION: Final = "gen_ai.conversation.id"
+_OPERATION: Final = "gen_ai.operation.name"
+
+
+@dataclass(slots=True)
+class _Run:
+    id: str
+    conversation_id: str
+    started: int
+    """In nanoseconds since the epoch."""
+    resumed: bool
+    span: Span | None = None
+    """Made at the run's first request or call, when its parent can be looked up."""
+    executed: set[str] = field(default_factory=set)
+    """Calls that have a span, until their result is stored."""
+
+
+class Telemetry(Extension):
+    """Traces the conversations whose agent selects it, which by default is all of them.
+
+    Args:
+        tracer_provider: By default, the global one.
+        content: Whether spans hold prompts, answers, arguments, results and error messages.
+        max_open_runs: Past this, the least active run's span is ended early, so that parked runs hold no memory.
+    """
+
+    def __init__(
+        self, tracer_provider: TracerProvider | None = None, *, content: bool = False, max_open_runs: int = 10_000
+    ) -> None:
+        try:
+            from opentelemetry import trace
+        except ImportError as error:
+            raise RepertoryError("Telemetry needs OpenTelemetry. Install Repertory with its `otel` extra.") from error
+        super().__init__("telemetry", wrap_request=self._trace_request, wrap_tool={"*": self._trace_tool})
+        self._trace = trace
+        self._tracer = trace.get_tracer("repertory", tracer_provider=tracer_provider)
+        self._content = content
+        self._max_open_runs = max_open_runs
+        self._runs: dict[str, _Run] = {}
+        """By conversation, the least active first."""
+        self._executing: dict[str, Span] = {}
+        """The spans of tool calls, by task."""
+        self._unsubscribe: Callable[[], None] = lambda: None
+
+    async def open(self, harness: Harness[Any]) -> None:
+        self._unsubscribe = harness.subscribe(self._observe)
+
+    async def close(self) -> None:
+        self._unsubscribe()
+        while self._runs:
+            self._end_run(next(iter(self._runs)), "unfinished")
+
+    def _observe(self, event: Event) -> None:
+        match event:
+            case RunStarted(conversation_id, run_id):
+                self._remember(_Run(run_id, conversation_id, time.time_ns(), resumed=False))
+            case RunEnded(conversation_id, _, reason) if conversation_id in self._runs:
+                self._end_run(conversation_id, reason or "done")
+            case Entry(kind="tool_result") if run := self._runs.get(event.conversation_id):
+                if event.data["call"] in run.executed:
+                    run.executed.remove(event.data["call"])
+                else:
+                    self._trace_refusal(run, event)
+
+    def _remember(self, run: _Run) -> None:
+        self._runs.pop(run.conversation_id, None)
+        self._runs[run.conversation_id] = run
+        if len(self._runs) > max(1, self._max_open_runs):
+            self._end_run(next(iter(self._runs)), "unfinished")
+
+    def _end_run(self, conversation_id: str, outcome: str) -> None:
+        run = self._runs.pop(conversation_id)
+        if run.span is None and outcome == "unfinished":
+            return
+        span = self._run_span(run)
+        span.set_attribute("repertory.run.outcome", outcome)
+        if outcome not in ("done", "unfinished"):
+            self._fail(span, outcome)
+        span.end()
+
+    def _run_span(self, run: _Run, parent: Span | None = None) -> Span:
+        if run.span is None:
+            attributes: dict[str, Any] = {_OPERATION: "invoke_agent", _CONVERSATION: run.conversation_id}
+            attributes |= {"repertory.run.id": run.id, "repertory.run.resumed": run.resumed}
+            run.span = self._start("invoke_agent", parent, attributes, start_time=run.started)
+        return run.span
+
+    async def _run_of(self, ctx: Context[Any]) -> _Run | None:
+        """None outside a run, as for a compaction of an idle conversation."""
+        if ctx.run_id is None:
+            return None
+        run = self._runs.get(ctx.conversation_id)
+        if run is None or run.span is None:
+            conversation = await ctx.chat.info()
+            if conversation.run_id != ctx.run_id:
+                return None
+            run = self._runs.get(conversation.id) or _Run(ctx.run_id, conversation.id, time.time_ns(), resumed=True)
+            self._run_span(run, self._executing.get(conversation.owner_id or ""))
+        self._remember(run)
+        return run
+
+    def _start(self, name: str, parent: Span | None, attributes: Mapping[str, Any], **options: Any) -> Span:
+        # The parent is always explicit: whatever span is current on the commit line belongs to someone else.
+        context = self._trace.set_span_in_context(parent or self._trace.INVALID_SPAN)
+        given = {key: value for key, value in attributes.items() if value is not None}
+        return self._tracer.start_span(name, context, attributes=given, **options)
+
+    def _fail(self, span: Span, kind: str, message: str | None = None) -> None:
+        span.set_attribute("error.type", kind)
+        span.set_status(self._trace.StatusCode.ERROR, message if self._content else None)
+
+    @contextmanager
+    def _current(self, span: Span) -> Iterator[None]:
+        """An exception's message may quote content, so the SDK must not record it."""
+        with self._trace.use_span(span, end_on_exit=True, record_exception=False, set_status_on_exception=False):
+            try:
+                yield
+            except BaseException as error:
+                self._fail(span, _error_type(error), str(error))
+                raise
+
+    async def _trace_request(
+        self, ctx: Context[Any], request: Request, proceed: Callable[[Request], Awaitable[Response | Deferred]]
+    ) -> Response | Deferred:
+        run = await self._run_of(ctx)
+        model = {"gen_ai.provider.name": request.provider, "gen_ai.request.model": request.model}
+        if run and run.span:
+            run.span.set_attributes(model)
+        attributes = {_OPERATION: "chat", _CONVERSATION: ctx.conversation_id, **model}
+        span = self._start(
+            f"chat {request.model}",
+            run.span if run else None,
+            {**attributes, "gen_ai.request.max_tokens": request.max_tokens},
+            kind=self._trace.SpanKind.CLIENT,
+        )
+        with self._current(span):
+            if self._content and span.is_recording():
+                span.set_attribute("gen_ai.system_instructions", _json(_parts(Message("user", request.system))))
+                messages = [{"role": each.role, "parts": _parts(each)} for each in request.messages]
+                span.set_attribute("gen_ai.input.messages", _json(messages))
+            reply = await proceed(request)
+            if isinstance(reply, Response):
+                self._describe_response(span, reply)
+            return reply
+
+    def _describe_response(self, span: Span, response: Response) -> None:
+        reason = "length" if response.truncated else "tool_call" if response.calls else "stop"
+        span.set_attributes(
+            {
+                "gen_ai.response.finish_reasons": [reason],
+                "gen_ai.usage.input_tokens": response.usage.input_tokens,
+                "gen_ai.usage.output_tokens": response.usage.output_tokens,
+                "gen_ai.usage.cache_read.input_tokens": response.usage.cache_read_tokens,
+                "gen_ai.usage.cache_creation.input_tokens": response.usage.cache_write_tokens,
+                "repertory.usage.cost": response.usage.cost,
+            }
+        )
+        if self._content:
+            parts = _parts(Message("assistant", response.text, calls=response.calls, thinking=response.thinking))
+            message = {"role": "assistant", "parts": parts, "finish_reason": reason}
+            span.set_attribute("gen_ai.output.messages", _json([message]))
+
+    def _tool_span(self, parent: Span | None, conversation_id: str, name: str, call_id: str) -> Span:
+        attributes = {_OPERATION: "execute_tool", _CONVERSATION: conversation_id, "gen_ai.tool.type": "function"}
+        attributes |= {"gen_ai.tool.name": name, "gen_ai.tool.call.id": call_id}
+        return self._start(f"execute_tool {name}", parent, attributes)
+
+    async def _trace_tool(self, ctx: ToolContext[Any], call: Call, proceed: Callable[[Call], Awaitable[Any]]) -> Any:
+        run = await self._run_of(ctx)
+        if run:
+            run.executed.add(call.id)
+        span = self._tool_span(run.span if run else None, ctx.conversation_id, call.name, call.id)
+        self._executing[ctx.task_id] = span
+        try:
+            with self._current(span):
+                if self._content:
+                    span.set_attribute("gen_ai.tool.call.arguments", _json(call.arguments))
+                result = await proceed(call)
+                self._describe_result(span, result)
+                return result
+        finally:
+            self._executing.pop(ctx.task_id, None)
+
+    def _describe_result(self, span: Span, result: object) -> None:
+        if isinstance(result, Sleep):
+            span.set_attribute("repertory.tool.sleeps", True)
+            return
+        if isinstance(result, ToolResult):
+            if result.error:
+                self._fail(span, result.error)
+            result = result.text
+        if self._content and result is not None:
+            span.set_attribute("gen_ai.tool.call.result", result if isinstance(result, str) else _json(result))
+
+    def _trace_refusal(self, run: _Run, result: Entry) -> None:
+        """A call that ended without executing in this process: invalid, blocked, interrupted and the like."""
+        if result.error:
+            span = self._tool_span(self._run_span(run), run.conversation_id, result.data["name"], result.data["call"])
+            self._fail(span, result.error, result.text)
+            span.end()
+
+
+def _error_type(error: BaseException) -> str:
+    for kind, name in ((asyncio.CancelledError, "cancelled"), (TimeoutError, "timeout"), (ToolError, "tool_error")):
+        if isinstance(error, kind):
+            return name
+    return type(error).__qualname__
+
+
+def _parts(message: Message) -> list[Json]:
+    if message.role == "tool":
+        return [{"type": "tool_call_response", "id": message.call_id, "response": message.text}]
+    texts = (("reasoning", message.thinking), ("text", message.text))
+    return [
+        *({"type": kind, "content": text} for kind, text in texts if text),
+        *({"type": "tool_call", "id": c.id or None, "name": c.name, "arguments": c.arguments} for c in message.calls),
+    ]
+
+
+def _json(value: object) -> str:
+    """Tracing must not fail a call whose result is not JSON."""
+    try:
+        return json.dumps(value, ensure_ascii=False, default=str)
+    except (TypeError, ValueError):
+        return json.dumps(str(value))

@@ -1,0 +1,161 @@
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from repertory.actors import RepertoryError
+from repertory.extensions.mcp import MCP
+from support.obedient import Obedient, call, obedient_harness, order, results
+from support.process_groups import alive, until_ended
+
+SERVER = [sys.executable, str(Path(__file__).with_name("server.py"))]
+HEADERS = {"Authorization": "Bearer sesame"}
+
+
+class HttpServer:
+    """The test holds the port, so that the server can come back on it."""
+
+    def __init__(self):
+        self.socket = socket.socket()
+        self.socket.bind(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{self.socket.getsockname()[1]}/mcp"
+        self.processes = []
+
+    def start(self, era="stateless"):
+        self.socket.listen()
+        descriptor = self.socket.fileno()
+        self.processes.append(subprocess.Popen([*SERVER, str(descriptor), era], pass_fds=[descriptor]))
+
+
+@pytest.fixture
+def http():
+    server = HttpServer()
+    with server.socket:
+        yield server
+    for process in server.processes:
+        process.kill()
+        process.wait()
+
+
+async def start_charge(chat, folder):
+    """Returns the submission and the server's pid, once the server is inside the tool."""
+    os.mkfifo(folder / "pipe")
+    arguments = {"ledger": str(folder / "ledger"), "pipe": str(folder / "pipe")}
+    submission = await chat.submit(order(("shop_charge", arguments)))
+    return submission, int(await asyncio.to_thread((folder / "pipe").read_text))
+
+
+async def test_remote_tools_are_ordinary_tools():
+    model = Obedient()
+    async with obedient_harness(MCP("shop", command=SERVER), model=model) as harness:
+        chat = await harness.conversation("chat")
+        added = await call(chat, "shop_add", a=2, b=3)
+        assert (added.text, added.error, added.data["details"]) == ("5", None, {"result": 5})
+        offered = {tool.name: tool for tool in model.requests[0].tools}
+        assert offered["shop_add"].description == "Add two numbers."
+        assert "shop_malformed" not in offered
+        assert (await call(chat, "shop_add", a="two")).error == "invalid_arguments"
+        refused = await call(chat, "shop_refuse")
+        assert (refused.error, "Out of stock." in refused.text) == ("tool_error", True)
+
+        [picture] = [name for name in offered if name.startswith("shop_files_picture_")]
+        assert "do not take: image/svg+xml" in (await call(chat, picture)).text
+        assert [image.media_type for image in model.requests[-1].messages[-1].images] == ["image/png"]
+
+        await call(chat, "shop_grow")
+        async with asyncio.timeout(20):
+            while (grown := await call(chat, "shop_grown")).error:
+                await asyncio.sleep(0.02)
+        assert grown.text == "Here."
+        pid = int((await call(chat, "shop_pid")).text)
+    assert not alive(pid)
+
+
+@pytest.mark.parametrize("transport", ["stdio", "stateless", "sessions"])
+async def test_a_server_killed_mid_call_gives_an_error_and_is_reconnected(transport, http, tmp_path):
+    def restart():
+        if transport != "stdio":
+            http.start(transport)
+
+    restart()
+    extension = MCP("shop", command=SERVER) if transport == "stdio" else MCP("shop", url=http.url, headers=HEADERS)
+    async with obedient_harness(extension) as harness:
+        chat = await harness.conversation("chat")
+        submission, first = await start_charge(chat, tmp_path)
+        os.kill(first, signal.SIGKILL)
+        assert (await submission.wait()).status == "done"
+        [result] = await results(chat)
+        assert result.error == "tool_error"
+        assert "may or may not have taken effect" in result.text
+
+        restart()
+        second = int((await call(chat, "shop_pid")).text)
+        assert second != first
+
+        # A death between calls costs no call.
+        os.kill(second, signal.SIGKILL)
+        await until_ended([second])
+        restart()
+        assert int((await call(chat, "shop_pid")).text) not in (first, second)
+    assert len((tmp_path / "ledger").read_text().split()) == 1
+
+
+@pytest.mark.parametrize(("safe", "error", "starts"), [([], "interrupted", 1), (["charge"], None, 2)])
+async def test_after_a_restart_only_a_call_declared_safe_runs_again(safe, error, starts, http, tmp_path):
+    http.start()
+    extension = MCP("shop", url=http.url, headers=HEADERS, safe=safe)
+    harness = obedient_harness(extension, store=str(tmp_path / "agents.db"), close_grace=0)
+    async with harness:
+        await start_charge(await harness.conversation("chat"), tmp_path)
+    async with harness:
+        chat = await harness.conversation("chat")
+        await chat.ask(order(("shop_add", {"a": 1, "b": 1})))
+        assert [result.error for result in await results(chat)] == [error, None]
+    keys = (tmp_path / "ledger").read_text().split()
+    assert (len(keys), len(set(keys))) == (starts, 1)
+
+
+async def test_an_optional_server_joins_late_and_a_slow_call_times_out(http, tmp_path):
+    model = Obedient()
+    extension = MCP("shop", url=http.url, headers=HEADERS, only=["add", "charge"], timeout=2, required=False)
+    async with obedient_harness(extension, model=model) as harness:
+        chat = await harness.conversation("chat")
+        assert (await call(chat, "shop_add", a=1, b=1)).error == "tool_unavailable"
+        http.start()
+        async with asyncio.timeout(60):
+            while (await call(chat, "shop_add", a=1, b=1)).error:
+                await asyncio.sleep(0.1)
+        assert [tool.name for tool in model.requests[-1].tools] == ["shop_add", "shop_charge"]
+        submission, _ = await start_charge(chat, tmp_path)
+        await submission.wait()
+        result = (await results(chat))[-1]
+        assert (result.error, "Charging." in result.text) == ("timeout", True)
+        assert (await call(chat, "shop_add", a=1, b=1)).text == "2"
+
+
+async def test_a_required_server_that_fails_says_why_without_its_secrets(http, caplog):
+    async def failure(**server):
+        with pytest.raises(RepertoryError, match="Cannot connect to the MCP server 'shop'") as raised:
+            async with obedient_harness(MCP("shop", **server)):
+                pass
+        return str(raised.value)
+
+    assert "/no/such/server" in await failure(command="/no/such/server --flag")
+    assert "no answer in 0.1 s" in await failure(command=["sh", "-c", "cat >/dev/null"], connect_timeout=0.1)
+    assert "ConnectError" in await failure(url=http.url)
+    http.start()
+    assert "hunter2" not in await failure(url=http.url, headers={"Authorization": "Bearer hunter2\n"})
+    assert "hunter2" not in await failure(url=http.url, headers={"Authorization": "Bearer hunter2"})
+    assert "answered 401" in caplog.text
+    assert "hunter2" not in caplog.text
+
+
+@pytest.mark.parametrize("options", [{}, {"command": "a", "url": "b"}, {"command": "a", "safe": "search"}])
+def test_a_mistake_in_the_arguments_fails_at_once(options):
+    with pytest.raises(TypeError):
+        MCP("shop", **options)

@@ -1,0 +1,176 @@
+import asyncio
+import json
+
+import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
+from opentelemetry.trace import SpanKind, StatusCode
+
+from repertory.actors import Extension, ModelError, RetryPolicy, Sleep, ToolContext, tool
+from repertory.extensions.telemetry import Telemetry
+from support.obedient import call, obedient_harness, order
+
+
+class Traces:
+    def __init__(self):
+        self._exporter = InMemorySpanExporter()
+        self.provider = TracerProvider()
+        self.provider.add_span_processor(SimpleSpanProcessor(self._exporter))
+
+    def named(self, start=""):
+        return [span for span in self._exporter.get_finished_spans() if span.name.startswith(start)]
+
+    def tree(self, parent=None):
+        below = [span for span in self.named() if (span.parent and span.parent.span_id) == parent]
+        below.sort(key=lambda span: span.start_time)
+        return [{span.name: inner} if (inner := self.tree(span.context.span_id)) else span.name for span in below]
+
+
+@pytest.fixture
+def traces():
+    return Traces()
+
+
+@tool
+def echo(ctx: ToolContext, text: str) -> str:
+    """Repeat."""
+    with ctx.deps.provider.get_tracer("app").start_as_current_span("inside"):
+        return text
+
+
+@tool
+async def fail(text: str) -> str:
+    """Raise."""
+    raise KeyError(text)
+
+
+@tool(timeout=0.01)
+async def hang() -> str:
+    """Never return."""
+    await asyncio.Event().wait()
+
+
+@tool(replay="safe")
+async def delegate(ctx: ToolContext) -> str:
+    """Ask a subagent."""
+    return (await (await ctx.conversation()).ask(order(("echo", {"text": "hi"})))).text
+
+
+@tool(replay="safe")
+async def park(ctx: ToolContext) -> str | Sleep:
+    """Wait for a signal."""
+    return "Woken." if ctx.wake else Sleep(signal="go")
+
+
+def traced(traces, telemetry=None, **options):
+    tools = Extension("tools", tools=[echo, fail, hang, delegate, park])
+    return obedient_harness(Telemetry(traces.provider, **(telemetry or {})), tools, deps=traces, **options)
+
+
+async def parked(harness, name):
+    """Returns the submission and the sleeping task's id."""
+    chat = await harness.conversation(name)
+    submission = await chat.submit(order(("park", {})))
+    async with asyncio.timeout(20):
+        while not (sleeping := [task async for task in harness.sleeping("go", below=chat)]):
+            await asyncio.sleep(0.005)
+    return submission, sleeping[0].id
+
+
+CHAT = "chat obedient"
+ECHO_RUN = {"invoke_agent": [CHAT, {"execute_tool echo": ["inside"]}, CHAT]}
+
+
+async def test_each_run_is_a_trace_of_its_own_with_subagents_inside(traces):
+    async with traced(traces) as harness:
+        chats = [await harness.conversation(name) for name in "ab"]
+        await asyncio.gather(*(call(chat, "delegate") for chat in chats))
+    assert traces.tree() == [{"invoke_agent": [CHAT, {"execute_tool delegate": [ECHO_RUN]}, CHAT]}] * 2
+    assert len({span.context.trace_id for span in traces.named()}) == 2
+
+
+async def test_spans_follow_the_conventions(traces):
+    async with traced(traces, {"content": True}) as harness:
+        chat = await harness.conversation("chat")
+        result = await call(chat, "echo", text="crème")
+        usage = (await chat.info()).usage
+    first, second = traces.named("chat")
+    assert first.kind == SpanKind.CLIENT
+    assert first.attributes["gen_ai.provider.name"] == "scripted"
+    assert first.attributes["gen_ai.conversation.id"] == chat.id
+    assert [span.attributes["gen_ai.response.finish_reasons"] for span in (first, second)] == [
+        ("tool_call",),
+        ("stop",),
+    ]
+    assert sum(span.attributes["gen_ai.usage.input_tokens"] for span in (first, second)) == usage.input_tokens > 0
+    assert json.loads(second.attributes["gen_ai.input.messages"])[-1] == {
+        "role": "tool",
+        "parts": [{"type": "tool_call_response", "id": result.data["call"], "response": "crème"}],
+    }
+    [executed] = traces.named("execute_tool")
+    assert executed.attributes["gen_ai.tool.call.id"] == result.data["call"]
+    assert executed.attributes["gen_ai.tool.call.arguments"] == '{"text": "crème"}'
+    assert executed.attributes["gen_ai.tool.call.result"] == "crème"
+    used = {key for span in traces.named() for key in span.attributes if key.startswith("gen_ai.")}
+    assert used <= {value for value in vars(gen_ai_attributes).values() if isinstance(value, str)}
+
+
+async def test_failures_are_marked_and_no_content_leaks(traces):
+    async with traced(traces) as harness:
+        chat = await harness.conversation("chat")
+        secret = {"text": "SECRET"}
+        await chat.ask(order(("echo", secret), ("fail", secret), ("hang", {}), ("echo", {"SECRET": 1}), ("gone", {})))
+    errors = {(span.name, span.attributes.get("error.type")) for span in traces.named("execute_tool")}
+    assert errors == {
+        ("execute_tool echo", None),
+        ("execute_tool fail", "KeyError"),
+        ("execute_tool hang", "timeout"),
+        ("execute_tool echo", "invalid_arguments"),
+        ("execute_tool gone", "tool_unavailable"),
+    }
+    assert len(traces.named("execute_tool")) == 5
+    assert not [span.name for span in traces.named() if "SECRET" in span.to_json()]
+
+
+async def test_each_try_of_a_failing_request_is_a_span(traces):
+    def down(request):
+        raise ModelError("SECRET", retryable=True)
+
+    async with traced(traces, model=down, retry=RetryPolicy(retries=1, delay=0)) as harness:
+        await (await (await harness.conversation("chat")).submit("Hello")).wait()
+    assert traces.tree() == [{"invoke_agent": [CHAT, CHAT]}]
+    assert [span.attributes["error.type"] for span in traces.named()] == ["ModelError", "ModelError", "model_error"]
+    assert {(span.status.status_code, span.status.description) for span in traces.named()} == {(StatusCode.ERROR, None)}
+
+
+def stretches(traces):
+    names = ("repertory.run.id", "repertory.run.resumed", "repertory.run.outcome")
+    return [tuple(span.attributes[name] for name in names) for span in traces.named("invoke_agent")]
+
+
+async def test_a_run_goes_on_in_a_new_span_after_a_restart(traces, tmp_path):
+    async with traced(traces, store=str(tmp_path / "agents.db")) as harness:
+        submission, task = await parked(harness, "chat")
+    async with traced(traces, store=str(tmp_path / "agents.db")) as harness:
+        await harness.signal(task, "go")
+        await (await harness.submission(submission.id)).wait()
+    run = stretches(traces)[0][0]
+    assert stretches(traces) == [(run, False, "unfinished"), (run, True, "done")]
+    assert traces.tree() == [
+        {"invoke_agent": [CHAT, "execute_tool park"]},
+        {"invoke_agent": ["execute_tool park", CHAT]},
+    ]
+
+
+async def test_parked_runs_do_not_keep_their_spans_for_ever(traces):
+    async with traced(traces, {"max_open_runs": 2}) as harness:
+        submission, task = await parked(harness, "oldest")
+        await parked(harness, "middle")
+        await parked(harness, "newest")
+        [(run, _, outcome)] = stretches(traces)
+        assert outcome == "unfinished"
+        await harness.signal(task, "go")
+        await submission.wait()
+        assert stretches(traces)[-1] == (run, True, "done")
