@@ -1,0 +1,218 @@
+"""Chosen tools wait for a person, for as long as it takes and across restarts."""
+
+import inspect
+import json
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
+from datetime import timedelta
+from typing import Any, Final, Literal
+
+from ..actors import (
+    Block,
+    Call,
+    Conversation,
+    DefinitionError,
+    Document,
+    Extension,
+    Harness,
+    InvalidInput,
+    Json,
+    NotFound,
+    Sleep,
+    TaskInfo,
+    Tool,
+    ToolContext,
+    ToolResult,
+    Transaction,
+)
+
+_SIGNAL: Final = "approval"
+
+
+@dataclass(frozen=True, slots=True)
+class Approval:
+    """A call that waits for an answer."""
+
+    id: str
+    """The call's task."""
+    conversation_id: str
+    call_id: str
+    tool: str
+    arguments: Mapping[str, Json]
+    requested: float
+    deadline: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    verdict: Literal["allowed", "denied", "expired"]
+    by: str | None = None
+    reason: str = ""
+    arguments: dict[str, Any] | None = None
+    """What the call runs with, if the person edited it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """What came of an answer. Only an "accepted" one changed anything."""
+
+    status: Literal["accepted", "duplicate", "conflict", "late"]
+    """ "duplicate" and "conflict": it was answered before, alike or otherwise. "late": it expired or was aborted."""
+    decision: Decision | None
+    """The one that stands."""
+
+
+@dataclass
+class _Record:
+    decision: Decision | None = None
+
+
+_RECORD: Final = Document("approvals.record", _Record, scope="task")
+
+
+class Approvals(Extension):
+    """Holds each call of `tools` ("*" for all) until `allow` or `deny`. These, and `pending`, need only the harness.
+
+    Args:
+        when: `when(ctx, call)`, plain or async, narrows which of those calls are held. A plain one must not block.
+        timeout: Seconds after which a call that nobody answered is blocked.
+    """
+
+    def __init__(
+        self,
+        tools: Iterable[Tool | str] | Literal["*"],
+        *,
+        when: Callable[[ToolContext, Call], bool | Awaitable[bool]] | None = None,
+        timeout: float | timedelta | None = None,
+    ) -> None:
+        if isinstance(tools, Tool) or (isinstance(tools, str) and tools != "*"):
+            raise DefinitionError(
+                f'Approvals takes a list of tools, or "*". Write [{getattr(tools, "name", tools)!r}].'
+            )
+        self._held = {each.name if isinstance(each, Tool) else each for each in tools}
+        if not all(isinstance(name, str) for name in self._held):
+            raise DefinitionError("Approvals takes tools or their names. Decorate a plain function with @tool first.")
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
+            raise DefinitionError(f"The timeout of Approvals is a number of seconds above 0, not {timeout!r}.")
+        self._when, self._timeout = when, seconds
+        super().__init__("approvals", before_tool=self._hold, after_tool=self._mention_edit)
+
+    @staticmethod
+    async def pending(harness: Harness[Any], below: Conversation | str | None = None) -> list[Approval]:
+        """What waits, oldest first: in the whole harness, or in a conversation and all its subagents."""
+        if isinstance(below, str):
+            below = await harness.conversation(below, create=False)
+        found = [approval async for task in harness.sleeping(_SIGNAL, below=below) if (approval := _approval_of(task))]
+        return sorted(found, key=lambda each: each.requested)
+
+    @staticmethod
+    async def allow(
+        harness: Harness[Any],
+        approval: Approval | str,
+        *,
+        arguments: Mapping[str, Json] | None = None,
+        by: str | None = None,
+        reason: str = "",
+    ) -> Receipt:
+        """Lets the call run. `arguments` replace all of the model's; unfit ones raise, and leave the call pending."""
+        if not isinstance(arguments, Mapping | None):
+            raise InvalidInput(f"The edited arguments are a dict, not {arguments!r:.80}.")
+        edited = None if arguments is None else dict(arguments)
+        return await _answer(harness, approval, Decision("allowed", by, reason, edited))
+
+    @staticmethod
+    async def deny(
+        harness: Harness[Any], approval: Approval | str, reason: str = "", *, by: str | None = None
+    ) -> Receipt:
+        """Blocks the call. The model is told the reason."""
+        return await _answer(harness, approval, Decision("denied", by, reason))
+
+    def _covers(self, call: Call) -> bool:
+        return call.name in self._held or "*" in self._held
+
+    async def _hold(self, ctx: ToolContext, call: Call) -> Block | Sleep | Mapping[str, Json] | None:
+        # A call that was held stays so until it is answered, even if its tool has since left the list.
+        if ctx.wake is not None:
+            return await _after_wake(ctx, call)
+        if not self._covers(call):
+            return None
+        wanted = True if self._when is None else self._when(ctx, call)
+        if not (await wanted if inspect.isawaitable(wanted) else wanted):
+            return None
+        return Sleep(self._timeout, signal=_SIGNAL, details={"approval_requested": ctx.now()})
+
+    async def _mention_edit(self, ctx: ToolContext, call: Call, result: ToolResult) -> str | None:
+        """The transcript keeps the model's own arguments, so without this it would misreport what was done."""
+        decision = (await ctx.document(_RECORD)).decision if self._covers(call) else None
+        if decision is None or decision.arguments is None:
+            return None
+        edited = json.dumps(decision.arguments, ensure_ascii=False)
+        return f"[A person changed the arguments to {edited} before the call ran.]\n{result.text}"
+
+
+async def _after_wake(ctx: ToolContext, call: Call) -> Block | Sleep | Mapping[str, Json] | None:
+    assert ctx.wake is not None
+    if ctx.wake.reason == "deadline":
+        await ctx.commit(lambda tx: _record(tx, tx.task(ctx.task_id), Decision("expired")), key="approvals: expired")
+        return Block("Nobody approved it in time.")
+    # The record decides, so a bare signal of the same name approves nothing.
+    decision = (await ctx.document(_RECORD)).decision
+    if decision is None:
+        return Block("It was woken without a person's decision.")
+    return decision.arguments if decision.verdict == "allowed" else Block(f"A person denied it. {decision.reason}")
+
+
+def _approval_of(task: TaskInfo) -> Approval | None:
+    sleep = task.sleep or {}
+    details = sleep.get("details")
+    if not isinstance(details, Mapping) or "approval_requested" not in details:
+        return None
+    call, requested = task.input, details["approval_requested"]
+    return Approval(
+        task.id, task.conversation_id, call["id"], call["name"], call["arguments"], requested, sleep.get("until")
+    )
+
+
+async def _answer(harness: Harness[Any], approval: Approval | str, decision: Decision) -> Receipt:
+    if not isinstance(decision.by, str | None) or not isinstance(decision.reason, str):
+        raise InvalidInput("`by` and `reason` are strings.")
+    handle = await harness.task(approval.id if isinstance(approval, Approval) else approval)
+    if decision.arguments is not None and (held := _approval_of(await handle.state())):
+        await _check_arguments(harness, held, decision.arguments)
+
+    def answer(tx: Transaction) -> Receipt:
+        task, earlier = tx.task(handle.id), tx.document(_RECORD, handle.id).decision
+        if earlier is not None:
+            alike = replace(earlier, by=decision.by, reason=decision.reason) == decision
+            return Receipt("late" if earlier.verdict == "expired" else "duplicate" if alike else "conflict", earlier)
+        if _approval_of(task) is None:
+            if task.kind != "repertory.tool":
+                raise NotFound(f"{task.id} is not a call that was held for approval. Use an id from pending().")
+            return Receipt("late", None)
+        if tx.signal(task.id, _SIGNAL) != "delivered":
+            return Receipt("late", None)
+        _record(tx, task, decision)
+        return Receipt("accepted", decision)
+
+    return await harness.commit(answer)
+
+
+def _record(tx: Transaction, task: TaskInfo, decision: Decision) -> None:
+    tx.set_document(_RECORD, _Record(decision), task.id)
+    data = {"approval": task.id, "call": task.input["id"], "tool": task.input["name"], **asdict(decision)}
+    text = f"{task.input['name']}: {decision.verdict}" + (f" by {decision.by}" if decision.by else "")
+    tx.append(text, kind="approval_decision", data=data, conversation=task.conversation_id)
+
+
+async def _check_arguments(harness: Harness[Any], held: Approval, arguments: Mapping[str, Json]) -> None:
+    agent, installed = await (await harness.conversation(held.conversation_id)).agent(), harness.extensions
+    selected = [installed[name] for name in map(str, agent.extensions or installed) if name in installed]
+    tool = {each.name: each for extension in selected for each in extension.tools}.get(held.tool)
+    if tool is not None:
+        try:
+            tool.bind(None, arguments)
+        except Exception as error:
+            raise InvalidInput(
+                f"The edited arguments do not fit {held.tool}, and the call is still pending: {error}"
+            ) from None
