@@ -1,0 +1,1 @@
+"""Views of committed state, and watches that follow them."""

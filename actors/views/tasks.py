@@ -1,0 +1,82 @@
+"""The view of the live task tree: of a conversation and its subagents, or of the whole store."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ...storage import Json, keys
+from ...storage.records import ConversationRecord, TaskRecord
+from ...storage.values import FrozenDict, FrozenList
+from ..agent.kernel import Kernel
+from ..agent.tool_call import TOOL_CALL
+from ..api import listing
+from ..api.snapshots import task_info
+from ..errors import NotFound
+from ..ledger.feed import Publication
+from .projection import EVERYTHING, Projection
+
+
+class TasksView(Projection):
+    """Its tasks are in the order of their ids, which puts each after the one above it."""
+
+    def __init__(self, kernel: Kernel, conversation_id: str | None) -> None:
+        super().__init__(kernel, ("tasks", conversation_id), conversation_id or EVERYTHING)
+        self._root = conversation_id
+        self._family: set[str] = set()
+
+    async def load(self) -> int:
+        # A tree can be too large to read on the line. Commits hold whole task records, so applying all that came
+        # during the read makes up for whatever it saw too early.
+        line, prefixes, root = self.kernel.line, [keys.LIVE], self._root
+        seq = line.seq
+        if root is not None:
+            await line.read(lambda tx: tx.conversation(root))
+            self._family = set(await listing.family(line, root))
+            self.new_subjects += self._family
+            prefixes = [
+                prefix for each in self._family for prefix in (keys.live(each), keys.members("live", "t", each))
+            ]
+        tasks = {task.id: task for prefix in prefixes async for task in listing._tasks_under(line, prefix)}
+        homes = await listing._records(line, sorted({keys.conversation(each.conversation) for each in tasks.values()}))
+        owners = {each.id: each.owner for each in homes}
+        nodes = (self._node(tasks[each], owners.get(tasks[each].conversation)) for each in sorted(tasks))
+        self.value = FrozenDict(tasks=FrozenList(nodes))
+        return seq
+
+    def apply(self, commit: Publication) -> None:
+        for key, record in commit.writes.items():
+            if key == keys.conversation(self._root or "") and (record is None or record.deleted):
+                raise NotFound(f"The conversation {self._root} was deleted.")
+            if type(record) is ConversationRecord and record.parent in self._family and record.id not in self._family:
+                self._family.add(record.id)
+                self.new_subjects.append(record.id)
+        for key, task in commit.writes.items():
+            if not key.startswith(keys.TASKS):
+                continue
+            task_id = keys.last_part(key)
+            if task is None or task.status == "terminal":
+                self.put("tasks", task_id, None)
+            elif self._root is None or task.conversation in self._family:
+                # The commit that creates a conversation's own foreground task also counts it in that conversation.
+                home, known = commit.writes.get(keys.conversation(task.conversation)), self.find("tasks", task_id)[1]
+                self.put("tasks", task_id, self._node(task, home.owner if home else known and known["parent_id"]))
+
+    def _node(self, task: TaskRecord, conversation_owner: str | None) -> Mapping[str, Json]:
+        # Why a supervisor holds a task back is not committed state, so only `inspect` tells it.
+        blocked = None if task.outcome else self.kernel.tree.obstacle(task)
+        info = replace(
+            task_info(self.kernel.runtime, replace(task, input=None, state=None)), held=None, blocked=blocked
+        )
+        return FrozenDict(
+            id=task.id,
+            conversation_id=task.conversation,
+            parent_id=task.owner or (None if task.background else conversation_owner),
+            kind=task.kind,
+            label=f"tool {task.input['name']}" if task.kind == TOOL_CALL else task.kind.removeprefix("repertory."),
+            status=task.status,
+            activity=listing._activity(task, info),
+            phase=task.phase,
+            background=task.background,
+            aborting=info.aborting,
+            crashes=task.crashes,
+            sleep=info.sleep,
+        )
