@@ -23,6 +23,7 @@ TIMERS: Final = "timer/"
 _NUMBER = "[1-9a-f][0-9a-f]+"
 _ID = re.compile(rf"c[0-9]{{1,5}}_{_NUMBER}|[est][0-9]{{1,5}}_{_NUMBER}_{_NUMBER}")
 _LONGEST_SEGMENT = 200
+_PLAIN = re.compile(rf"[\w.:=@-]{{1,{_LONGEST_SEGMENT}}}", re.ASCII)
 
 IdKind = Literal["c", "e", "s", "t"]
 
@@ -60,6 +61,8 @@ def partition_of(any_id: str) -> int:
 
 def segment(text: str) -> str:
     """Any text as one part of a key, of bounded length. Different texts give different parts."""
+    if _PLAIN.fullmatch(text):
+        return text
     quoted = quote(text, safe=":=@", errors="surrogatepass")
     return quoted if len(quoted) <= _LONGEST_SEGMENT else "#" + hashlib.sha256(quoted.encode()).hexdigest()
 
@@ -107,7 +110,7 @@ def documents(owner: str) -> str:
 
 def document(owner: str, name: str) -> str:
     """`owner` is a conversation's id, a task's id, or "harness"."""
-    return documents(owner) + segment(name)
+    return f"document/{owner}/{segment(name)}"
 
 
 def revision(owner: str, name: str, number: int) -> str:

@@ -5,7 +5,8 @@ A committed record is never changed: a commit edits a copy. Field values are JSO
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
-from operator import attrgetter
+from itertools import compress
+from operator import attrgetter, ne
 from typing import Any, Final, Literal, TypeVar
 
 from . import keys
@@ -163,10 +164,10 @@ class TaskRecord:
     result: Json = None
     error: str | None = None
     ended: float | None = None
+    conversation: str = field(default="", metadata={"stored": False})
 
-    @property
-    def conversation(self) -> str:
-        return keys.conversation_of(self.id)
+    def __post_init__(self) -> None:
+        self.conversation = self.conversation or keys.conversation_of(self.id)
 
     @property
     def ready(self) -> bool:
@@ -177,15 +178,15 @@ class TaskRecord:
         """The index rows that list it in its present state."""
         if self.status == "terminal":
             return []
-        prefixes = [keys.live(self.owner or self.conversation)]
+        rows = [keys.live(self.owner or self.conversation) + self.id]
         if self.ready:
-            prefixes.append(keys.READY)
+            rows.append(keys.READY + self.id)
         elif self.sleep:
             if "until" in self.sleep:
-                prefixes.append(keys.timer(self.sleep["until"]))
+                rows.append(keys.timer(self.sleep["until"]) + self.id)
             if "signal" in self.sleep:
-                prefixes.append(keys.sleepers(self.sleep["signal"]))
-        return [prefix + self.id for prefix in prefixes]
+                rows.append(keys.sleepers(self.sleep["signal"]) + self.id)
+        return rows
 
 
 @dataclass(slots=True)
@@ -236,8 +237,8 @@ def _encoder(record_type: type[Any]) -> Callable[[Any], bytes]:
     values_of = attrgetter(*names)
 
     def encode_record(record: object) -> bytes:
-        found = zip(names, values_of(record), defaults, strict=False)
-        return pack({name: value for name, value, default in found if value is not default and value != default})
+        values = values_of(record)
+        return pack(dict(compress(zip(names, values, strict=False), map(ne, values, defaults))))
 
     return encode_record
 

@@ -1,7 +1,8 @@
 """Stored values: immutable JSON data, and its msgpack encoding."""
 
 import math
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
 from typing import Any, Final, NoReturn, TypeAlias
 
 import msgpack
@@ -52,6 +53,8 @@ def clean_text(text: str) -> str:
 
 def freeze(value: object, what: str = "The value") -> Json:
     """An immutable copy of `value`, checked to be JSON data within the limits. `what` names it in errors."""
+    if type(value) is str and len(value) < MAX_VALUE_BYTES // 8:
+        return clean_text(value)
     frozen = _freeze(value, what, 0)
     if frozen and (size := len(pack(frozen))) > MAX_VALUE_BYTES:
         raise LimitExceeded(
@@ -101,9 +104,18 @@ def thaw(value: Json) -> Json:
     return value
 
 
+class _Packers(threading.local):
+    """Making a packer costs more than most rows do, and one cannot be shared between threads."""
+
+    def __init__(self) -> None:
+        self.pack: Callable[[Json], bytes] = msgpack.Packer(buf_size=4096).pack
+
+
+_packers = _Packers()
+
+
 def pack(value: Json) -> bytes:
-    body: bytes = msgpack.packb(value, buf_size=1024)
-    return body
+    return _packers.pack(value)
 
 
 def unpack(body: bytes) -> Json:

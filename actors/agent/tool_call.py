@@ -133,7 +133,7 @@ class ToolCalls(TaskKind):
             try:
                 answer = await checked_hook(hook, (ctx, call), (Block, Sleep, Mapping))
                 if isinstance(answer, Sleep):
-                    return self._sleep(answer, call, {"passed": passed, "parked": label})
+                    return self._sleep(scope, answer, call, {"passed": passed, "parked": label})
                 if isinstance(answer, Mapping):
                     call = replace(call, arguments=freeze(answer, "The new arguments"))
             except (Exception, SystemExit, asyncio.CancelledError) as error:
@@ -170,7 +170,7 @@ class ToolCalls(TaskKind):
             if isinstance(returned, Sleep):
                 if not safe:
                     raise ToolError(f'The tool {call.name} returned Sleep, which needs @tool(replay="safe").')
-                return self._sleep(returned, call, task.state)
+                return self._sleep(scope, returned, call, task.state)
             result = _storable(call, returned, output.text())
         except EffectLost:
             raise
@@ -212,16 +212,18 @@ class ToolCalls(TaskKind):
             return lambda tx, task: self._kernel.tree.decide(tx, task, "completed", data)
         return lambda tx, task: self._kernel.tree.decide(tx, task, "failed", data, data["error"])
 
-    def _sleep(self, step: Sleep, call: Call, state: Json) -> Decision:
-        if step.then is not None or step.commit is not None or step.state is not KEEP:
-            raise ToolError(
-                "Sleep's then, state and commit are for tasks. In a tool or hook, use ctx.memo and ctx.commit."
-            )
+    def _sleep(self, scope: Scope, step: Sleep, call: Call, state: Json) -> Decision:
+        if step.then is not None or step.state is not KEEP:
+            raise ToolError("Sleep's then and state are for tasks. In a tool or a hook, use ctx.memo.")
         wanted = step.stored(self._kernel.line.clock.now())
+        writes = self._kernel.surface.change(scope, step.commit) if step.commit else None
 
         def park(tx: Draft, task: TaskRecord) -> None:
-            task.input, task.state = {**task.input, "arguments": call.arguments}, state
-            sleep(self._kernel.tree, tx, task, wanted)
+            if writes is not None:
+                writes(tx)
+            if scope.turn.is_current(tx):  # The writes may have aborted this very call.
+                task.input, task.state = {**task.input, "arguments": call.arguments}, state
+                sleep(self._kernel.tree, tx, task, wanted)
 
         return park
 

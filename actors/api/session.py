@@ -25,6 +25,7 @@ from ..agent.tool_call import ToolCalls
 from ..agent.transcripts import Contexts
 from ..errors import HarnessClosed
 from ..ledger.actor import Ledger
+from ..ledger.draft import Draft
 from ..ledger.line import Line
 from ..ledger.messages import Commit, Drain
 from ..supervision.recovery import reconcile
@@ -35,6 +36,7 @@ from ..system.base import AsyncioBase
 from ..system.clock import Clock
 from .contexts import Context, ToolContext
 from .snapshots import wake_of
+from .transaction import Transaction, as_change
 from .user_tasks import UserTasks
 
 log = logging.getLogger("repertory")
@@ -159,6 +161,9 @@ class Session:
 
     def context(self, scope: Scope) -> Context[Any]:
         return Context(scope, self._options.deps())
+
+    def change(self, scope: Scope, change: Callable[[Transaction], object]) -> Callable[[Draft], object]:
+        return as_change(self.kernel, change, scope.conversation.id, scope.turn.task.id)
 
     async def tool_context(self, scope: Scope, call: Call, output: ToolOutput, hook: str | None) -> ToolContext[Any]:
         task, wake = scope.turn.task, None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...storage import StorageCorrupt, StorageRejected, keys
-from ...storage.records import encode
+from ...storage.records import Entry, TaskRecord, encode
 from .draft import Draft
 from .line import Line
 from .messages import Commit
@@ -36,11 +36,20 @@ class Group:
         """Makes the stored writes the committed state in memory."""
         cache, batch = line.cache, self.batch
         for key, value in self.view.writes.items():
-            if value is None:
+            if value is None or _seldom_read(value):
                 cache.discard(key)
-            elif value is not True:  # Index rows are only ever scanned.
+            else:
                 remember(cache, key, value, len(batch[key] or b""))
         line.seq = self.seq
+
+
+def _seldom_read(value: object) -> bool:
+    """Index rows are only scanned, model contexts hold the transcript, and few ask how a finished call ended."""
+    if type(value) is Entry:
+        return value.kind != "assistant" or "calls" in value.data
+    if type(value) is TaskRecord:
+        return value.status == "terminal" and value.kind.startswith("repertory.")
+    return value is True
 
 
 async def store_group(line: Line, commits: Sequence[Commit]) -> Group:

@@ -5,13 +5,15 @@ import contextvars
 from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, Final
+from typing import Final
 
 import thespian.actors
 from thespian.actors import ActorAddress, ActorExitRequest, ChildActorExited, WakeupMessage
 
 MESSAGES_PER_SLICE: Final = 2000
 """After this many deliveries, the event loop gets a turn."""
+
+EXIT: Final = ActorExitRequest()
 
 
 class Actor(thespian.actors.Actor):  # type: ignore[misc]
@@ -46,7 +48,7 @@ class _Cell:
         return child.address
 
     def actor_send(self, target: ActorAddress, message: object) -> None:
-        self.base.post(target.addressDetails, message, self.address)
+        self.base.post(target, message, self.address)
 
     def wakeupAfter(self, period: timedelta | float, payload: object = None) -> None:
         def wake() -> None:
@@ -82,7 +84,7 @@ class AsyncioBase:
         return cell.address
 
     def tell(self, target: ActorAddress, message: object) -> None:
-        self.post(target.addressDetails, message, self._outside)
+        self.post(target, message, self._outside)
 
     def shutdown(self) -> None:
         for cell in self._top_level:
@@ -91,7 +93,8 @@ class AsyncioBase:
         while self._mail:
             self._on_dead_letter(self._mail.popleft()[1])
 
-    def post(self, cell: Any, message: object, sender: ActorAddress) -> None:
+    def post(self, target: ActorAddress, message: object, sender: ActorAddress) -> None:
+        cell = target._aaddr  # What `addressDetails` gives, without a call for every message.
         if type(cell) is not _Cell or cell.actor is None:
             self._on_dead_letter(message)
             return
@@ -112,7 +115,7 @@ class AsyncioBase:
                 elif type(message) is ActorExitRequest:
                     self._stop(cell)
                     if cell.parent is not None:
-                        self.post(cell.parent, ChildActorExited(cell.address), cell.address)
+                        self.post(cell.parent.address, ChildActorExited(cell.address), cell.address)
                 else:
                     try:
                         cell.actor.receiveMessage(message, sender)
@@ -128,7 +131,7 @@ class AsyncioBase:
         if cell.parent is None:
             self._on_failure(error)
         else:
-            self.post(cell.parent, ChildActorFailed(cell.address, error), cell.address)
+            self.post(cell.parent.address, ChildActorFailed(cell.address, error), cell.address)
         self._on_dead_letter(message)
 
     def _stop(self, cell: _Cell) -> None:
@@ -141,7 +144,7 @@ class AsyncioBase:
             if actor is None:
                 continue
             try:
-                actor.receiveMessage(ActorExitRequest(), each.address)
+                actor.receiveMessage(EXIT, each.address)
             except Exception as error:
                 self._on_failure(error)
             for timer in each.timers:

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from thespian.actors import ActorAddress, ActorExitRequest
+from thespian.actors import ActorAddress
 
-from .base import Actor, ChildActorFailed
+from .base import EXIT, Actor, ChildActorFailed
 
 
 @dataclass(slots=True)
@@ -29,11 +29,10 @@ class Children:
     message can meet an exiting actor.
     """
 
-    __slots__ = ("_by_name", "_names")
+    __slots__ = ("_by_name",)
 
     def __init__(self) -> None:
         self._by_name: dict[str, _Child] = {}
-        self._names: dict[object, str] = {}
 
     def __len__(self) -> int:
         return len(self._by_name)
@@ -42,19 +41,18 @@ class Children:
         child = self._by_name.get(name)
         if child is None:
             child = self._by_name[name] = _Child(parent.createActor(lambda: create(name)))
-            self._names[child.address.addressDetails] = name
         child.sent += 1
         parent.send(child.address, message)
 
     def retire(self, parent: Actor, idle: Idle) -> None:
         child = self._by_name.get(idle.name)
         if child is not None and child.sent == idle.received:
-            del self._by_name[idle.name], self._names[child.address.addressDetails]
-            parent.send(child.address, ActorExitRequest())
+            del self._by_name[idle.name]
+            parent.send(child.address, EXIT)
 
     def forget(self, failed: ChildActorFailed) -> str | None:
         """The name of a child that failed, unless it was retired already."""
-        name = self._names.pop(failed.childAddress.addressDetails, None)
+        name = next((name for name, child in self._by_name.items() if child.address == failed.childAddress), None)
         if name is not None:
             del self._by_name[name]
         return name
