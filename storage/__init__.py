@@ -32,7 +32,7 @@ from .records import Entry
 from .search import search_entries
 from .sqlite import SqliteStorage
 from .transfer import backup, export_store, import_store
-from .values import Json
+from .values import Json, clean_text
 from .verification import Problem, verify
 
 __all__ = [
@@ -61,6 +61,7 @@ __all__ = [
     "StorageRejected",
     "WordIndex",
     "backup",
+    "clean_text",
     "export_store",
     "import_store",
     "opened",

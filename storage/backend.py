@@ -73,7 +73,9 @@ class Backend:
                 f"{self.name} has format {found}, and must be migrated to {known}. Open it once for writing."
             )
 
-    def _checked(self, key: str, body: object, stored_checksum: object) -> bytes:
+    def _checked(self, key: object, body: object, stored_checksum: object) -> bytes:
+        if not isinstance(key, str):
+            raise StorageCorrupt(f"A key of {self.name} is damaged. Run `repertory verify`, and restore from a backup.")
         if isinstance(body, bytes) and checksum(key, body) == stored_checksum:
             return body
         raise StorageCorrupt(

@@ -80,7 +80,7 @@ class WordIndex(Protocol):
 
 @runtime_checkable
 class Counts(Protocol):
-    """Optional, on a snapshot: the number of rows, for progress bars."""
+    """Optional, on a snapshot: the number of rows, for progress bars and to be sure that a copy missed none."""
 
     async def count(self) -> int: ...
 

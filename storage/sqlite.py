@@ -196,6 +196,7 @@ class SqliteStorage(Backend):
                 database.execute(f"{step}; PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {number}")
         self._has_word_index = database.table_exists("main", "words")
         self._restart_log()
+        database.set_busy_timeout(250)  # From here on, waiting for another program's lock holds up the loop.
 
     async def _on_thread(self, job: Callable[[], Result]) -> Result:
         """Runs a job that uses the main connection. It runs to its end even if the caller is cancelled."""

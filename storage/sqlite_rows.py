@@ -78,7 +78,10 @@ class SqliteReader:
         return list(map(bodies.get, keys))
 
     async def scan(self, start: str, stop: str, limit: int, *, reverse: bool = False) -> Sequence[Row]:
-        return [(row[0], self._checked(*row)) for row in self.query(_SCANS[reverse], (start, stop, limit))]
+        rows = [(row[0], self._checked(*row)) for row in self.query(_SCANS[reverse], (start, stop, limit))]
+        if rows and not start <= rows[0][0] < stop:  # A damaged key misled the search, and paging would never end.
+            raise failure(self.name, apsw.CorruptError("its keys are out of order"))
+        return rows
 
     async def count(self) -> int:
         return int((await asyncio.to_thread(self.query, "SELECT count(*) FROM rows"))[0][0])

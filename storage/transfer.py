@@ -31,7 +31,7 @@ async def all_rows(
     reader: Reader, progress: Progress | None = None, on_damage: OnDamage | None = None
 ) -> AsyncIterator[Sequence[Row]]:
     """Every row, in pages. With `on_damage`, a damaged row is reported to it and passed over."""
-    total = await reader.count() if progress and isinstance(reader, Counts) else None
+    total = await reader.count() if isinstance(reader, Counts) else None
     start, done, size = "", 0, 1
     while True:
         try:
@@ -41,17 +41,19 @@ async def all_rows(
                 raise
             if size == 1:
                 on_damage(damage)
-                start = damage.key + " "
+                start, done = damage.key + " ", done + 1
             size = 1
             continue
         if not page:
-            return
+            break
         yield page
         start, done = page[-1][0] + " ", done + len(page)
         size = max(1, min(size * 4, _PAGE_ROWS, _PAGE_BYTES * len(page) // (1 + sum(len(body) for _, body in page))))
         if progress:
             progress(done, total)
         await asyncio.sleep(0)  # A back end may answer without ever yielding to the loop.
+    if total not in (None, done):  # A damaged key can make a search pass over sound rows.
+        raise StorageCorrupt(f"The store has {total:,} rows, and its keys lead to {done:,}. Restore from a backup.")
 
 
 async def require_complete(storage: Reader) -> None:
@@ -152,7 +154,8 @@ def _check_header(path: Path, line: bytes) -> None:
         fields = {}
     if fields.get("repertory") != "export" or not isinstance(fields.get("format"), int):
         raise StorageFormatError(
-            f"{path} is not a Repertory export, which is uncompressed UTF-8 text with LF or CRLF line ends. "
+            f"{path} is not a Repertory export, or its first line was changed. An export is uncompressed UTF-8 text "
+            "with LF or CRLF line ends, and its checksums cover each value and the order of keys. "
             "Make one with `repertory export`, or copy a store with `repertory backup`."
         )
     if fields["format"] > EXPORT_FORMAT:

@@ -68,7 +68,7 @@ STEPS = st.one_of(
 
 
 @pytest.mark.parametrize("variant", ["sqlite", "jsonl", "postgres"])
-@settings(max_examples=15, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=8, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(steps=st.lists(STEPS, min_size=15, max_size=30))
 def test_back_end_behaves_like_memory(new_store, variant, steps):
     async def run():

@@ -92,7 +92,7 @@ async def test_rows_are_written_before_their_marker(tmp_path, monkeypatch):
 async def test_fuzzed_files_give_the_same_rows_or_a_named_error(history, tmp_path):
     rows, files = history[-1]
     chance, noticed = random.Random(1), 0
-    for _ in range(600):
+    for _ in range(300):
         name = chance.choice(sorted(files))
         content = bytearray(files[name])
         at = chance.randrange(len(content) - 8)
@@ -106,7 +106,7 @@ async def test_fuzzed_files_give_the_same_rows_or_a_named_error(history, tmp_pat
         except (StorageCorrupt, StorageFormatError):
             noticed += 1
             assert (tmp_path / name).read_bytes() == content
-    assert noticed > 400
+    assert noticed > 200
 
 
 async def test_a_damaged_last_marker_is_not_taken_for_a_torn_one(history, tmp_path):

@@ -1,6 +1,7 @@
 import asyncio
 import gzip
 import random
+from contextlib import suppress
 
 import pytest
 
@@ -145,3 +146,18 @@ async def test_a_fuzzed_export_gives_the_same_rows_or_a_named_error(export):
         else:
             assert await rows_of(target) == ROWS
     assert noticed > 500
+
+
+async def test_skipping_a_damaged_key_skips_no_other_row_in_silence(tmp_path):
+    rows = {f"row/{number:02}": pack(number) for number in range(20)}
+    async with opened(storage_for(path := tmp_path / "store.db")) as store:
+        await store.commit(rows)
+    whole = path.read_bytes()
+    for key in rows:
+        for misspelt in (b"row/17", b"row/02", b"sow/00"):
+            path.write_bytes(whole.replace(key.encode(), misspelt))
+            listed = []
+            with suppress(StorageCorrupt):
+                async with opened(storage_for(path, read_only=True)) as store:
+                    await backup(store, copy := await memory(), on_damage=listed.append)
+                assert rows.keys() - await rows_of(copy) <= {key, *(damage.key for damage in listed)}

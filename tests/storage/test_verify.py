@@ -1,4 +1,5 @@
 import asyncio
+import random
 from dataclasses import replace
 
 import pytest
@@ -168,3 +169,21 @@ def test_no_partition_is_passed_over_in_silence(postgres_url, tmp_path):
     assert (code, "[0, 3]" in output) == (2, True)
     assert command("backup", postgres_url, tmp_path / "copy.db", "--partition", 3) == (0, "Copied 1 row.\n")
     assert asyncio.run(read(tmp_path / "copy.db")) == {"clock": encode({"seq": 3, "next": 1})}
+
+
+async def test_a_fuzzed_database_gives_the_same_rows_or_is_found_damaged(tmp_path):
+    await fill(storage_for(path := tmp_path / "store.db"))
+    whole, rows, chance, noticed = path.read_bytes(), await read(path), random.Random(4), 0
+    for _ in range(100):
+        content = bytearray(whole)
+        content[chance.randrange(len(whole))] ^= 1 << chance.randrange(8)
+        path.write_bytes(content)
+        try:
+            async with opened(storage_for(path, read_only=True)) as store:
+                if await verify(store):
+                    noticed += 1
+                else:
+                    assert await rows_of(store) == rows
+        except StorageError:
+            noticed += 1
+    assert noticed > 20
