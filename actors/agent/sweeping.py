@@ -1,0 +1,178 @@
+"""Clearing away the rows of deleted conversations, in short commits that a restart takes up again.
+
+A deleted conversation's record is a tombstone. While it has forks, it stays, with the entries and the document history
+that they reach. Rows go in an order that leaves the store sound after every commit.
+"""
+
+import asyncio
+import contextvars
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Final
+
+from ...storage import Reclaims, StorageCorrupt, keys
+from ...storage.records import DocumentRecord, decode
+from ..ledger.draft import Draft
+from ..ledger.feed import Publication, log
+from ..ledger.line import Line
+
+ROWS_PER_COMMIT: Final = 200
+
+_NO_COMMIT: Final = -1
+
+
+def ask_for_reclaim(tx: Draft) -> None:
+    """Once all is swept, the back end is to give up the space, and with it the last traces."""
+    tx.put(keys.RECLAIM, tx.seq)
+    tx.topics.append(keys.SWEEPS)
+
+
+def ask_for_sweep(tx: Draft, conversation_id: str) -> None:
+    tx.put(keys.SWEEPS + conversation_id, True)
+    tx.topics.append(keys.SWEEPS)
+
+
+class Sweeper:
+    def __init__(self, line: Line) -> None:
+        self._line = line
+        self._latest: asyncio.Task[Exception | None] | None = None
+        self._queued = False
+        line.feed.subscribe(self._follow)
+
+    def start(self) -> "asyncio.Task[Exception | None]":
+        """A pass that begins after now. Passes run one at a time."""
+        if self._latest is None or not self._queued:
+            self._queued = True
+            self._latest = self._line.loop.create_task(self._pass(self._latest), context=contextvars.Context())
+        return self._latest
+
+    async def finish(self) -> None:
+        """Returns once all that was asked for is done. The work goes on if the caller is cancelled."""
+        if (error := await asyncio.shield(self.start())) is not None:
+            raise error
+
+    async def close(self) -> None:
+        """The line has ended, so a pass stops at its next step."""
+        if self._latest is not None:
+            await asyncio.wait([self._latest])
+
+    def _follow(self, commit: Publication) -> None:
+        if keys.SWEEPS in commit.topics:
+            self.start()
+
+    async def _pass(self, before: "asyncio.Task[Exception | None] | None") -> Exception | None:
+        if before is not None:
+            await asyncio.wait([before])
+        self._queued = False
+        try:
+            # Taken first, since a reclaim counts only for what was deleted before it was asked for.
+            asked = await self._line.scan(keys.RECLAIM, keys.end_of(keys.RECLAIM), 1)
+            # The youngest go first, and so each fork before its source.
+            while rows := await self._line.scan(keys.SWEEPS, keys.end_of(keys.SWEEPS), 1, reverse=True):
+                await self._sweep(keys.last_part(rows[0][0]))
+            if asked:
+                await self._reclaim(decode(*asked[0]))
+        except Exception as error:
+            if self._line.error is None:
+                log.exception("Deleted rows were not cleared away. The next deletion or opening tries again")
+            return error
+        return None
+
+    async def _reclaim(self, asked_in: int) -> None:
+        if isinstance(self._line.storage, Reclaims):
+            await self._line.storage.reclaim()
+        await self._commit(lambda tx: tx.delete(keys.RECLAIM) if tx.get(keys.RECLAIM) == asked_in else None)
+
+    async def _sweep(self, conversation_id: str) -> None:
+        def members(family: str, kind: keys.IdKind) -> str:
+            return keys.members(family, kind, conversation_id)
+
+        async for page in self._pages(members("submission", "s")):
+            ids = [each.request_id for _, each in page if each is not None and each.request_id is not None]
+            await self._delete([key for key, _ in page] + [keys.request(conversation_id, each) for each in ids])
+        await self._delete_all(keys.requests(conversation_id))  # Those of damaged submissions.
+        await self._delete_all(members("memo", "t"))
+        await self._cut_documents(members("document", "t"), _NO_COMMIT)
+        await self._delete_all(members("task", "t"))
+        reach = await self._reach(conversation_id)
+        seq = await self._line.read(lambda tx: tx.entry(reach).seq) if reach else _NO_COMMIT
+        await self._cut_documents(keys.documents(conversation_id), seq)
+        await self._delete_all(members("entry", "e"), after=reach and keys.entry(reach))
+        await self._commit(partial(_conclude, conversation_id=conversation_id, reached=bool(reach)))
+
+    async def _reach(self, conversation_id: str) -> str:
+        """Its newest entry that a fork shows, or ""."""
+        reach = ""
+        async for page in self._pages(keys.forks(conversation_id)):
+            wanted = [keys.conversation(keys.last_part(key)) for key, _ in page]
+            forks = await self._line.read(partial(Draft.get_many, wanted=wanted), wanted)
+            reach = max(reach, *(each.fork for each in forks))
+        return reach
+
+    async def _cut_documents(self, prefix: str, seq: int) -> None:
+        """Leaves only the history up to commit `seq`."""
+        async for page in self._pages(prefix):
+            for key, document in page:
+                await self._cut_document(key, document, seq if document and document.history else _NO_COMMIT)
+
+    async def _cut_document(self, key: str, document: DocumentRecord | None, seq: int) -> None:
+        prefix = keys.revisions_of(key)
+        while True:
+            page = await self._page(prefix, keys.end_of(prefix), reverse=True)
+            gone = [row for row, revision in page[: ROWS_PER_COMMIT - 1] if revision is None or revision.seq > seq]
+            left = [(row, revision) for row, revision in page if row not in gone]
+            if left and not gone:
+                return
+            writes: dict[str, Any] = dict.fromkeys(gone)
+            if left and document is not None and (newest := left[0][1]) is not None:
+                number = keys.from_ordinal(keys.last_part(left[0][0]))
+                writes[key] = replace(document, base=newest.base, last=number, version=newest.version)
+            elif not page or (not left and page[0][1] is not None):
+                await self._delete([*gone, key])
+                return
+            await self._commit(partial(_write, writes=writes))
+
+    async def _delete_all(self, prefix: str, after: str = "") -> None:
+        async for page in self._pages(prefix, after):
+            await self._delete(key for key, _ in page)
+
+    async def _pages(self, prefix: str, after: str = "") -> AsyncIterator[Sequence[tuple[str, Any]]]:
+        start, stop = after + " " if after else prefix, keys.end_of(prefix)
+        while page := await self._page(start, stop):
+            yield page
+            start = page[-1][0] + " "
+
+    async def _page(self, start: str, stop: str, *, reverse: bool = False) -> Sequence[tuple[str, Any]]:
+        """The next rows. A damaged one comes alone, with None for its value, so that it too can be deleted."""
+        try:
+            rows = await self._line.scan(start, stop, ROWS_PER_COMMIT, reverse=reverse)
+            return [(key, decode(key, body)) for key, body in rows]
+        except StorageCorrupt as error:
+            if error.key is None or not start <= error.key < stop:
+                raise
+            sound = [] if reverse else await self._page(start, error.key)
+            return sound or [(error.key, None)]
+
+    async def _delete(self, doomed: Iterable[str]) -> None:
+        await self._commit(partial(_write, writes=dict.fromkeys(doomed)))
+
+    async def _commit(self, change: Callable[[Draft], None]) -> None:
+        await self._line.commit(change, new_work=True)
+
+
+def _write(tx: Draft, writes: dict[str, Any]) -> None:
+    tx.writes.update(writes)
+
+
+def _conclude(tx: Draft, conversation_id: str, reached: bool) -> None:
+    tx.delete(keys.SWEEPS + conversation_id)
+    if reached:
+        return
+    tombstone = tx.get(keys.conversation(conversation_id))
+    tx.delete(keys.conversation(conversation_id))
+    if tombstone.fork is not None:
+        source = keys.conversation_of(tombstone.fork)
+        tx.delete(keys.forks(source) + conversation_id)
+        if tx.get(keys.conversation(source)).deleted:
+            ask_for_sweep(tx, source)

@@ -1,0 +1,194 @@
+"""Retention: finished tasks and idle conversations go, once they are old and no unfinished work refers to them."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from typing import Any, Final, TypeAlias
+
+from thespian.actors import ActorSystem
+
+from ...storage import Row, Storage, keys
+from ...storage.records import decode
+from ...storage.transfer import Progress, require_complete
+from ..agent.config import require_number
+from ..agent.sweeping import Sweeper, ask_for_reclaim
+from ..errors import HarnessClosed, InvalidInput
+from ..ledger.actor import Ledger
+from ..ledger.draft import Draft
+from ..ledger.line import Line
+from ..ledger.messages import Commit, Drain
+from ..system.base import AsyncioBase
+from ..system.clock import SystemClock
+from .removal import entomb, family, live_tasks
+
+Age: TypeAlias = float | timedelta | None
+
+_PAGE: Final = 100
+_CACHE_BYTES: Final = 8 * 1024 * 1024
+_MENTION: Final = re.compile(r"[cest][0-9]{1,5}(?:_[1-9a-f][0-9a-f]+){1,2}")
+
+
+@dataclass(frozen=True, slots=True)
+class Pruned:
+    """How many were removed, or in a dry run would be."""
+
+    tasks: int
+    """Those removed for their own age."""
+    conversations: int
+    """With their subagents."""
+
+
+async def prune(
+    line: Line, sweeper: Sweeper, tasks: Age, conversations: Age, dry_run: bool, progress: Progress | None
+) -> Pruned:
+    if tasks is None and conversations is None:
+        raise InvalidInput("Say what to prune, as in tasks=timedelta(days=7) or conversations=timedelta(days=90).")
+    now = line.clock.now()
+    cutoffs = _cutoff(now, "tasks", tasks), _cutoff(now, "conversations", conversations)
+    pruned = await _Pruning(line, *cutoffs, dry_run).run(progress)
+    if not dry_run:
+        await line.commit(ask_for_reclaim)
+        await sweeper.finish()
+    return pruned
+
+
+async def prune_store(
+    storage: Storage,
+    *,
+    tasks: Age = None,
+    conversations: Age = None,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+) -> Pruned:
+    """`Harness.prune` for an open store that no harness owns. Its unfinished work is not touched in any way."""
+    await require_complete(storage)
+    async with _bare_line(storage) as (line, sweeper):
+        return await prune(line, sweeper, tasks, conversations, dry_run, progress)
+
+
+def _cutoff(now: float, what: str, age: Age) -> float | None:
+    seconds = age.total_seconds() if isinstance(age, timedelta) else age
+    require_number(f"The age of the {what} to prune, in seconds or as a timedelta,", seconds, 0, optional=True)
+    return None if seconds is None else now - seconds
+
+
+class _Pruning:
+    def __init__(self, line: Line, tasks_before: float | None, idle_since: float | None, dry_run: bool) -> None:
+        self._line = line
+        self._tasks_before = tasks_before
+        self._idle_since = idle_since
+        self._dry_run = dry_run
+        self._needed: set[str] = set()
+        """The ids of the tasks and conversations that must stay."""
+
+    async def run(self, progress: Progress | None) -> Pruned:
+        stages = {keys.TASKS: self._take_tasks}
+        if self._idle_since is not None:
+            stages[keys.CONVERSATIONS] = self._take_conversations
+        total = sum([len(page) for prefix in stages async for page in self._pages(prefix)]) if progress else 0
+        await self._find_needed()
+        taken, done = {keys.TASKS: 0, keys.CONVERSATIONS: 0}, 0
+        for prefix, take in stages.items():
+            async for page in self._pages(prefix):
+                taken[prefix] += await take([decode(*row) for row in page])
+                done += len(page)
+                if progress:
+                    progress(done, max(done, total))
+        return Pruned(taken[keys.TASKS], taken[keys.CONVERSATIONS])
+
+    async def _find_needed(self) -> None:
+        """Whatever an unfinished task names anywhere, in its state, memos or documents, it may come back to."""
+        live = [keys.last_part(key) async for page in self._pages(keys.LIVE) for key, _ in page]
+        self._needed.update(live)
+        unread = [each for each in live if keys.is_id(each, "t")]
+        while unread:
+            task_id = unread.pop()
+            for prefix in (keys.task(task_id), f"memo/{task_id}/", f"revision/{task_id}/"):
+                async for page in self._pages(prefix):
+                    for found in set(_MENTION.findall(repr([decode(*row) for row in page]))) - self._needed:
+                        self._needed.update([found] if found.count("_") == 1 else [found, keys.conversation_of(found)])
+                        if keys.is_id(found, "t"):
+                            unread.append(found)
+
+    async def _take_tasks(self, tasks: Sequence[Any]) -> int:
+        finished = [each for each in tasks if each.status == "terminal"]
+        if self._idle_since is not None:
+            self._needed.update(each.conversation for each in finished if each.ended >= self._idle_since)
+        if self._tasks_before is None:
+            return 0
+        unneeded = [each for each in finished if self._needed.isdisjoint((each.id, each.owner))]
+        old = [each.id for each in unneeded if each.ended < self._tasks_before]
+
+        def change(tx: Draft) -> int:
+            doomed = tx.walk([keys.task(each) for each in old], _rows_below)
+            if not self._dry_run:
+                tx.writes.update(dict.fromkeys(doomed))
+            return len(old)
+
+        return await self._line.commit(change, new_work=True) if old else 0
+
+    async def _take_conversations(self, records: Sequence[Any]) -> int:
+        def change(tx: Draft, conversation_id: str) -> int:
+            members = family(tx, conversation_id)
+            if not all(self._is_old(each) and not each.inbox and not live_tasks(tx, each.id) for each in members):
+                return 0
+            if not self._dry_run:
+                entomb(tx, members)
+            return len(members)
+
+        old = [each.id for each in records if each.parent is None and not each.deleted and self._is_old(each)]
+        commits = [self._line.commit(partial(change, conversation_id=each), new_work=True) for each in old]
+        return sum(await asyncio.gather(*commits))
+
+    def _is_old(self, conversation: Any) -> bool:
+        last_used = conversation.updated or conversation.created
+        return conversation.id not in self._needed and bool(last_used < self._idle_since)
+
+    async def _pages(self, prefix: str) -> AsyncIterator[Sequence[Row]]:
+        start = prefix
+        while page := await self._line.scan(start, keys.end_of(prefix), _PAGE):
+            yield page
+            start = page[-1][0] + " "
+            await asyncio.sleep(0)  # A back end may answer without ever yielding to the loop.
+
+
+def _rows_below(tx: Draft, key: str) -> Sequence[str]:
+    if keys.family(key) == "task":
+        task_id = keys.last_part(key)
+        return [*tx.scan(f"memo/{task_id}/"), *tx.scan(keys.documents(task_id))]
+    return list(tx.scan(keys.revisions_of(key))) if keys.family(key) == "document" else ()
+
+
+@contextlib.asynccontextmanager
+async def _bare_line(storage: Storage) -> AsyncIterator[tuple[Line, Sweeper]]:
+    """A Ledger with no supervisor, so that no task is recovered, counted as crashed, or run."""
+
+    def refuse(message: object) -> None:
+        if isinstance(message, Commit):
+            message.refuse(line.failure())
+        elif isinstance(message, Drain):
+            message.done.set()
+
+    def halt() -> None:
+        line.loop.call_soon(shutdown)
+
+    line = Line(storage, SystemClock(), 0, _CACHE_BYTES, halt)
+    await line.restore_counters()
+    line.system = ActorSystem(AsyncioBase(line.poison, refuse), transientUnique=True)
+    shutdown: Callable[[], None] = line.system._systemBase.shutdown
+    line.ledger = line.system.createActor(partial(Ledger, line))
+    sweeper = Sweeper(line)
+    try:
+        yield line, sweeper
+    finally:
+        if line.error is None:
+            line.end(HarnessClosed("The pruning has ended."))
+            drain = Drain(asyncio.Event())
+            line.system.tell(line.ledger, drain)
+            await drain.done.wait()
+        shutdown()
+        await sweeper.close()

@@ -1,0 +1,56 @@
+"""The command that removes old tasks and conversations from a store."""
+
+import re
+from datetime import timedelta
+from typing import Annotated, Final
+
+import typer
+
+from ...actors import Pruned, prune_store
+from ...storage import opened, storage_for
+from ...storage.transfer import Progress
+from .store import Partition, Store, _counted, _run, _say, _source
+
+_UNITS: Final = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def register(app: typer.Typer) -> None:
+    app.command("prune")(prune_command)
+
+
+def _age(text: str) -> timedelta:
+    found = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]+)?) ?([smhdw])", text.strip())
+    if found is None:
+        raise typer.BadParameter("Give a number and a unit (s, m for minutes, h, d or w), as in 30d.")
+    return timedelta(**{_UNITS[found[2]]: float(found[1])})
+
+
+def prune_command(
+    store: Store,
+    tasks: Annotated[
+        timedelta | None,
+        typer.Option(parser=_age, metavar="AGE", help="Remove tasks that ended longer ago than this, as in 7d."),
+    ] = None,
+    conversations: Annotated[
+        timedelta | None,
+        typer.Option(parser=_age, metavar="AGE", help="Delete conversations idle for longer than this, as in 90d."),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count. The store may be in use.")] = False,
+    partition: Partition = None,
+) -> None:
+    """Remove old tasks and conversations from a store that is not in use, and give the space back."""
+    if tasks is None and conversations is None:
+        raise typer.BadParameter("Say what to prune, as in --tasks 7d or --conversations 90d.")
+
+    async def work(progress: Progress) -> Pruned:
+        async with _source(store, partition) as source:  # Opening to write would create a store at a wrong address.
+            if dry_run:
+                return await prune_store(
+                    source, tasks=tasks, conversations=conversations, dry_run=True, progress=progress
+                )
+        async with opened(storage_for(store, partition=partition or 0)) as target:
+            return await prune_store(target, tasks=tasks, conversations=conversations, progress=progress)
+
+    pruned = _run("Pruning", work)
+    what = f"{_counted(pruned.tasks, 'finished task')} and {_counted(pruned.conversations, 'conversation')}"
+    _say(f"Would remove {what}." if dry_run else f"Removed {what}.")
