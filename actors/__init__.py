@@ -61,6 +61,9 @@ from .ledger.documents import DocumentChanged
 from .supervision.runtime import Report
 from .supervision.steps import Done, Fail, Goto, Sleep, Step, Wait
 from .system.clock import Clock
+from .views.events import ConversationEvent, Retracted, Snapshot, TextDelta, ThinkingDelta, ToolEnded, ToolPrinted
+from .views.frames import Frame, apply_ops
+from .views.watch import Watch
 
 __all__ = [
     "Agent",
@@ -76,6 +79,7 @@ __all__ = [
     "Conversation",
     "ConversationBusy",
     "ConversationCreated",
+    "ConversationEvent",
     "ConversationInfo",
     "Deferred",
     "DefinitionError",
@@ -89,6 +93,7 @@ __all__ = [
     "Event",
     "Extension",
     "Fail",
+    "Frame",
     "Goto",
     "Harness",
     "HarnessClosed",
@@ -111,11 +116,13 @@ __all__ = [
     "Request",
     "RequestConflict",
     "Response",
+    "Retracted",
     "RetryPolicy",
     "RunEnded",
     "RunStarted",
     "SelfWait",
     "Sleep",
+    "Snapshot",
     "Step",
     "StorageCorrupt",
     "StorageError",
@@ -130,10 +137,14 @@ __all__ = [
     "TaskHandle",
     "TaskInfo",
     "TaskNode",
+    "TextDelta",
+    "ThinkingDelta",
     "ThinkingLevel",
     "Tool",
     "ToolContext",
+    "ToolEnded",
     "ToolError",
+    "ToolPrinted",
     "ToolResult",
     "ToolSpec",
     "ToolStarted",
@@ -143,6 +154,8 @@ __all__ = [
     "Usage",
     "Wait",
     "Wake",
+    "Watch",
+    "apply_ops",
     "task",
     "tool",
 ]

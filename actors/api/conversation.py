@@ -17,6 +17,12 @@ from ..ledger.draft import Draft
 from ..supervision.steps import HasId
 from ..supervision.tree import idle_topic
 from ..supervision.waits import refuse_self_wait
+from ..views.conversation import WINDOW, ConversationView
+from ..views.document import DocumentView
+from ..views.events import ConversationEvent
+from ..views.frames import Frame
+from ..views.tasks import TasksView
+from ..views.watch import Watch, events_of, frames_of, view_of
 from . import inputs
 from .access import Access
 from .documents import Document
@@ -207,6 +213,26 @@ class Conversation:
         ranges = await entry_ranges(line, self.id)
         async for entry in search_entries(line.storage, query, ranges[::-1], reverse=True):
             yield entry
+
+    async def view(self, *, window: int = WINDOW) -> Json:
+        """All that a screen shows, as of one commit: the newest `window` entries, the live run, inbox and agent."""
+        return await view_of(ConversationView(self._access.kernel(), self.id, window))
+
+    def watch(self, *, window: int = WINDOW) -> Watch[Frame]:
+        """The view, and then a frame for each commit that changes it."""
+        return frames_of(ConversationView(self._access.kernel(), self.id, window))
+
+    def events(self, *, window: int = WINDOW) -> Watch[ConversationEvent]:
+        """A `Snapshot`, and then what happens, as typed events."""
+        return events_of(ConversationView(self._access.kernel(), self.id, window))
+
+    def watch_document(self, document: Document[Any] | str) -> Watch[Frame]:
+        """A document's value as JSON data, and then each change."""
+        return frames_of(DocumentView(self._access.kernel(), document, self.id))
+
+    def watch_tasks(self) -> Watch[Frame]:
+        """Its live tasks and those of its subagents, and then each change."""
+        return frames_of(TasksView(self._access.kernel(), self.id))
 
     async def _read(self, query: Callable[[Draft], Value]) -> Value:
         return await self._access.kernel().line.read(query, [keys.conversation(self.id)])

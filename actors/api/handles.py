@@ -9,6 +9,9 @@ from ..agent.inbox import stalled_topic
 from ..errors import InboxStalled, SelfWait
 from ..ledger.draft import Draft
 from ..supervision import waits
+from ..views.document import DocumentView
+from ..views.frames import Frame
+from ..views.watch import Watch, frames_of
 from .access import Access
 from .documents import Document
 from .inputs import checked_name, checked_request_id
@@ -100,6 +103,10 @@ class TaskHandle:
         return await self._access.commit(
             lambda tx: waits.signal(tree, tx, self.id, name, value, request_id), needs=needs
         )
+
+    def watch_document(self, document: Document[Value] | str) -> Watch[Frame]:
+        """A document's value as JSON data, and then each change."""
+        return frames_of(DocumentView(self._access.kernel(), document, self.conversation_id, self.id))
 
     async def document(self, document: Document[Value]) -> Value:
         line = self._access.kernel().line

@@ -23,6 +23,10 @@ from ..supervision.runtime import Report
 from ..supervision.steps import HasId
 from ..supervision.waits import SignalResult
 from ..system.clock import Clock, SystemClock
+from ..views.document import DocumentView
+from ..views.frames import Frame
+from ..views.tasks import TasksView
+from ..views.watch import Watch, frames_of
 from . import inputs, listing
 from .access import Access
 from .conversation import Conversation, find, find_or_create
@@ -283,6 +287,14 @@ class Harness(Generic[Deps]):
     async def document(self, document: Document[Value]) -> Value:
         """A private copy of a harness-wide document's value."""
         return await self._kernel().line.read(lambda tx: document._read(tx, document._owner(tx, None, None)))
+
+    def watch_document(self, document: Document[Any] | str) -> Watch[Frame]:
+        """A harness-wide document's value as JSON data, and then each change."""
+        return frames_of(DocumentView(self._kernel(), document, None))
+
+    def watch_tasks(self) -> Watch[Frame]:
+        """All live tasks, and then each change."""
+        return frames_of(TasksView(self._kernel(), None))
 
     def subscribe(self, callback: Callable[[Event], object]) -> Callable[[], None]:
         """Calls back with every event, in order, once it is stored. Returns a function that unsubscribes.
