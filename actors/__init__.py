@@ -14,7 +14,7 @@ from ..storage import (
 )
 from .agent.config import Agent, Budget, CompactionPolicy, RetryPolicy
 from .agent.environment import Environment, EnvironmentFactory
-from .agent.events import ConversationCreated, RunEnded, RunStarted, Streamed, ToolStarted
+from .agent.events import ConversationCreated, ConversationDeleted, RunEnded, RunStarted, Streamed, ToolStarted
 from .agent.extension import Block, Compacting, Extension, Tool, ToolResult
 from .agent.model import (
     Call,
@@ -38,6 +38,7 @@ from .api.documents import Document
 from .api.handles import Submission, TaskHandle
 from .api.harness import Event, Harness
 from .api.listing import Inspection, TaskNode
+from .api.pruning import Pruned, prune_store
 from .api.snapshots import Answer, ConversationInfo, TaskInfo, Wake
 from .api.tasks import Checkpoint, Task, task
 from .api.tools import tool
@@ -79,6 +80,7 @@ __all__ = [
     "Conversation",
     "ConversationBusy",
     "ConversationCreated",
+    "ConversationDeleted",
     "ConversationEvent",
     "ConversationInfo",
     "Deferred",
@@ -110,6 +112,7 @@ __all__ = [
     "NotFound",
     "NotStorable",
     "Provider",
+    "Pruned",
     "ReadAfterWrite",
     "RepertoryError",
     "Report",
@@ -156,6 +159,7 @@ __all__ = [
     "Wake",
     "Watch",
     "apply_ops",
+    "prune_store",
     "task",
     "tool",
 ]

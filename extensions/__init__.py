@@ -3,6 +3,7 @@
 from .approvals import Approvals
 from .coding import Coding
 from .environments import LocalEnvironment, PrefixEnvironment
+from .history import HistorySearch
 from .mcp import MCP
 from .providers import Anthropic, OpenAIChat, OpenAIResponses, Price, preset, provider_for
 from .scripted import Scripted
@@ -14,6 +15,7 @@ __all__ = [
     "Anthropic",
     "Approvals",
     "Coding",
+    "HistorySearch",
     "LocalEnvironment",
     "OpenAIChat",
     "OpenAIResponses",

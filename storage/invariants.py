@@ -96,6 +96,10 @@ class Invariants:
                 yield Need("task", keys.task(parts[0]))
             case "piece":
                 yield Need("task", keys.task(parts[0]), lambda found: keys.from_ordinal(parts[1]) < found.pieces)
+            case "sweep":
+                yield Need("conversation", keys.conversation(parts[0]), lambda found: found.deleted)
+            case keys.RECLAIM:
+                self._highest["seq"] = max(self._highest["seq"], int(value))
             case keys.CLOCK:
                 self._clock = {name: int(value[name]) for name in self._clock}
             case _ if family in INDEXES:
@@ -121,7 +125,6 @@ class Invariants:
             self._state(key, f"submissions in the lane {lane}", filled)
         if record.deleted:
             self._deleted.add(record.id)
-            return
         yield from (Need("index row", index) for index in _indexes(record))
         if record.name is not None:
             yield Need("name", keys.name(record.name), lambda found: found == record.id)
@@ -215,8 +218,6 @@ def _document(key: str, record: DocumentRecord) -> Iterator[Finding]:
 def _indexes(record: ConversationRecord | TaskRecord) -> list[str]:
     if isinstance(record, TaskRecord):
         return record.indexes()
-    if record.deleted:
-        return []
     return record.indexes() + ([keys.live(str(record.owner)) + record.id] if record.holds_owner else [])
 
 

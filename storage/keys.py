@@ -19,6 +19,10 @@ TASKS: Final = "task/"
 LIVE: Final = "live/"
 READY: Final = "ready/"
 TIMERS: Final = "timer/"
+SWEEPS: Final = "sweep/"
+"""The prefix of the deleted conversations that still have rows to be cleared away."""
+RECLAIM: Final = "reclaim"
+"""Holds the number of the commit that asked for space to be given back, until it has been."""
 
 _NUMBER = "[1-9a-f][0-9a-f]+"
 _ID = re.compile(rf"c[0-9]{{1,5}}_{_NUMBER}|[est][0-9]{{1,5}}_{_NUMBER}_{_NUMBER}")
@@ -117,6 +121,10 @@ def revision(owner: str, name: str, number: int) -> str:
     return f"revision/{owner}/{segment(name)}/{ordinal(number)}"
 
 
+def revisions_of(document_key: str) -> str:
+    return f"revision/{document_key.partition('/')[2]}/"
+
+
 # Rows that hold plain data.
 
 
@@ -125,9 +133,13 @@ def name(conversation_name: str) -> str:
     return "name/" + segment(conversation_name)
 
 
+def requests(conversation_id: str) -> str:
+    return f"request/{conversation_id}/"
+
+
 def request(conversation_id: str, request_id: str) -> str:
     """Holds the submission's id."""
-    return f"request/{conversation_id}/{segment(request_id)}"
+    return requests(conversation_id) + segment(request_id)
 
 
 def inbox(conversation_id: str) -> str:

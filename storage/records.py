@@ -66,7 +66,7 @@ class ConversationRecord:
     """That task, unless this one is in the background."""
     depth: int = 0
     updated: float | None = None
-    """When the last entry was added."""
+    """When an entry was last added, or one of the app's documents changed."""
     last: str | None = None
     """Its own newest entry."""
     floor: str | None = None
@@ -86,7 +86,7 @@ class ConversationRecord:
     """Gone for users. Its entries and document history stay while a fork reaches them."""
 
     def indexes(self) -> list[str]:
-        """The index rows that list it until it is deleted."""
+        """The index rows that list it. A deleted one has no metadata or parent, and is listed only as a fork."""
         prefixes = [keys.tagged(name, value) for name, value in self.metadata.items()]
         if self.parent:
             prefixes.append(keys.children(self.parent))

@@ -12,6 +12,11 @@ class ConversationCreated:
 
 
 @dataclass(frozen=True, slots=True)
+class ConversationDeleted:
+    conversation_id: str
+
+
+@dataclass(frozen=True, slots=True)
 class RunStarted:
     conversation_id: str
     run_id: str

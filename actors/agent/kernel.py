@@ -23,6 +23,7 @@ from .inbox import Inbox
 from .model import Call, Provider
 from .progress import ToolOutput
 from .registry import Registry, Setup
+from .sweeping import Sweeper
 from .transcripts import Contexts
 
 
@@ -51,6 +52,7 @@ class Kernel:
     tree: Tree
     inbox: Inbox
     contexts: Contexts
+    sweeper: Sweeper
     registry: Registry
     settings: Settings
     surface: Surface

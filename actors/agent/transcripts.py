@@ -11,7 +11,7 @@ from ..ledger.feed import Publication
 from ..ledger.line import Line
 from .context import ModelContext
 from .conversations import lineage
-from .events import ConversationCreated
+from .events import ConversationCreated, ConversationDeleted
 
 _PAGE: Final = 200
 
@@ -91,6 +91,8 @@ class Contexts:
                         arrived.append(event)
             elif type(event) is ConversationCreated and event.fork is None:
                 self._keep(event.conversation_id, ModelContext())
+            elif type(event) is ConversationDeleted:
+                self._cache.discard(event.conversation_id)
 
     def _keep(self, conversation_id: str, context: ModelContext) -> None:
         self._cache.put(conversation_id, context, context.size)

@@ -23,7 +23,7 @@ from ..views.events import ConversationEvent
 from ..views.frames import Frame
 from ..views.tasks import TasksView
 from ..views.watch import Watch, events_of, frames_of, view_of
-from . import inputs
+from . import inputs, removal
 from .access import Access
 from .documents import Document
 from .handles import Submission, TaskHandle
@@ -119,6 +119,13 @@ class Conversation:
         for task_id in marked if wait else ():
             await TaskHandle(self._access, task_id).wait()
 
+    async def delete(self, *, erase: bool = False) -> None:
+        """Aborts all its work, then deletes it and its subagents, and frees its name. Forks stay whole.
+
+        `erase` takes their forks too, and has the back end rewrite its files, which holds up commits meanwhile.
+        """
+        await removal.delete(self._access, self.id, erase=erase)
+
     async def idle(self, timeout: float | None = None) -> None:
         """Waits until it has no run and no foreground task."""
         await self._access.wait(
@@ -181,7 +188,8 @@ class Conversation:
             if as_of is None:
                 return document._read(tx, owner)
             entry = tx.entry(checked_id(as_of, "e"))
-            if all(author != entry.conversation_id for author, _ in lineage(tx, tx.conversation(self.id))):
+            stretches = lineage(tx, tx.conversation(self.id))
+            if not any(author == entry.conversation_id and entry.id <= last for author, last in stretches):
                 raise NotFound(f"{entry.id} is not in the transcript of {self.name or self.id}.")
             return document._read(tx, entry.conversation_id if owner == self.id else owner, entry.seq)
 
@@ -194,7 +202,7 @@ class Conversation:
     async def submission(self, request_id: str) -> Submission:
         """Finds a submission by its request id, or raises `NotFound`."""
         key = keys.request(self.id, inputs.checked_name(request_id, "A request id"))
-        if (found := await self._read(lambda tx: tx.get(key))) is None:
+        if (found := await self._read(lambda tx: tx.conversation(self.id) and tx.get(key))) is None:
             raise NotFound(
                 f"The conversation {self.name or self.id} has no submission with the request id {request_id!r}."
             )

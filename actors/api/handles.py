@@ -33,7 +33,12 @@ class Submission:
 
     async def state(self) -> Answer:
         """Where it stands now."""
-        return await self._access.kernel().line.read(lambda tx: answer_of(tx, tx.submission(self.id)))
+
+        def read(tx: Draft) -> Answer:
+            tx.conversation(self.conversation_id)  # A deleted one's rows may not be swept yet.
+            return answer_of(tx, tx.submission(self.id))
+
+        return await self._access.kernel().line.read(read)
 
     async def wait(self, timeout: float | None = None) -> Answer:
         """Waits until it is done or unanswered. A timeout or a cancellation ends the wait, never the work."""
@@ -71,7 +76,12 @@ class TaskHandle:
 
     async def state(self) -> TaskInfo:
         kernel = self._access.kernel()
-        return await kernel.line.read(lambda tx: task_info(kernel.runtime, tx.task(self.id)))
+
+        def read(tx: Draft) -> TaskInfo:
+            tx.conversation(self.conversation_id)  # A deleted one's rows may not be swept yet.
+            return task_info(kernel.runtime, tx.task(self.id))
+
+        return await kernel.line.read(read)
 
     async def wait(self, timeout: float | None = None) -> TaskInfo:
         """Waits until it has ended, whatever the outcome."""

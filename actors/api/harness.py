@@ -9,9 +9,10 @@ from typing import Any, Final, Generic, Self, TypeAlias
 from typing_extensions import TypeVar
 
 from ...storage import Durability, Entry, Json, Storage, keys, storage_for
+from ...storage.transfer import Progress
 from ..agent.config import Agent, CompactionPolicy, RetryPolicy, require_number
 from ..agent.environment import EnvironmentFactory
-from ..agent.events import ConversationCreated, RunEnded, RunStarted, Streamed, ToolStarted
+from ..agent.events import ConversationCreated, ConversationDeleted, RunEnded, RunStarted, Streamed, ToolStarted
 from ..agent.extension import Extension
 from ..agent.kernel import Kernel, Settings
 from ..agent.model import Provider
@@ -27,7 +28,7 @@ from ..views.document import DocumentView
 from ..views.frames import Frame
 from ..views.tasks import TasksView
 from ..views.watch import Watch, frames_of
-from . import inputs, listing
+from . import inputs, listing, pruning
 from .access import Access
 from .conversation import Conversation, find, find_or_create
 from .documents import Document
@@ -41,7 +42,9 @@ from .transaction import Transaction, as_change
 Deps = TypeVar("Deps", default=Any)
 Value = TypeVar("Value", default=Any)
 
-Event: TypeAlias = Entry | Streamed | ToolStarted | RunStarted | RunEnded | ConversationCreated | DocumentChanged
+Event: TypeAlias = (
+    Entry | Streamed | ToolStarted | RunStarted | RunEnded | ConversationCreated | ConversationDeleted | DocumentChanged
+)
 
 ROOT: Final = "root"
 
@@ -295,6 +298,22 @@ class Harness(Generic[Deps]):
     def watch_tasks(self) -> Watch[Frame]:
         """All live tasks, and then each change."""
         return frames_of(TasksView(self._kernel(), None))
+
+    async def prune(
+        self,
+        *,
+        tasks: pruning.Age = None,
+        conversations: pruning.Age = None,
+        dry_run: bool = False,
+        progress: Progress | None = None,
+    ) -> pruning.Pruned:
+        """Removes the tasks that ended, and the conversations last used, longer ago than these ages.
+
+        An age is seconds or a `timedelta`. What unfinished work or a fork needs stays. The space is then given back,
+        which holds up commits meanwhile.
+        """
+        kernel = self._kernel()
+        return await pruning.prune(kernel.line, kernel.sweeper, tasks, conversations, dry_run, progress)
 
     def subscribe(self, callback: Callable[[Event], object]) -> Callable[[], None]:
         """Calls back with every event, in order, once it is stored. Returns a function that unsubscribes.

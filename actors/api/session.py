@@ -21,6 +21,7 @@ from ..agent.kernel import Kernel, Scope, Settings
 from ..agent.model import Call
 from ..agent.progress import ToolOutput
 from ..agent.registry import Registry
+from ..agent.sweeping import Sweeper
 from ..agent.tool_call import ToolCalls
 from ..agent.transcripts import Contexts
 from ..errors import HarnessClosed
@@ -67,7 +68,9 @@ class Session:
         tree = Tree()
         self._runtime = Runtime(line, tree, options.restart_limit, options.on_report)
         contexts = Contexts(line, options.cache_bytes * 2 // 3)
-        self.kernel = Kernel(self._runtime, line, tree, Inbox(tree), contexts, options.registry, options.settings, self)
+        self.kernel = Kernel(
+            self._runtime, line, tree, Inbox(tree), contexts, Sweeper(line), options.registry, options.settings, self
+        )
         tree.kinds = {kind.name: kind for kind in (Runs(self.kernel), ToolCalls(self.kernel), Compactions(self.kernel))}
         line.system = ActorSystem(AsyncioBase(line.poison, self._refuse), transientUnique=True)
         self._actors = line.system._systemBase
@@ -102,6 +105,7 @@ class Session:
 
     def resume(self) -> None:
         self.tell(Resume())
+        self.kernel.sweeper.start()
 
     def tell(self, message: object) -> None:
         self._line.system.tell(self._runtime.supervisor, message)
@@ -135,7 +139,7 @@ class Session:
         closers = [each.close for each in reversed(self.opened_extensions)]
         closers += [each.close for each in options.settings.providers.values()]
         try:
-            for close in (options.storage.close, *closers):
+            for close in (self.kernel.sweeper.close, options.storage.close, *closers):
                 try:
                     await close()
                 except Exception:

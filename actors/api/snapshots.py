@@ -28,7 +28,7 @@ class Answer:
     text: str = ""
     reason: str | None = None
     """Why it is unanswered: aborted, reset, stale, model_error, no_model, budget_exceeded, turn_limit,
-    invalid_output, nothing_to_answer, restart_limit or faulted."""
+    invalid_output, nothing_to_answer, restart_limit, faulted or deleted."""
     detail: str | None = None
     """The same in words, with the remedy."""
     entry_id: str | None = None
@@ -169,7 +169,9 @@ def wake_of(tx: Draft, runtime: Runtime, task: TaskRecord) -> Wake:
     wake = task.wake or EMPTY
     value = wake.get("value")
     if wake["reason"] == "submission":
-        value = answer_of(tx, tx.submission(wake["value"]))
+        submission = tx.get(keys.submission(wake["value"]))
+        deleted = Answer(wake["value"], "unanswered", reason="deleted", detail="Its conversation was deleted.")
+        value = deleted if submission is None else answer_of(tx, submission)
     elif wake["reason"] == "tasks":
         awaited = tx.get(keys.memo(task.id, *WAIT_MEMO))["value"]
         value = [task_info(runtime, each) for each in tx.get_many([keys.task(each) for each in awaited])]

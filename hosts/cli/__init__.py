@@ -2,7 +2,7 @@
 
 import typer
 
-from . import store
+from . import prune, store
 
 app = typer.Typer(
     help="LLM agents that outlive their process.",
@@ -11,6 +11,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 store.register(app)
+prune.register(app)
 
 
 def main() -> None:
