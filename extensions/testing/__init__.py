@@ -1,6 +1,19 @@
 """The test kit: a fake clock, a store that fails on cue, and a crash at every commit."""
 
 from .clock import FakeClock
+from .crashes import Coverage, TrialFailed, crash_everywhere, crash_randomly
 from .storage import Fault, FaultyStorage
+from .trial import BrokenPromise, Hang, Trial
 
-__all__ = ["FakeClock", "Fault", "FaultyStorage"]
+__all__ = [
+    "BrokenPromise",
+    "Coverage",
+    "FakeClock",
+    "Fault",
+    "FaultyStorage",
+    "Hang",
+    "Trial",
+    "TrialFailed",
+    "crash_everywhere",
+    "crash_randomly",
+]
