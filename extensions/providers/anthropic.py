@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence, Set
 from typing import Final
 
 from ...actors import Call, Emit, Image, Json, Message, Request, Response, Usage
-from ...storage.values import clean_text
+from ...storage import clean_text
 from .base import HttpProvider
 from .failures import Rejection
 from .history import NO_REASONING, encoded, laid_out, result_text, tool_name, with_system

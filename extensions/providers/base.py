@@ -14,11 +14,11 @@ from typing import ClassVar, Final, TypedDict, Unpack
 import httpx
 
 from ...actors import Deferred, Emit, Json, ModelError, ModelInfo, Provider, Request, Response, UnknownModel
-from ...storage.values import clean_text
+from ...storage import clean_text
 from .catalog import Price, listed_cost, listed_window
 from .connections import Connections
 from .events import DONE, EventDecoder, json_or_text
-from .failures import Rejection, presentable
+from .failures import EmptyReply, Rejection, presentable
 from .gate import Gate
 from .history import CUTS, NO_IMAGES, fitted, own_native
 from .reader import Reader
@@ -168,7 +168,9 @@ class HttpProvider(Provider):
                     await response.aread()
                     raise Rejection(json_or_text(response.text), response.status_code, response.headers)
                 await self._read(response, reader, deadline)
-            problem = "The reply was cut off." if reader.progress else _EMPTY_REPLY
+            if not (reader.complete or reader.progress):
+                raise EmptyReply
+            problem = "The reply was cut off."
         except TimeoutError:
             problem = f"The reply made no progress for {self._stall_timeout:g} s (stall_timeout)."
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
@@ -233,9 +235,6 @@ class HttpProvider(Provider):
         if rejection.status in (404, 405) or 300 <= rejection.status < 400:
             return f"Check base_url: requests go to {self.base_url}{self._path}."
         return None
-
-
-_EMPTY_REPLY: Final = "The reply was empty. If the prompt may be too long for this server, set context_window."
 
 
 def missing_key(variable: str) -> ModelError:

@@ -38,6 +38,9 @@ def is_openai_model(model: str) -> bool:
 def listed_window(server: str | None, model: str) -> int | None:
     """`server` is the base URL, or None for one on this machine."""
     listing = _listing(server, model)
+    if listing and not listing.model.context_window and re.fullmatch(r"gemini-[\d.]+-pro(-preview)?", model):
+        # Missing from the data, and needed: Gemini can answer an overflow with a 429, which looks like a throttle.
+        return 1_000_000
     return listing.model.context_window if listing else None
 
 

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator, Sequence, Set
 from typing import Final
 
-from ...actors import Emit, Image, Json, Message, Request
+from ...actors import Deferred, Emit, Image, Json, Message, ModelError, Request, Response
 from .base import NO_OUTPUT_LIMIT, HttpProvider
 from .catalog import is_openai_model
 from .chat_reader import ChatReader
 from .effort import effort, effort_remedies
-from .failures import Rejection
+from .failures import EmptyReply, Rejection
 from .history import NO_REASONING, data_url, digest, result_text, tool_name, with_system
 
 ALTERNATE_ROLES: Final = "alternate_roles"
@@ -37,6 +37,7 @@ _NEEDED_ON_REFUSAL: Final = {
     NO_REASONING: re.compile(r"signature|encrypted|reasoning(_content|_details)\b|'reasoning'", re.IGNORECASE),
 }
 _TOOLS_NEED_RESPONSES: Final = re.compile(r"tools with reasoning|/v1/responses", re.IGNORECASE)
+_LEAST_LOCAL_WINDOW: Final = 4096
 # Google's documented stand-in for the signature of a call that another model made.
 _UNSIGNED: Final = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
@@ -49,6 +50,24 @@ class OpenAIChat(HttpProvider):
 
     def _reader(self, emit: Emit) -> ChatReader:
         return ChatReader(emit)
+
+    async def _answer(self, request: Request, emit: Emit) -> Response | Deferred:
+        try:
+            reply = await super()._answer(request, emit)
+        except EmptyReply:
+            self._suspect_overflow(request, 0)
+            raise
+        if isinstance(reply, Response) and not (reply.text or reply.thinking or reply.calls):
+            self._suspect_overflow(request, reply.usage.input_tokens)
+        return reply
+
+    def _suspect_overflow(self, request: Request, counted: int) -> None:
+        """LM Studio answers an overlong prompt with a well-formed reply that says nothing."""
+        window = self.describe(request.model).context_window or (None if self._listed_as else _LEAST_LOCAL_WINDOW)
+        if window and (tokens := counted or request.estimated_tokens) >= window:
+            raise ModelError(
+                f"The reply to about {tokens:,} tokens was empty, which suggests an overflow.", overflow=True
+            )
 
     def _body(self, request: Request, workarounds: Set[str]) -> dict[str, Json]:
         needs = {*workarounds, *(name for name, models in _NEEDED_BY_MODEL.items() if models.search(request.model))}

@@ -44,6 +44,11 @@ _REFUSED_CONTENT: Final = re.compile(r"policy|content_filter|image")
 _MAX_MESSAGE: Final = 600
 
 
+class EmptyReply(ModelError):
+    def __init__(self) -> None:
+        super().__init__("The reply was empty.", retryable=True)
+
+
 class Rejection(ModelError):
     """An error that the server sent. Its text may hold the key, so it never leaves this package as it is."""
 

@@ -17,7 +17,7 @@ class _Preset:
     kind: type[HttpProvider]
     base_url: str | None
     key_variable: str
-    needs_key: bool = True
+    local: bool = False
     url_variable: str = ""
 
 
@@ -26,8 +26,8 @@ _PRESETS: Final = {
     "anthropic": _Preset(Anthropic, None, "ANTHROPIC_API_KEY", url_variable="ANTHROPIC_BASE_URL"),
     "openrouter": _Preset(OpenAIChat, "https://openrouter.ai/api/v1", "OPENROUTER_API_KEY"),
     "gemini": _Preset(OpenAIChat, "https://generativelanguage.googleapis.com/v1beta/openai", "GEMINI_API_KEY"),
-    "ollama": _Preset(OpenAIChat, "http://127.0.0.1:11434/v1", "OLLAMA_API_KEY", needs_key=False),
-    "llama.cpp": _Preset(OpenAIChat, "http://127.0.0.1:8080/v1", "LLAMA_API_KEY", needs_key=False),
+    "ollama": _Preset(OpenAIChat, "http://127.0.0.1:11434/v1", "OLLAMA_API_KEY", local=True),
+    "llama.cpp": _Preset(OpenAIChat, "http://127.0.0.1:8080/v1", "LLAMA_API_KEY", local=True),
 }
 _OLLAMA_WINDOW: Final = 4096
 
@@ -45,8 +45,12 @@ def preset(name: str, base_url: str | None = None, api_key: str | None = None, *
         raise UnknownModel(f"There is no preset {name!r}. Use one of {', '.join(_PRESETS)}, or give a base URL.")
     variable = options.setdefault("key_variable", chosen.key_variable)
     base_url = base_url or os.environ.get(chosen.url_variable)
-    if chosen.needs_key and not base_url and not (api_key or os.environ.get(variable, "")).strip():
+    if not (chosen.local or base_url) and not (api_key or os.environ.get(variable, "")).strip():
         raise missing_key(variable)
+    if chosen.local:
+        # A local server queues all but a few requests in silence, and on a CPU reads a long prompt for minutes.
+        options.setdefault("max_concurrency", 8)
+        options.setdefault("stall_timeout", 900)
     if name == "ollama":
         # Ollama cuts a long prompt short without a word, so compaction has to come from a window known beforehand.
         configured = os.environ.get("OLLAMA_CONTEXT_LENGTH", "")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Literal
 
 from ...actors import Call, Deferred, Emit, Json, ModelError, Response, Usage
-from ...storage.values import clean_text
+from ...storage import clean_text
 
 Stop = Literal["end", "length", "window", "refusal"]
 

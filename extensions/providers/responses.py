@@ -8,7 +8,7 @@ from typing import Final, Unpack
 from urllib.parse import quote
 
 from ...actors import Call, Deferred, Emit, Json, Message, ModelError, Request, Response, Usage
-from ...storage.values import clean_text
+from ...storage import clean_text
 from .base import HttpProvider, Options
 from .catalog import is_openai_model
 from .effort import effort, effort_remedies

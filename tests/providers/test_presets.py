@@ -68,6 +68,7 @@ def test_an_unknown_option_points_to_extra_body():
 def test_context_windows_come_from_the_catalog_unless_given(monkeypatch):
     assert Anthropic().describe("claude-haiku-4-5").context_window == 200_000
     assert preset("openrouter", api_key="k").describe("anthropic/claude-haiku-4.5").context_window == 200_000
+    assert preset("gemini", api_key="k").describe("gemini-2.5-pro").context_window >= 1_000_000
     assert Anthropic().describe("claude-unheard-of").context_window is None
     assert Anthropic(context_window={"claude-haiku-4-5": 9}).describe("claude-haiku-4-5").context_window == 9
     assert preset("llama.cpp").describe("gpt-oss-20b").context_window is None

@@ -167,6 +167,21 @@ async def test_a_failed_or_empty_generation_is_retryable(server, events):
     assert raised.value.retryable
 
 
+@pytest.mark.parametrize(
+    ("events", "estimate"),
+    [(["[DONE]"], 5000), ([chunk("stop")], 5000), ([{**chunk("stop"), "usage": {"prompt_tokens": 5000}}], 10)],
+)
+async def test_an_empty_reply_to_a_long_prompt_is_an_overflow_on_a_local_server(server, events, estimate):
+    with pytest.raises(ModelError) as raised:
+        await read(server, *events, estimated_tokens=estimate)
+    assert raised.value.overflow
+
+
+async def test_an_empty_reply_to_a_prompt_that_fits_is_just_empty(server):
+    server.default = Reply()
+    assert (await ask(server.provider("chat", context_window=8000), estimated_tokens=5000)).text == ""
+
+
 async def test_no_room_for_a_single_token_is_an_overflow(server):
     with pytest.raises(ModelError) as raised:
         await read(server, chunk("length"), "[DONE]")
