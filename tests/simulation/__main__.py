@@ -1,0 +1,45 @@
+"""The long simulation: `PYTHONPATH=tests python -m simulation`."""
+
+import argparse
+import itertools
+import logging
+import time
+import traceback
+
+from repertory.extensions.testing import Coverage, TrialFailed, crash_everywhere, crash_randomly
+
+from .scenario import EXERCISED, RATES, simulation
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m simulation", description=__doc__)
+    parser.add_argument("--crashes", type=int, default=100_000, help="stop after this many crash points")
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, help="replay one seed, with its traceback")
+    parser.add_argument("--everywhere", action="store_true", help="crash each seed at every commit, one to a trial")
+    parser.add_argument("--failures", type=int, default=1, help="stop after this many failed seeds")
+    arguments = parser.parse_args()
+    logging.getLogger("repertory").setLevel(logging.CRITICAL)  # Planned faults are many; the oracle reads the reports.
+    covered, failed, started = Coverage(), [], time.monotonic()
+    for seed in itertools.count(arguments.first_seed) if arguments.seed is None else [arguments.seed]:
+        before = covered
+        try:
+            if arguments.everywhere:
+                covered += crash_everywhere(simulation, seed=seed, slow=seed % 2 == 1)
+            else:
+                covered += crash_randomly(simulation, seeds=[seed], rate=RATES[seed % len(RATES)])
+        except TrialFailed as failure:
+            failed.append(seed)
+            print(f"Seed {seed}: {failure}" if arguments.seed is None else traceback.format_exc(), flush=True)
+        if covered.crashes // 10_000 > before.crashes // 10_000:
+            print(f"{covered}, {time.monotonic() - started:.0f} s", flush=True)
+        if covered.crashes >= arguments.crashes or len(failed) >= arguments.failures:
+            break
+    for name, count in sorted(EXERCISED.items()):
+        print(f"{count:>10,}  {name}")
+    print(f"{covered} in {time.monotonic() - started:.0f} s ({time.process_time():.0f} s of CPU), up to seed {seed}.")
+    print(f"Failed seeds: {failed}" if failed else "No promise was broken.")
+    return bool(failed)
+
+
+raise SystemExit(main())

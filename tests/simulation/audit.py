@@ -1,0 +1,159 @@
+"""The oracle's own half. The test kit checks what holds for any scenario; this checks what this one must come to."""
+
+from collections import Counter
+
+from repertory.actors import Entry, Streamed
+
+from .trees import Planned
+from .world import TALLY
+
+
+def watch(world, harness):
+    """Notes what subscribers are shown."""
+    tags = {}
+
+    def on_event(event):
+        if isinstance(event, Entry):
+            world.shown[event.conversation_id].append(event)
+        elif isinstance(event, Streamed) and event.replaces:
+            tags.pop(event.task_id, None)
+        elif isinstance(event, Streamed) and event.channel == "text":
+            tag = tags.setdefault(event.task_id, event.text.partition(" ")[0])
+            world.streams[tag] = (event.conversation_id, world.streams.get(tag, ("", ""))[1] + event.text)
+
+    return harness.subscribe(on_event)
+
+
+def stored_transcript(rows, conversation_id, last="~"):
+    prefix, fork = f"entry/e{conversation_id[1:]}_", rows[f"conversation/{conversation_id}"].get("fork")
+    own = [rows[key] for key in sorted(key for key in rows if key.startswith(prefix)) if rows[key]["id"] <= last]
+    return [*(stored_transcript(rows, "c" + fork[1:].rpartition("_")[0], fork) if fork else ()), *own]
+
+
+async def check_request(ctx, request):
+    """The model sees each input since the last cut once and in order, whether its context was cached or loaded."""
+    world = ctx.deps
+    run = world.rows.get(f"task/{ctx.task_id}", {"abort": True})
+    if "abort" in run or run["status"] != "running":  # The news is on its way.
+        return
+    inputs, summarized = [], False
+    for entry in stored_transcript(world.rows, ctx.conversation_id):
+        if entry["kind"] == "reset":
+            inputs, summarized = [entry], False
+        elif entry["kind"] == "compaction":
+            inputs, summarized = [each for each in inputs if each["id"] > entry["data"]["through"]], True
+        elif entry["kind"] == "user":
+            inputs.append(entry)
+    seen = [each.text for each in request.messages if each.role == "user"][summarized:]
+    stored = [each["text"] for each in inputs]
+    world.expect(seen == stored, f"the model of {ctx.conversation_id} sees {seen}, and the store has {stored}")
+    turns = world.rows[f"conversation/{ctx.conversation_id}"].get("usage", {}).get("turns", 0)
+    world.expect(turns < world.budgets.get(ctx.conversation_id, turns + 1), f"{ctx.conversation_id} is over budget")
+
+
+def check_acknowledged(world):
+    for text, (conversation_id, submission_id) in world.acknowledged.items():
+        assert f"submission/{submission_id}" in world.rows or conversation_id in world.deleted, f"{text} was lost"
+
+
+def check_at_rest(world, harness):
+    """With all work parked or over, no conversation or task has an actor."""
+    session = harness._session
+    cells = list(session._actors._top_level)
+    for cell in cells:
+        cells.extend(cell.children)
+    assert sorted(type(cell.actor).__name__ for cell in cells) == ["Ledger", "RootSupervisor", "Timers"]
+    world.exercised["at rest"] += 1
+
+
+async def check_the_end(world, harness):
+    infos = {each.id: each async for each in harness.conversations()}
+    own = {}
+    for info in infos.values():
+        chat = await harness.conversation(info.id)
+        entries = [each async for each in chat.entries()]
+        own[info.id] = [each for each in entries if each.conversation_id == info.id]
+        assert (await chat.document(TALLY)).marks == texts(entries, "tally"), f"The document of {info.id} is astray"
+        check_transcript(world, info, own[info.id])
+        below = sum(each.tree_usage.turns for each in infos.values() if each.parent_id == info.id)
+        assert info.tree_usage.turns == info.usage.turns + below
+    check_submissions(world, own)
+    check_tasks(world, own)
+    for conversation_id, mark in world.marks:
+        assert conversation_id in world.deleted or mark in texts(own[conversation_id], "tally"), f"{mark} was lost"
+    for tag, (conversation_id, shown) in world.streams.items():
+        if tag not in world.failed_streams and conversation_id not in world.deleted:
+            kept = texts(own[conversation_id], "assistant")
+            assert any(each.startswith(shown) for each in kept), f"{shown!r} was shown, and is not in the transcript"
+    assert all(count == 1 for count in world.charges.values()), f"An unsafe effect was repeated: {world.charges}"
+    for report in world.trial.reports:
+        world.exercised[f"report: {report.kind}"] += 1
+        assert isinstance(report.error, Planned) or report.kind == "restart_limit", report
+
+
+def texts(entries, kind):
+    return [each.text for each in entries if each.kind == kind]
+
+
+def check_transcript(world, info, entries):
+    shown = world.shown[info.id]
+    ids = {each.id for each in shown}
+    assert [each for each in entries if each.id in ids] == shown, f"{info.id} was shown otherwise than it is stored"
+    for kind in ("user", "tally", "ended", "delivered"):
+        twice = [text for text, count in Counter(texts(entries, kind)).items() if count > 1]
+        assert not twice, f"{info.id} has the {kind} entries {twice} twice"
+    answers = [each for each in entries if each.kind == "assistant" and each.error is None]
+    assert info.usage.turns == len(answers)
+    calls = {call["id"]: call for each in answers for call in each.data.get("calls", ())}
+    results = [each for each in entries if each.kind == "tool_result"]
+    assert sorted(each.data["call"] for each in results) == sorted(calls), f"Calls and results of {info.id} differ"
+    for result in results:
+        call = calls[result.data["call"]]
+        if result.error == "tool_error":
+            assert any(each in result.text for each in ("Planned", "Unanswered", "Superseded")), result
+        if call["name"] == "charge" and result.error in (None, "blocked"):
+            assert world.charges[call["arguments"]["plan"]["tag"]] == (result.error is None), result
+    world.exercised.update(f"entry: {each.kind} {each.error or ''}".strip() for each in entries)
+
+
+def check_submissions(world, own):
+    submissions = sorted((row for key, row in world.rows.items() if key.startswith("submission/")), key=by_id)
+    last_placed = {}
+    for row in submissions:
+        assert row["status"] in ("done", "unanswered"), f"{row} never settled"
+        assert row.get("reason") != "faulted", row
+        world.exercised[f"submission: {row.get('reason', 'done')}"] += 1
+        if "entry" in row and row.get("lane") != "write":
+            lane = (row["id"].rpartition("_")[0], row.get("lane"))
+            assert last_placed.get(lane, "") < row["entry"], f"{row['id']} was placed ahead of an older input"
+            last_placed[lane] = row["entry"]
+            assert row["status"] != "done" or row["answer"] > row["entry"], f"{row} was answered before it was asked"
+    for text, (conversation_id, submission_id) in world.acknowledged.items():
+        if conversation_id not in world.deleted:
+            row, entries = world.rows[f"submission/{submission_id}"], own[conversation_id]
+            assert [each.id for each in entries if each.text == text] == ([row["entry"]] if "entry" in row else [])
+            assert "entry" in row or row["reason"] == "aborted", row
+            if submission_id in world.deliveries and submission_id not in texts(entries, "delivered"):
+                given_up = [each for each in tasks(world) if each["kind"] == "deliver" and each["outcome"] == "faulted"]
+                assert any(each["result"] == "restart_limit" for each in given_up), f"{text} was never delivered"
+
+
+def check_tasks(world, own):
+    ended = {text for entries in own.values() for text in texts(entries, "ended")}
+    for row in tasks(world):
+        assert row["status"] == "terminal", row
+        world.exercised[f"task: {row['kind'].removeprefix('repertory.')} {row['outcome']}"] += 1
+        if row["kind"] == "node":
+            planned = "so planned" in (row.get("result"), row.get("error"))
+            assert (row["id"] in ended) == planned, f"The last step of {row} and its writes were parted"
+            assert row["outcome"] != "aborted" or row["id"] in world.handled_aborts, f"{row} never cleaned up"
+        if "owner" in row:
+            assert row["ended"] <= world.rows[f"task/{row['owner']}"]["ended"], f"{row} outlived its owner"
+
+
+def tasks(world):
+    return [row for key, row in world.rows.items() if key.startswith("task/")]
+
+
+def by_id(row):
+    return row["id"]

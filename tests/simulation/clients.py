@@ -1,0 +1,161 @@
+"""The people outside. Like real clients they outlive the harness, and repeat a request that got no reply."""
+
+import asyncio
+import contextlib
+
+from repertory.actors import (
+    Agent,
+    Budget,
+    ConversationBusy,
+    InboxStalled,
+    NotFound,
+    RequestConflict,
+    StorageRejected,
+)
+
+from .trees import deliver, node, random_tree
+from .world import SIGNAL, STARTED, tally
+
+
+class Client:
+    def __init__(self, world):
+        self.world = world
+        weights = {name: weight * world.luck.choice((0, 1, 1, 3)) for name, weight in ACTIONS.items()} | {"submit": 8}
+        self.script = [self._plan(world.pick(weights)) for _ in range(world.luck.randint(2, 10))]
+
+    def _plan(self, action):
+        """All that must stay the same when the request is repeated."""
+        return action, self.world.unique(action), self.world.luck.randrange(1000)
+
+    async def act(self, harness):
+        """Goes on from where it was, until its script ends or it closes the harness."""
+        world = self.world
+        while self.script and harness.is_open:
+            action, tag, number = self.script[0]
+            await world.dawdle()
+            if action == "close":
+                del self.script[0]
+                world.exercised["action: close"] += 1
+                await harness.close(grace=(0, 0.05, 5)[number % 3])
+                return
+            try:
+                chat = await self._chat(harness, number)
+                await getattr(self, action)(harness, chat, tag, number // 7)
+            except StorageRejected:
+                continue
+            except NotFound:
+                if not world.deleted:
+                    raise
+            world.exercised[f"action: {action}"] += 1
+            del self.script[0]
+
+    async def _chat(self, harness, number):
+        name = ("a", "a", "a", "b", "b", "fork", "thrifty")[number % 7]
+        if name in self.world.deleted:
+            raise NotFound(name)
+        if name == "fork":
+            source = await self._chat(harness, 0)
+            entries = [each async for each in source.entries()]
+            chat = await source.fork(name, at=self.world.luck.choice([None, *entries]))
+        else:
+            chat = await harness.conversation(name, agent=Agent(budget=Budget(turns=3)) if name == "thrifty" else None)
+        if name == "thrifty":
+            self.world.budgets[chat.id] = 3
+        if name not in self.world.names:
+            self.world.names.append(name)
+        return chat
+
+    async def _some_task(self, harness):
+        nodes = [each.task for each in await harness.inspect() if each.task.kind != deliver.name]
+        return self.world.luck.choice(nodes) if nodes else None
+
+    def _some_submission(self, chat):
+        own = [item for item in self.world.acknowledged.items() if item[1][0] == chat.id]
+        return self.world.luck.choice(own) if own else (None, (None, None))
+
+    async def submit(self, harness, chat, tag, number):
+        when_busy, delivered = ("follow_up", "follow_up", "steer", "steer", "reject")[number % 5], number % 3 == 0
+        with contextlib.suppress(ConversationBusy):
+            sent = await chat.submit(tag, request_id=tag, when_busy=when_busy, deliver=deliver if delivered else None)
+            self.world.acknowledged[tag] = (chat.id, sent.id)
+            if delivered:
+                self.world.deliveries.add(sent.id)
+
+    async def resend(self, harness, chat, tag, number):
+        text, (_, submission_id) = self._some_submission(chat)
+        if text is not None and text.startswith("submit"):
+            again = await asyncio.gather(*(chat.submit(text, request_id=text, when_busy="reject") for _ in range(2)))
+            assert {each.id for each in again} == {submission_id}
+            with contextlib.suppress(RequestConflict):
+                await chat.submit("other content", request_id=text)
+                raise AssertionError(f"The request id {text} took other content")
+
+    async def wait(self, harness, chat, tag, number):
+        if submission_id := self._some_submission(chat)[1][1]:
+            with contextlib.suppress(TimeoutError, InboxStalled):
+                answer = await (await harness.submission(submission_id)).wait(timeout=20)
+                assert self.world.rows[f"submission/{submission_id}"]["status"] == answer.status
+
+    async def withdraw(self, harness, chat, tag, number):
+        if queued := await chat.inbox():
+            chosen = self.world.luck.choice(queued)
+            if await chosen.withdraw():
+                answer = await chosen.state()
+                assert (answer.status, answer.reason, answer.input_id) == ("unanswered", "aborted", None)
+                self.world.exercised["withdrawn"] += 1
+
+    async def write(self, harness, chat, tag, number):
+        sent = await chat.write(tag, kind=("user", "note")[number % 2], request_id=tag)
+        self.world.acknowledged[tag] = (chat.id, sent.id)
+
+    async def reset(self, harness, chat, tag, number):
+        self.world.acknowledged[tag] = (chat.id, (await chat.reset(tag, request_id=tag)).id)
+
+    async def retry(self, harness, chat, tag, number):
+        with contextlib.suppress(ConversationBusy):
+            await chat.retry(request_id=tag)
+
+    async def compact(self, harness, chat, tag, number):
+        await chat.compact()
+
+    async def configure(self, harness, chat, tag, number):
+        await chat.configure(instructions=(tag, None)[number % 2], max_turns=(None, None, 2)[number % 3])
+
+    async def edit(self, harness, chat, tag, number):
+        await self._once(chat, tag, lambda tx: tally(tx, tag))
+        self.world.marks.append((chat.id, tag))
+
+    async def start(self, harness, chat, tag, number):
+        tree = random_tree(self.world)
+        await self._once(chat, tag, lambda tx: tx.start(node, tree, background=tree["background"]))
+
+    async def _once(self, chat, tag, change):
+        def first_time(tx):
+            if tag not in tx.document(STARTED):
+                tx.document(STARTED)[tag] = change(tx)
+
+        await chat.commit(first_time)
+
+    async def abort(self, harness, chat, tag, number):
+        await chat.abort(wait=number % 2 == 0)
+
+    async def abort_task(self, harness, chat, tag, number):
+        if task := await self._some_task(harness):
+            await (await harness.task(task.id)).abort()
+
+    async def signal(self, harness, chat, tag, number):
+        if task := await self._some_task(harness):
+            value = self.world.unique("signal")
+            results = [await send_signal(self.world, harness, task.id, value) for _ in range(1 + number % 2)]
+            assert results[1:] in ([], ["duplicate"]) or results[0] == "late"
+
+
+ACTIONS = {"resend": 1, "wait": 2, "withdraw": 1.5, "write": 1.5, "reset": 0.7, "retry": 0.7, "compact": 1}
+ACTIONS |= {"configure": 0.5, "edit": 1, "start": 3, "abort": 1.5, "abort_task": 2, "signal": 3, "close": 1}
+
+
+async def send_signal(world, harness, task_id, value):
+    world.signals_sent.add((task_id, value))
+    result = await harness.signal(task_id, SIGNAL, value, request_id=value)
+    world.exercised[f"signal: {result}"] += 1
+    return result
