@@ -6,7 +6,7 @@ An operation is `["set", path, value]`, `["delete", path]` or `["splice", path, 
 JSON Patch has nothing for strings or runs of items, so appending to a long text would store all of it again.
 """
 
-import os.path
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from typing import Any, Final
 
@@ -26,11 +26,15 @@ def difference(old: Json, new: Json, path: tuple[str | int, ...] = ()) -> Iterat
     elif isinstance(old, list) and isinstance(new, list):
         yield from _list_difference(old, new, path)
     elif isinstance(old, str) and isinstance(new, str) and len(new) > _SHORT_STRING:
-        start = len(old) if new.startswith(old) else len(os.path.commonpath([old, new]))
-        end = len(os.path.commonpath([old[start:][::-1], new[start:][::-1]]))
+        start = _shared_start(old, new)
+        end = _shared_start(old[start:][::-1], new[start:][::-1])
         yield ["splice", list(path), start, len(old) - start - end, new[start : len(new) - end]]
     else:
         yield ["set", list(path), new]
+
+
+def _shared_start(old: str, new: str) -> int:
+    return bisect_left(range(min(len(old), len(new))), True, key=lambda end: not new.startswith(old[: end + 1]))
 
 
 def _same(old: Json, new: Json) -> bool:
