@@ -62,6 +62,7 @@ class RootSupervisor(Actor):
         self._pending: dict[str, TaskRecord] = {}
         self._dormant: dict[str, TaskRecord] = {}
         self._slots = Slots()
+        self._reclaims: dict[str, list[asyncio.Event]] = {}
         self._probation = Probation((), runtime.restart_limit)
         self._timers: ActorAddress = None
         self._closing: Close | None = None
@@ -74,8 +75,8 @@ class RootSupervisor(Actor):
                 self._conversations.send(self, message.conversation_id, message.commit, self._conversation_actor)
             case Idle():
                 self._conversations.retire(self, message)
-            case Reclaim(task, granted) if task.id in self._running:
-                self._slots.acquire(task.id, self._runtime.tree.kinds[task.kind].claims(task), granted.set)
+            case Reclaim():
+                self._reclaim(message)
             case Settled(error=BaseException() as error):
                 self._commit_failed(message.commit, error)
             case ChildActorFailed():
@@ -121,10 +122,25 @@ class RootSupervisor(Actor):
             stopped = task.status not in ("pending", "running")
             if stopped or task.awaiting:
                 self._slots.release(task.id, awaiting=not stopped)
+                self._grant_reclaims(task.id)
             if task.id == self._probation.current and (stopped or task.awaiting or not task.crashes):
                 self._next_on_probation()
         if self._closing is not None:
             self._wind_down(tasks)
+
+    def _reclaim(self, reclaim: Reclaim) -> None:
+        task = self._running.get(reclaim.task.id)
+        # While another of its waits goes on, it takes no place: the work that it waits for may need that one.
+        if task is None or task.turn != reclaim.task.turn or task.awaiting:
+            reclaim.granted.set()
+            return
+        self._reclaims.setdefault(task.id, []).append(reclaim.granted)
+        claims = self._runtime.tree.kinds[task.kind].claims(task)
+        self._slots.acquire(task.id, claims, partial(self._grant_reclaims, task.id))
+
+    def _grant_reclaims(self, task_id: str) -> None:
+        for granted in self._reclaims.pop(task_id, ()):
+            granted.set()
 
     def _route(self, task: TaskRecord) -> None:
         before = self._running.pop(task.id, None)
