@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from repertory.actors import Entry, Streamed
+from repertory.actors import Entry, NotFound, Streamed
 
 from .trees import Planned
 from .world import TALLY
@@ -53,7 +53,11 @@ async def check_request(ctx, request):
 
 def check_acknowledged(world):
     for text, (conversation_id, submission_id) in world.acknowledged.items():
-        assert f"submission/{submission_id}" in world.rows or conversation_id in world.deleted, f"{text} was lost"
+        if world.is_deleted(conversation_id):
+            erased = world.erased and conversation_id in world.forks
+            assert erased or conversation_id in world.condemned.values(), f"{conversation_id} was lost"
+        else:
+            assert f"submission/{submission_id}" in world.rows, f"{text} was lost"
 
 
 def check_at_rest(world, harness):
@@ -76,19 +80,21 @@ async def check_the_end(world, harness):
         assert (await chat.document(TALLY)).marks == texts(entries, "tally"), f"The document of {info.id} is astray"
         check_transcript(world, info, own[info.id])
         below = sum(each.tree_usage.turns for each in infos.values() if each.parent_id == info.id)
-        assert info.tree_usage.turns == info.usage.turns + below
+        of_deleted = info.tree_usage.turns - info.usage.turns - below
+        assert of_deleted == 0 or (of_deleted > 0 and world.condemned), f"The usage of {info.id} does not add up"
     check_submissions(world, own)
     check_tasks(world, own)
     for conversation_id, mark in world.marks:
-        assert conversation_id in world.deleted or mark in texts(own[conversation_id], "tally"), f"{mark} was lost"
+        assert world.is_deleted(conversation_id) or mark in texts(own[conversation_id], "tally"), f"{mark} was lost"
     for tag, (conversation_id, shown) in world.streams.items():
-        if tag not in world.failed_streams and conversation_id not in world.deleted:
+        if tag not in world.failed_streams and not world.is_deleted(conversation_id):
             kept = texts(own[conversation_id], "assistant")
             assert any(each.startswith(shown) for each in kept), f"{shown!r} was shown, and is not in the transcript"
     assert all(count == 1 for count in world.charges.values()), f"An unsafe effect was repeated: {world.charges}"
     for report in world.trial.reports:
         world.exercised[f"report: {report.kind}"] += 1
-        assert isinstance(report.error, Planned) or report.kind == "restart_limit", report
+        missed = isinstance(report.error, NotFound) and world.condemned
+        assert isinstance(report.error, Planned) or missed or report.kind == "restart_limit", report
 
 
 def texts(entries, kind):
@@ -110,16 +116,16 @@ def check_transcript(world, info, entries):
     for result in results:
         call = calls[result.data["call"]]
         if result.error == "tool_error":
-            assert any(each in result.text for each in ("Planned", "Unanswered", "Superseded")), result
+            causes = ["Planned", "Unanswered", "Superseded"] + ["NotFound"] * len(world.condemned)
+            assert any(each in result.text for each in causes), result
         if call["name"] == "charge" and result.error in (None, "blocked"):
             assert world.charges[call["arguments"]["plan"]["tag"]] == (result.error is None), result
     world.exercised.update(f"entry: {each.kind} {each.error or ''}".strip() for each in entries)
 
 
 def check_submissions(world, own):
-    submissions = sorted((row for key, row in world.rows.items() if key.startswith("submission/")), key=by_id)
     last_placed = {}
-    for row in submissions:
+    for row in records(world, "submission/"):
         assert row["status"] in ("done", "unanswered"), f"{row} never settled"
         assert row.get("reason") != "faulted", row
         world.exercised[f"submission: {row.get('reason', 'done')}"] += 1
@@ -129,18 +135,22 @@ def check_submissions(world, own):
             last_placed[lane] = row["entry"]
             assert row["status"] != "done" or row["answer"] > row["entry"], f"{row} was answered before it was asked"
     for text, (conversation_id, submission_id) in world.acknowledged.items():
-        if conversation_id not in world.deleted:
+        if not world.is_deleted(conversation_id):
             row, entries = world.rows[f"submission/{submission_id}"], own[conversation_id]
             assert [each.id for each in entries if each.text == text] == ([row["entry"]] if "entry" in row else [])
             assert "entry" in row or row["reason"] == "aborted", row
             if submission_id in world.deliveries and submission_id not in texts(entries, "delivered"):
-                given_up = [each for each in tasks(world) if each["kind"] == "deliver" and each["outcome"] == "faulted"]
+                given_up = [
+                    each
+                    for each in records(world, "task/")
+                    if each["kind"] == "deliver" and each["outcome"] == "faulted"
+                ]
                 assert any(each["result"] == "restart_limit" for each in given_up), f"{text} was never delivered"
 
 
 def check_tasks(world, own):
     ended = {text for entries in own.values() for text in texts(entries, "ended")}
-    for row in tasks(world):
+    for row in records(world, "task/"):
         assert row["status"] == "terminal", row
         world.exercised[f"task: {row['kind'].removeprefix('repertory.')} {row['outcome']}"] += 1
         if row["kind"] == "node":
@@ -151,9 +161,7 @@ def check_tasks(world, own):
             assert row["ended"] <= world.rows[f"task/{row['owner']}"]["ended"], f"{row} outlived its owner"
 
 
-def tasks(world):
-    return [row for key, row in world.rows.items() if key.startswith("task/")]
-
-
-def by_id(row):
-    return row["id"]
+def records(world, family):
+    """In the order of their ids."""
+    rows = (row for key, row in sorted(world.rows.items()) if key.startswith(family))
+    return [row for row in rows if not world.is_deleted(row["id"])]

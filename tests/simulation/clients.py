@@ -20,6 +20,7 @@ from .world import SIGNAL, STARTED, tally
 class Client:
     def __init__(self, world):
         self.world = world
+        self.patience = world.luck.choice((0.2, 1))
         weights = {name: weight * world.luck.choice((0, 1, 1, 3)) for name, weight in ACTIONS.items()} | {"submit": 8}
         self.script = [self._plan(world.pick(weights)) for _ in range(world.luck.randint(2, 10))]
 
@@ -32,7 +33,8 @@ class Client:
         world = self.world
         while self.script and harness.is_open:
             action, tag, number = self.script[0]
-            await world.dawdle()
+            if world.chance(self.patience):
+                await world.dawdle()
             if action == "close":
                 del self.script[0]
                 world.exercised["action: close"] += 1
@@ -44,19 +46,18 @@ class Client:
             except StorageRejected:
                 continue
             except NotFound:
-                if not world.deleted:
+                if not world.condemned:
                     raise
             world.exercised[f"action: {action}"] += 1
             del self.script[0]
 
     async def _chat(self, harness, number):
         name = ("a", "a", "a", "b", "b", "fork", "thrifty")[number % 7]
-        if name in self.world.deleted:
-            raise NotFound(name)
         if name == "fork":
             source = await self._chat(harness, 0)
             entries = [each async for each in source.entries()]
             chat = await source.fork(name, at=self.world.luck.choice([None, *entries]))
+            self.world.forks.add(chat.id)
         else:
             chat = await harness.conversation(name, agent=Agent(budget=Budget(turns=3)) if name == "thrifty" else None)
         if name == "thrifty":
@@ -136,6 +137,22 @@ class Client:
 
         await chat.commit(first_time)
 
+    async def delete(self, harness, chat, tag, number):
+        world, erase = self.world, number % 4 == 0
+        chosen = world.luck.choice([chat, *[each async for each in harness.conversations()]])
+        doomed = await harness.conversation(world.condemned.setdefault(tag, chosen.id), create=False)
+        world.erased |= erase
+        await doomed.delete(erase=erase)
+        assert world.is_deleted(doomed.id)
+        left = [key for key in world.rows if f"{doomed.id[1:]}_" in key and not key.startswith(("entry/", "name/"))]
+        assert not left, f"{doomed.id} was deleted, and these rows are left: {left}"
+
+    async def crash(self, harness, chat, tag, number):
+        """Unlike the others, this crash falls between commits."""
+        del self.script[0]
+        self.world.trial.crash()
+        await asyncio.Event().wait()
+
     async def abort(self, harness, chat, tag, number):
         await chat.abort(wait=number % 2 == 0)
 
@@ -152,6 +169,7 @@ class Client:
 
 ACTIONS = {"resend": 1, "wait": 2, "withdraw": 1.5, "write": 1.5, "reset": 0.7, "retry": 0.7, "compact": 1}
 ACTIONS |= {"configure": 0.5, "edit": 1, "start": 3, "abort": 1.5, "abort_task": 2, "signal": 3, "close": 1}
+ACTIONS |= {"delete": 0.7, "crash": 0.5}
 
 
 async def send_signal(world, harness, task_id, value):

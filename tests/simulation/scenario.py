@@ -32,7 +32,7 @@ async def simulation(trial):
         "compaction": CompactionPolicy(keep_tokens=luck.choice((0, 30, 200))),
         "continue_after_failure": world.chance(0.3),
         "max_active_runs": world.run_cap,
-        "restart_limit": luck.choice((2, 3, 5)),
+        "restart_limit": luck.choice((2, 5, 1000, 1000)),
         "cache_bytes": luck.choice((0, 20_000, 32 << 20)),
         "resume": False,
     }

@@ -35,7 +35,7 @@ class World:
         """Counts what happened, over all trials, to show that the simulation reaches it."""
         self.fuel = luck.choice((4, 10, 20))
         """Tool calls and continuations that the model has left."""
-        self.window = luck.choice((None, None, 700, 1200))
+        self.window = luck.choice((None, 500, 700, 1200))
         self.run_cap = luck.choice((None, None, 1, 2))
         self.charge_cap = luck.choice((None, 1, 2))
         self.faults = []
@@ -53,7 +53,10 @@ class World:
         self.signals_sent = set()
         self.signals_heard = {}
         self.handled_aborts = set()
-        self.deleted = set()
+        self.condemned = {}
+        """The conversation that each deletion is aimed at."""
+        self.forks = set()
+        self.erased = False
         self.watched = []
         self._numbers = itertools.count(1)
         self._busy = defaultdict(Counter)
@@ -74,6 +77,11 @@ class World:
         else:
             for _ in range(self.luck.randrange(4)):
                 await asyncio.sleep(0)
+
+    def is_deleted(self, any_id):
+        conversation_id = any_id if any_id[0] == "c" else "c" + any_id[1:].rpartition("_")[0]
+        row = self.rows.get(f"conversation/{conversation_id}")
+        return row is None or row.get("deleted", False)
 
     def expect(self, holds, fault):
         """For checks inside tools, hooks and phases, where the harness would catch a failed assertion."""
