@@ -117,7 +117,9 @@ class Transaction:
         """
         target, fields = self._target(conversation), inputs.task_fields(self._kernel, task, input)
         tx = self._writing()
-        if is_stopping(tx, tx.conversation(target).owner) and not background:
+        # A task's own code only gets this far if no abort has reached it, or as an abort handler, which may start work.
+        is_child = self._task_id is not None and target == self._conversation_id
+        if is_stopping(tx, tx.conversation(target).owner) and not (background or is_child):
             raise Superseded(f"The conversation {target} is being aborted with its owner, so nothing may start in it.")
         record = TaskRecord(tx.new_id("t", target), status="pending", background=background, **fields)
         record.key = secrets.token_hex(16)
