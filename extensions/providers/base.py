@@ -70,7 +70,7 @@ class HttpProvider(Provider):
             raise ValueError("max_concurrency must be at least 1, and stall_timeout more than 0 seconds.")
         self._listed_as = None if self._url.host in ("localhost", "127.0.0.1", "::1") else self.base_url
         self._gate = Gate(cap)
-        self._connections = Connections()
+        self._connections = Connections(self._url)
         self._learned: dict[str, set[str]] = {}
 
     @property
@@ -154,15 +154,19 @@ class HttpProvider(Provider):
         return replace(reply, native={"protocol": self.protocol, **reply.native, **stamp})
 
     async def _exchange(self, path: str, body: Json, reader: Reader) -> Response | Deferred:
-        url = self._url.copy_with(path=self._url.path.rstrip("/") + path)
-        headers = {"content-type": "application/json", **self._protocol_headers(body)}
+        headers = {
+            "content-type": "application/json",
+            "accept": "*/*",
+            "user-agent": "repertory",
+            **self._protocol_headers(body),
+        }
         for name, value in self._headers.items():
             headers[name] = f"{headers[name]},{value}" if name == "anthropic-beta" and name in headers else value
         content = None if body is None else clean_text(json.dumps(body, ensure_ascii=False)).encode()
         try:
             async with (
                 asyncio.timeout(self._stall_timeout) as deadline,
-                self._connections.open(url, headers, content) as response,
+                self._connections.open(path, headers, content) as response,
             ):
                 if not response.is_success:
                     await response.aread()

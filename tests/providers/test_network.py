@@ -50,3 +50,11 @@ async def test_the_proxy_variables_are_followed(server, monkeypatch):
     with socket.socket() as unreachable:
         unreachable.bind(("127.0.0.1", 0))
         assert (await ask(OpenAIChat(f"http://127.0.0.1:{unreachable.getsockname()[1]}/v1"))).text == "ok"
+
+
+async def test_a_host_in_no_proxy_is_reached_directly(server, monkeypatch):
+    async with FakeModels() as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "localhost,127.0.0.1")
+        await ask(server.provider("chat"))
+    assert (len(proxy.requests), len(server.requests)) == (0, 1)

@@ -3,6 +3,7 @@ import inspect
 import itertools
 import json
 import re
+import time
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -141,6 +142,7 @@ def _job(job, done):
 
 async def _paced(events, reply, protocol):
     """`events` holds None after each piece of text."""
+    due = time.monotonic()
     for event in events:
         if event is not None:
             yield streams.sse(event)
@@ -149,7 +151,8 @@ async def _paced(events, reply, protocol):
                 yield streams.KEEP_ALIVES[protocol]
                 await asyncio.sleep(0.01)
         elif reply.pace:
-            await asyncio.sleep(reply.pace)
+            due += reply.pace
+            await asyncio.sleep(due - time.monotonic())
 
 
 async def _send(response, writer):
