@@ -60,8 +60,8 @@ class Conversation:
             inputs.input_content(content),
             inputs.lane_for(when_busy),
             request_id,
+            metadata,
             reject=when_busy == "reject",
-            metadata=inputs.checked_metadata(metadata),
             delivery=inputs.delivery_fields(self._access.kernel(), deliver),
         )
 
@@ -92,20 +92,31 @@ class Conversation:
         kind: str = "note",
         data: Mapping[str, Json] | None = None,
         request_id: str | None = None,
+        metadata: Mapping[str, Json] | None = None,
     ) -> Submission:
         """Adds an entry and asks the model nothing. The model sees only the kind "user", from the next boundary on."""
-        return await self._admit(inputs.write_content(text, kind, data), "write", request_id)
+        return await self._admit(inputs.write_content(text, kind, data), "write", request_id, metadata)
 
-    async def reset(self, text: str = "", *, request_id: str | None = None) -> Submission:
+    async def reset(
+        self, text: str = "", *, request_id: str | None = None, metadata: Mapping[str, Json] | None = None
+    ) -> Submission:
         """Starts a new context from `text`. All entries stay. A live run ends at its next boundary."""
         if not isinstance(text, str):
             raise InvalidInput(f"A reset's text is a string, not {text!r:.80}.")
-        return await self._admit({"kind": "reset", "text": freeze(text, "The reset's text")}, "write", request_id)
+        return await self._admit(
+            {"kind": "reset", "text": freeze(text, "The reset's text")}, "write", request_id, metadata
+        )
 
-    async def retry(self, *, request_id: str | None = None, deliver: Delivery | None = None) -> Submission:
+    async def retry(
+        self,
+        *,
+        request_id: str | None = None,
+        metadata: Mapping[str, Json] | None = None,
+        deliver: Delivery | None = None,
+    ) -> Submission:
         """After a failed or aborted run, asks the model again with no new message. Queued inputs then go on."""
         delivery = inputs.delivery_fields(self._access.kernel(), deliver)
-        return await self._admit(None, "follow_up", request_id, reject=True, delivery=delivery)
+        return await self._admit(None, "follow_up", request_id, metadata, reject=True, delivery=delivery)
 
     async def abort(self, *, wait: bool = True) -> None:
         """Withdraws queued inputs, and aborts the run and all foreground work. Background tasks go on."""
@@ -246,15 +257,21 @@ class Conversation:
         return await self._access.kernel().line.read(query, [keys.conversation(self.id)])
 
     async def _admit(
-        self, content: Mapping[str, Json] | None, lane: Lane, request_id: str | None, **options: Any
+        self,
+        content: Mapping[str, Json] | None,
+        lane: Lane,
+        request_id: str | None,
+        metadata: Mapping[str, Json] | None,
+        **options: Any,
     ) -> Submission:
         inbox, request_id = self._access.kernel().inbox, inputs.checked_request_id(request_id)
+        tags = inputs.checked_metadata(metadata)
         needs = [keys.conversation(self.id), keys.document(self.id, AGENT)]
         if request_id is not None:
             needs.append(keys.request(self.id, request_id))
 
         def admit(tx: Draft) -> str:
-            return inbox.admit(tx, self.id, content, lane, request_id=request_id, **options)
+            return inbox.admit(tx, self.id, content, lane, request_id=request_id, metadata=tags, **options)
 
         admitted = await self._access.commit(admit, needs=needs, new_work=True, conversation_id=self.id)
         return Submission(self._access, admitted)

@@ -13,10 +13,13 @@ from .group import Group, Verdict, store_group
 from .line import Line
 from .messages import Commit, Drain, Settled, Subscribe, TasksChanged
 
-GROUP_SIZE: Final = 200
-"""Bounds how long one group holds the event loop."""
+SMALL_GROUP: Final = 64
+"""For storage that commits inline. It bounds how long the loop is held, and keeps the work in the processor's cache."""
 
-NEW_WORK_SHARE: Final = 25
+LARGE_GROUP: Final = 256
+"""For storage that is waited for, where each commit costs an fsync or a round trip."""
+
+NEW_WORK_SHARE: Final = 8
 """Places in every group that are kept for new work, so that it is never starved."""
 
 RETRY_DELAYS: Final = (0.0, 0.01, 0.05, 0.25, 1.0, 2.0)
@@ -31,6 +34,7 @@ class Ledger(Actor):
         self._one_by_one: deque[Commit] = deque()
         self._backing_off: set[Commit] = set()
         self._group: list[Commit] = []
+        self._group_size = SMALL_GROUP
         self._storing: Effect | None = None
         self._supervisor: ActorAddress = None
         self._drain: Drain | None = None
@@ -69,9 +73,11 @@ class Ledger(Actor):
         if self._one_by_one:
             group.append(self._one_by_one.popleft())
         else:
-            room = GROUP_SIZE - min(NEW_WORK_SHARE, len(self._new_work))
+            room = self._group_size - min(NEW_WORK_SHARE, len(self._new_work))
             group.extend(self._in_progress.popleft() for _ in range(min(room, len(self._in_progress))))
-            group.extend(self._new_work.popleft() for _ in range(min(GROUP_SIZE - len(group), len(self._new_work))))
+            group.extend(
+                self._new_work.popleft() for _ in range(min(self._group_size - len(group), len(self._new_work)))
+            )
         return await store_group(self._line, group)
 
     def _conclude(self, group: Group) -> None:
@@ -79,6 +85,8 @@ class Ledger(Actor):
             self._rejected(group.rejection)
             return
         group.adopt(self._line)
+        if group.batch:
+            self._group_size = LARGE_GROUP if group.waited else SMALL_GROUP
         tasks: dict[str, TaskRecord] = {}
         for verdict in group.verdicts:
             if verdict.draft is not None:

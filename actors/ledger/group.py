@@ -31,6 +31,8 @@ class Group:
     verdicts: list[Verdict] = field(default_factory=list)
     batch: dict[str, bytes | None] = field(default_factory=dict)
     rejection: StorageRejected | None = None
+    waited: bool = False
+    """Whether the event loop had a turn while it was being stored."""
 
     def adopt(self, line: Line) -> None:
         """Makes the stored writes the committed state in memory."""
@@ -68,10 +70,12 @@ async def store_group(line: Line, commits: Sequence[Commit]) -> Group:
     if group.view.writes:
         group.batch = {key: None if value is None else encode(value) for key, value in group.view.writes.items()}
         group.batch[keys.CLOCK] = encode({"seq": group.seq, "next": next(line.numbers)})
+        next_turn = line.loop.call_soon(setattr, group, "waited", True)
         try:
             await line.storage.commit(group.batch)
         except StorageRejected as error:
             group.rejection = error
+        next_turn.cancel()
     return group
 
 
