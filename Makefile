@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint types
+.PHONY: demo test lint types bench
 
 .venv/installed: setup.cfg
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -23,3 +23,7 @@ types: .venv/installed
 	mkdir -p .typecheck/repertory
 	for folder in storage actors extensions hosts; do ln -sfn ../../$$folder .typecheck/repertory/$$folder; done
 	$(BIN)/mypy
+
+# With PEERS=FOLDER, the peers' drivers run beside ours.
+bench: .venv/installed
+	$(BIN)/python tests/benchmarks/compare.py $(if $(PEERS),--peers $(PEERS))
