@@ -1,0 +1,1 @@
+"""Programs that own a harness, and the client that reaches one."""

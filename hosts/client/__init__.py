@@ -1,0 +1,19 @@
+"""A served harness, reached with handles of the same shape as the local ones."""
+
+from ..wire import BodyTooLarge, Forbidden, TooManyWatchers, Unauthorized
+from .client import Client
+from .conversation import RemoteConversation
+from .handles import RemoteSubmission, RemoteTask
+from .link import ServerUnreachable
+
+__all__ = [
+    "BodyTooLarge",
+    "Client",
+    "Forbidden",
+    "RemoteConversation",
+    "RemoteSubmission",
+    "RemoteTask",
+    "ServerUnreachable",
+    "TooManyWatchers",
+    "Unauthorized",
+]

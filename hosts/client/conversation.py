@@ -1,0 +1,180 @@
+"""The handle of a conversation on a server. See `Conversation` for what each method does."""
+
+from collections.abc import AsyncGenerator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ...actors import (
+    Agent,
+    Answer,
+    ConversationEvent,
+    ConversationInfo,
+    Document,
+    Entry,
+    Frame,
+    Image,
+    InvalidInput,
+    Json,
+    Unanswered,
+    Watch,
+)
+from ...actors.agent.conversations import images_data
+from ...actors.api.inputs import Content, WhenBusy, agent_data, checked_id
+from ...actors.supervision.steps import HasId
+from .handles import RemoteSubmission, RemoteTask, or_new
+from .link import Link, parse, segment
+
+
+@dataclass(frozen=True, slots=True)
+class RemoteConversation:
+    _link: Link = field(repr=False, compare=False)
+    id: str
+    name: str | None = None
+
+    async def submit(
+        self,
+        content: Content,
+        *,
+        request_id: str | None = None,
+        when_busy: WhenBusy = "follow_up",
+        metadata: Mapping[str, Json] | None = None,
+    ) -> RemoteSubmission:
+        parts = content if isinstance(content, list | tuple) else [content]
+        sent = [images_data([each])[0] if isinstance(each, Image) else each for each in parts]
+        return await self._admit("submissions", request_id, content=sent, when_busy=when_busy, metadata=metadata or {})
+
+    async def ask(
+        self,
+        content: Content,
+        *,
+        request_id: str | None = None,
+        when_busy: WhenBusy = "follow_up",
+        metadata: Mapping[str, Json] | None = None,
+        timeout: float | None = None,
+    ) -> Answer:
+        submission = await self.submit(content, request_id=request_id, when_busy=when_busy, metadata=metadata)
+        answer = await submission.wait(timeout)
+        if answer.status != "done":
+            message = f"The input was not answered ({answer.reason}). {answer.detail or ''}"
+            raise Unanswered(message.strip(), answer.reason)
+        return answer
+
+    async def write(
+        self,
+        text: str = "",
+        *,
+        kind: str = "note",
+        data: Mapping[str, Json] | None = None,
+        request_id: str | None = None,
+    ) -> RemoteSubmission:
+        return await self._admit("entries", request_id, text=text, kind=kind, data=data)
+
+    async def reset(self, text: str = "", *, request_id: str | None = None) -> RemoteSubmission:
+        return await self._admit("reset", request_id, text=text)
+
+    async def retry(self, *, request_id: str | None = None) -> RemoteSubmission:
+        return await self._admit("retry", request_id)
+
+    async def abort(self, *, wait: bool = True) -> None:
+        await self._link.call("POST", f"{self._path}/abort", wait=wait)
+
+    async def delete(self, *, erase: bool = False) -> None:
+        await self._link.call("DELETE", self._path, erase=erase, repeatable=False)
+
+    async def idle(self, timeout: float | None = None) -> None:
+        await self._link.poll(f"{self._path}/idle", lambda state: state["idle"], timeout)
+
+    async def compact(self, instructions: str | None = None) -> RemoteTask:
+        task = await self._link.call("POST", f"{self._path}/compact", {"instructions": instructions}, repeatable=False)
+        return RemoteTask(self._link, task["id"])
+
+    async def fork(
+        self,
+        name: str | None = None,
+        *,
+        at: HasId | str | None = None,
+        agent: Agent | None = None,
+        metadata: Mapping[str, Json] | None = None,
+    ) -> "RemoteConversation":
+        return await find_or_create(self._link, f"{self._path}/fork", name, agent, metadata, at=_entry_id(at))
+
+    async def configure(self, **changes: Any) -> None:
+        try:
+            data = replace(Agent(), **changes).to_data()
+        except TypeError as error:
+            raise InvalidInput(f"The agent cannot be configured so: {error}") from None
+        await self._link.call("PATCH", f"{self._path}/agent", {name: data.get(name) for name in changes})
+
+    async def info(self) -> ConversationInfo:
+        return parse(ConversationInfo, await self._link.call("GET", self._path))
+
+    async def agent(self) -> Agent:
+        return Agent.from_data(await self._link.call("GET", f"{self._path}/agent"))
+
+    async def document(self, document: Document[Any] | str) -> Any:
+        """A document's value: typed for a `Document`, and as it is stored for a name."""
+        return await read_document(self._link, self._path, document)
+
+    async def inbox(self) -> list[RemoteSubmission]:
+        return [RemoteSubmission(self._link, each["id"]) for each in (await self.view(window=0))["inbox"]]
+
+    async def submission(self, request_id: str) -> RemoteSubmission:
+        found = await self._link.call("GET", f"{self._path}/submissions", request_id=request_id)
+        return RemoteSubmission(self._link, found["id"])
+
+    def entries(
+        self, *, after: HasId | str | None = None, before: HasId | str | None = None, reverse: bool = False
+    ) -> AsyncGenerator[Entry, None]:
+        bounds = {"after": _entry_id(after), "before": _entry_id(before), "reverse": reverse}
+        return self._link.items(Entry, f"{self._path}/entries", "before" if reverse else "after", **bounds)
+
+    def search(self, query: str) -> AsyncGenerator[Entry, None]:
+        return self._link.items(Entry, f"{self._path}/search", "before", query=query)
+
+    async def view(self, *, window: int | None = None) -> Json:
+        return await self._link.call("GET", f"{self._path}/view", window=window)
+
+    def watch(self, *, window: int | None = None) -> Watch[Frame]:
+        return Watch(self._link.frames(f"{self._path}/watch", window=window))
+
+    def events(self, *, window: int | None = None) -> Watch[ConversationEvent]:
+        return Watch(self._link.events(f"{self._path}/events", window=window))
+
+    def watch_document(self, document: Document[Any] | str) -> Watch[Frame]:
+        return Watch(self._link.frames(f"{document_path(self._path, document)}/watch"))
+
+    def watch_tasks(self) -> Watch[Frame]:
+        return Watch(self._link.frames(f"{self._path}/tasks/watch"))
+
+    @property
+    def _path(self) -> str:
+        return f"/v1/conversations/{self.id}"
+
+    async def _admit(self, route: str, request_id: str | None, **body: Json) -> RemoteSubmission:
+        admitted = await self._link.call("POST", f"{self._path}/{route}", {**body, "request_id": or_new(request_id)})
+        return RemoteSubmission(self._link, admitted["id"])
+
+
+async def find_or_create(
+    link: Link, path: str, name: str | None, agent: Agent | None, metadata: Mapping[str, Json] | None, **more: Json
+) -> RemoteConversation:
+    body = {"name": name, "agent": agent_data(agent) or None, "metadata": metadata or {}, **more}
+    info = await link.call("POST", path, body, repeatable=name is not None)
+    return RemoteConversation(link, info["id"], info["name"])
+
+
+def document_path(owner_path: str, document: Document[Any] | str) -> str:
+    if isinstance(document, Document):
+        owner_path, document = "/v1" if document.scope == "harness" else owner_path, document.name
+    return f"{owner_path}/documents/{segment(document, 'The name of a document')}"
+
+
+async def read_document(link: Link, owner_path: str, document: Document[Any] | str) -> Any:
+    value = (await link.call("GET", document_path(owner_path, document)))["value"]
+    if not isinstance(document, Document):
+        return value
+    return document._initial() if value is None else document._codec.load(value)
+
+
+def _entry_id(entry: HasId | str | None) -> str | None:
+    return None if entry is None else checked_id(entry, "e")

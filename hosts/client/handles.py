@@ -1,0 +1,63 @@
+"""Handles of submissions and tasks on a server. See `Submission` and `TaskHandle` for what each method does."""
+
+import uuid
+from dataclasses import dataclass, field
+
+from ...actors import Answer, Json, TaskInfo
+from ...actors.supervision.waits import SignalResult
+from ...storage import keys
+from .link import Link, parse
+
+
+def or_new(request_id: str | None) -> str:
+    """Every call that can carry a request id has one, so that trying it again stores nothing twice."""
+    return uuid.uuid4().hex if request_id is None else request_id
+
+
+@dataclass(frozen=True, slots=True)
+class RemoteSubmission:
+    _link: Link = field(repr=False, compare=False)
+    id: str
+
+    @property
+    def conversation_id(self) -> str:
+        return keys.conversation_of(self.id)
+
+    async def state(self) -> Answer:
+        return parse(Answer, await self._link.call("GET", f"/v1/submissions/{self.id}"))
+
+    async def wait(self, timeout: float | None = None) -> Answer:
+        path = f"/v1/submissions/{self.id}"
+        return parse(Answer, await self._link.poll(path, lambda s: s["status"] in ("done", "unanswered"), timeout))
+
+    async def withdraw(self) -> bool:
+        """True if it was taken back before it was placed, also by an earlier try whose answer was lost."""
+        if (await self._link.call("POST", f"/v1/submissions/{self.id}/withdraw"))["withdrawn"]:
+            return True
+        state = await self.state()
+        return state.reason == "aborted" and state.input_id is None
+
+
+@dataclass(frozen=True, slots=True)
+class RemoteTask:
+    _link: Link = field(repr=False, compare=False)
+    id: str
+
+    @property
+    def conversation_id(self) -> str:
+        return keys.conversation_of(self.id)
+
+    async def state(self) -> TaskInfo:
+        return parse(TaskInfo, await self._link.call("GET", f"/v1/tasks/{self.id}"))
+
+    async def wait(self, timeout: float | None = None) -> TaskInfo:
+        path = f"/v1/tasks/{self.id}"
+        return parse(TaskInfo, await self._link.poll(path, lambda state: state["status"] == "terminal", timeout))
+
+    async def abort(self) -> None:
+        await self._link.call("POST", f"/v1/tasks/{self.id}/abort")
+
+    async def signal(self, name: str, value: Json = None, *, request_id: str | None = None) -> SignalResult:
+        body = {"name": name, "value": value, "request_id": or_new(request_id)}
+        result: SignalResult = (await self._link.call("POST", f"/v1/tasks/{self.id}/signals", body))["result"]
+        return result

@@ -1,0 +1,218 @@
+"""The ASGI app."""
+
+import asyncio
+import logging
+import re
+import sys
+import time
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Final
+
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.responses import FileResponse, JSONResponse, PlainTextResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ...actors import Harness, HarnessPoisoned, InvalidInput, NotFound, RepertoryError
+from ...actors.agent.config import require_number
+from . import conversations, errors, views, work
+from .bodies import Error
+from .callers import Authenticate, Authorize, Caller, Tokens
+from .gate import Sites, read_body, route_of
+from .metrics import Metrics
+from .streams import Streams
+from .visit import Visit, Visiting
+
+log = logging.getLogger("repertory")
+
+CONSOLE: Final = Path(__file__).with_name("console")
+REOPEN_DELAYS: Final = (0.1, 30.0)
+"""The first and the longest wait before a poisoned harness is opened again."""
+
+_CONSOLE_FILE: Final = re.compile(r"/([\w-]{1,64}\.(?:html|js|css|svg|png|ico))?")
+_SAFETY_HEADERS: Final = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+
+
+class Server:
+    """A harness as an ASGI app, to run or to mount. Making one does no I/O.
+
+    Args:
+        token: May do everything. By default REPERTORY_TOKEN; with no token of any kind, one is made and printed.
+        tokens: More tokens, each with its `Caller`.
+        authenticate: `authenticate(token)` gives the `Caller` of any other token, or None. Plain or async.
+        authorize: `authorize(attempt)` says whether a caller may do something in a conversation. Plain or async.
+        allowed_hosts: The names that the server answers to, besides localhost and IP addresses.
+        allowed_origins: The sites whose pages may call it, besides its own.
+    """
+
+    def __init__(
+        self,
+        harness: Harness[Any],
+        *,
+        token: str | None = None,
+        tokens: Mapping[str, Caller] | None = None,
+        authenticate: Authenticate | None = None,
+        authorize: Authorize | None = None,
+        allowed_hosts: Iterable[str] = (),
+        allowed_origins: Iterable[str] = (),
+        max_body_bytes: int = 8 * 1024 * 1024,
+        max_watchers: int = 1000,
+    ) -> None:
+        if not isinstance(harness, Harness):
+            raise InvalidInput(f"A Server takes a Harness, not {harness!r:.80}.")
+        require_number("max_body_bytes", max_body_bytes, 1, whole=True)
+        require_number("max_watchers", max_watchers, 0, whole=True)
+        self.harness = harness
+        self._tokens = Tokens(token, tokens or {}, authenticate)
+        self.token = self._tokens.token
+        self._authorize = authorize
+        self._sites = Sites(allowed_hosts, allowed_origins)
+        self._max_body_bytes = max_body_bytes
+        self._streams = Streams(max_watchers)
+        self.metrics = Metrics(self._streams)
+        self.metrics.follow(harness)
+        self.api = self._build_api()
+        self._entrance: ASGIApp = self._admit
+        if self._sites.origins:
+            self._entrance = CORSMiddleware(
+                self._admit, self._sites.origins, ["*"], ["Authorization", "Content-Type", "Last-Event-ID"]
+            )
+        if self._tokens.generated:
+            print(f"REPERTORY_TOKEN is not set, so this run's token is: {self.token}", file=sys.stderr, flush=True)
+
+    @asynccontextmanager
+    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
+        """Keeps the harness open, also after it is poisoned. An app that mounts this one passes it as `lifespan=`."""
+        async with self.harness:
+            keeper = asyncio.create_task(self._reopen_when_poisoned())
+            try:
+                yield
+            finally:
+                keeper.cancel()
+                await asyncio.wait([keeper])
+
+    def is_healthy(self) -> bool:
+        return self.harness.is_open
+
+    async def dispatch(self, caller: Caller, scope: Scope, receive: Receive, send: Send) -> None:
+        """Takes a request that has passed the checks to its harness. `route_of(scope)` is its path."""
+        await self.answer(self.harness, caller, scope, receive, send)
+
+    async def answer(self, harness: Harness[Any], caller: Caller, scope: Scope, receive: Receive, send: Send) -> None:
+        # The token travels in a header, so no form can be sent with it, and any body may be taken for JSON.
+        MutableHeaders(scope=scope)["content-type"] = "application/json"
+        scope["path"] = scope.get("root_path", "") + route_of(scope)
+        scope["repertory.visit"] = Visit(harness, caller, self._authorize, self._streams)
+        await self.api(scope, receive, send)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self.api(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        else:
+            await self._measured(dict(scope), receive, send)
+
+    async def _measured(self, scope: Scope, receive: Receive, send: Send) -> None:
+        began = time.perf_counter()
+        scope.pop("route", None)  # The mounting app's.
+
+        async def send_marked(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                for name, value in _SAFETY_HEADERS.items():
+                    headers.setdefault(name, value)
+                operation = getattr(scope.get("route"), "name", "other")
+                self.metrics.requests.labels(operation, message["status"]).inc()
+                self.metrics.durations.labels(operation).observe(time.perf_counter() - began)
+            await send(message)
+
+        with suppress(ClientDisconnect):
+            await self._entrance(scope, receive, send_marked)
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        try:
+            self._sites.check(headers)
+            app: ASGIApp | None = self._public(route_of(scope)) if scope["method"] in ("GET", "HEAD") else None
+            if app is None:
+                app = partial(self.dispatch, await self._tokens.caller(headers.get("authorization", "")))
+                receive = await read_body(scope, receive, self._max_body_bytes)
+        except RepertoryError as error:
+            app = errors.error_response(error)
+        await app(scope, receive, send)
+
+    def _public(self, route: str) -> Response | None:
+        """All that needs no token."""
+        if route == "/health":
+            return self._health()
+        if (match := _CONSOLE_FILE.fullmatch(route)) is None:
+            return None
+        if not (file := CONSOLE / (match[1] or "index.html")).is_file():
+            raise NotFound(f"The console has no file {file.name}.")
+        return FileResponse(file)
+
+    def _health(self) -> Response:
+        return JSONResponse({"status": "ok"}) if self.is_healthy() else JSONResponse({"status": "unavailable"}, 503)
+
+    def _build_api(self) -> FastAPI:
+        api = FastAPI(
+            title="Repertory",
+            version=version("repertory"),
+            docs_url=None,  # Both pages load scripts from elsewhere.
+            redoc_url=None,
+            redirect_slashes=False,
+            lifespan=self.lifespan,
+            responses={status: {"model": Error, "description": "An error"} for status in ("4XX", "5XX")},
+            generate_unique_id_function=lambda route: route.name,
+            exception_handlers=dict.fromkeys((RepertoryError, RequestValidationError, HTTPException), errors.handle),
+        )
+        for module in (conversations, views, work):
+            api.include_router(module.router)
+
+        @api.get("/health")
+        async def health() -> Response:
+            """200 while the harness is open, and otherwise 503. It needs no token."""
+            return self._health()
+
+        @api.get("/metrics", response_class=PlainTextResponse)
+        async def metrics(visit: Visiting) -> Response:
+            await visit.require("read")
+            return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+        return api
+
+    async def _reopen_when_poisoned(self) -> None:
+        first, longest = REOPEN_DELAYS
+        delay = first
+        while True:
+            opened = time.monotonic()
+            with suppress(HarnessPoisoned):
+                return await self.harness.wait_closed()
+            delay = first if time.monotonic() - opened > longest else delay
+            while not self.harness.is_open:
+                await asyncio.sleep(delay)
+                delay = min(2 * delay, longest)
+                try:
+                    await self.harness.open()
+                except Exception as error:
+                    log.error("The harness cannot be opened again yet: %s", error)
+            self.metrics.reopenings.inc()
+            log.warning("The harness is open again.")

@@ -1,0 +1,184 @@
+"""The routes that read and change conversations."""
+
+from typing import Annotated, Any, Final
+
+from fastapi import APIRouter, Query
+from pydantic import TypeAdapter, ValidationError
+
+from ...actors import ConversationInfo, Entry, InvalidInput, TaskInfo
+from ...actors.api import inputs
+from . import bodies
+from .bodies import Limit, Page, Seconds, SubmissionState, state_of
+from .visit import Name, Visiting
+
+_MOST_EXAMINED: Final = 2000
+"""For one page of a listing, of which the caller may be allowed to see little."""
+
+_OBJECT: Final = TypeAdapter(dict[str, Any])
+
+router = APIRouter(prefix="/v1/conversations", tags=["conversations"])
+
+
+@router.get("")
+async def list_conversations(
+    visit: Visiting,
+    after: str | None = None,
+    reverse: bool = False,
+    limit: Limit = 100,
+    parent: Annotated[str | None, Query(description="Only the subagents of this conversation.")] = None,
+    metadata: Annotated[str, Query(description="A JSON object. Only those with these values.")] = "{}",
+) -> Page[ConversationInfo]:
+    """Oldest first, or newest with `reverse`. Pass `next` as `after`."""
+    try:
+        tags = _OBJECT.validate_json(metadata)
+    except ValidationError:
+        raise InvalidInput('The parameter metadata is a JSON object, as in {"tenant": "acme"}.') from None
+    above = None if parent is None else await visit.conversation(parent)
+    items: list[ConversationInfo] = []
+    examined = 0
+    async for info in visit.harness.conversations(metadata=tags, parent=above, after=after, reverse=reverse):
+        if len(items) == limit or examined == _MOST_EXAMINED:
+            return Page(items=items, next=after)
+        after, examined = info.id, examined + 1
+        if await visit.may("read", info):
+            items.append(info)
+    return Page(items=items)
+
+
+@router.post("")
+async def find_or_create_conversation(visit: Visiting, body: bodies.NewConversation) -> ConversationInfo:
+    """With no name, always a new one. `agent` and `metadata` count only at creation."""
+    if body.agent is not None:
+        await visit.require("configure", name=body.name)
+    return await (await visit.find_or_create(body.name, "read", **body.options())).info()
+
+
+@router.get("/{name}")
+async def read_conversation(visit: Visiting, name: Name) -> ConversationInfo:
+    return await (await visit.conversation(name)).info()
+
+
+@router.get("/{name}/idle")
+async def await_idle(visit: Visiting, name: Name, wait: Seconds = 0) -> dict[str, bool]:
+    """`idle` is true once it has no run and no foreground task."""
+    chat = await visit.conversation(name)
+    try:
+        await chat.idle(wait)
+    except TimeoutError:
+        return {"idle": False}
+    return {"idle": True}
+
+
+@router.delete("/{name}", status_code=204)
+async def delete_conversation(visit: Visiting, name: Name, erase: bool = False) -> None:
+    """Aborts its work, and deletes it with its subagents. `erase` takes their forks too."""
+    await (await visit.conversation(name, "erase" if erase else "delete")).delete(erase=erase)
+
+
+@router.post("/{name}/submissions")
+async def submit(visit: Visiting, name: Name, body: bodies.NewSubmission) -> SubmissionState:
+    """Stores an input, and creates the conversation if this is its first."""
+    content, metadata = body.parts(), visit.signed(body.metadata)
+    # What will be refused must not leave an empty conversation behind.
+    inputs.input_content(content)
+    inputs.checked_metadata(metadata)
+    chat = await visit.find_or_create(name, "submit")
+    return await state_of(
+        await chat.submit(content, request_id=body.request_id, when_busy=body.when_busy, metadata=metadata)
+    )
+
+
+@router.get("/{name}/submissions")
+async def find_submission(visit: Visiting, name: Name, request_id: str) -> SubmissionState:
+    return await state_of(await (await visit.conversation(name)).submission(request_id))
+
+
+@router.get("/{name}/entries")
+async def list_entries(
+    visit: Visiting,
+    name: Name,
+    after: str | None = None,
+    before: str | None = None,
+    reverse: bool = False,
+    limit: Limit = 100,
+) -> Page[Entry]:
+    """Pass `next` as `after`, or with `reverse` as `before`."""
+    items: list[Entry] = []
+    async for entry in (await visit.conversation(name)).entries(after=after, before=before, reverse=reverse):
+        if len(items) == limit:
+            return Page(items=items, next=items[-1].id)
+        items.append(entry)
+    return Page(items=items)
+
+
+@router.get("/{name}/search")
+async def search_entries(
+    visit: Visiting, name: Name, query: str, before: str | None = None, limit: Limit = 100
+) -> Page[Entry]:
+    """The entries that have all the words, newest first. Pass `next` as `before`."""
+    items: list[Entry] = []
+    async for entry in (await visit.conversation(name)).search(query):
+        if len(items) == limit:
+            return Page(items=items, next=items[-1].id)
+        if before is None or entry.id < before:
+            items.append(entry)
+    return Page(items=items)
+
+
+@router.post("/{name}/entries")
+async def write_entry(visit: Visiting, name: Name, body: bodies.NewEntry) -> SubmissionState:
+    """Adds an entry, and asks the model nothing."""
+    chat = await visit.conversation(name, "submit")
+    if body.kind.startswith("approval_"):  # Such an entry would pass for the record of somebody's decision.
+        raise InvalidInput(f"Only an approval writes {body.kind} entries. Use a kind of your own.")
+    return await state_of(await chat.write(body.text, kind=body.kind, data=body.data, request_id=body.request_id))
+
+
+@router.post("/{name}/retry")
+async def retry(visit: Visiting, name: Name, body: bodies.Retry | None = None) -> SubmissionState:
+    """After a failed or aborted run, asks the model again."""
+    chat = await visit.conversation(name, "submit")
+    return await state_of(await chat.retry(request_id=body.request_id if body else None))
+
+
+@router.post("/{name}/reset")
+async def reset(visit: Visiting, name: Name, body: bodies.Reset | None = None) -> SubmissionState:
+    chat, body = await visit.conversation(name, "reset"), body or bodies.Reset()
+    return await state_of(await chat.reset(body.text, request_id=body.request_id))
+
+
+@router.post("/{name}/abort")
+async def abort(visit: Visiting, name: Name, wait: bool = True) -> ConversationInfo:
+    """With `wait=false` it answers once the abort is stored, and not once the work has ended."""
+    chat = await visit.conversation(name, "abort")
+    await chat.abort(wait=wait)
+    return await chat.info()
+
+
+@router.post("/{name}/compact")
+async def compact(visit: Visiting, name: Name, body: bodies.Compaction | None = None) -> TaskInfo:
+    chat = await visit.conversation(name, "compact")
+    return await (await chat.compact(body.instructions if body else None)).state()
+
+
+@router.post("/{name}/fork")
+async def fork(visit: Visiting, name: Name, body: bodies.NewFork | None = None) -> ConversationInfo:
+    source, body = await visit.conversation(name, "fork"), body or bodies.NewFork()
+    await visit.require("read", source)
+    if body.agent is not None:
+        await visit.require("configure", source)
+    return await (await visit.find_or_create(body.name, "read", fork=source, at=body.at, **body.options())).info()
+
+
+@router.get("/{name}/agent")
+async def read_agent(visit: Visiting, name: Name) -> dict[str, Any]:
+    """With the harness's defaults."""
+    return dict((await (await visit.conversation(name)).agent()).to_data())
+
+
+@router.patch("/{name}/agent")
+async def configure(visit: Visiting, name: Name, body: bodies.AgentBody) -> dict[str, Any]:
+    """Changes the fields that the body names."""
+    chat = await visit.conversation(name, "configure")
+    await chat.configure(**body.changes())
+    return dict((await chat.agent()).to_data())

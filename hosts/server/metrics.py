@@ -1,0 +1,50 @@
+"""Prometheus metrics. No label holds a conversation's name or anything else that a caller chooses."""
+
+from typing import Any, Final
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from ...actors import Entry, Event, Harness, RunEnded, RunStarted
+from .streams import Streams
+
+_TOKEN_KINDS: Final = ("input", "output", "cache_read", "cache_write")
+
+
+class Metrics:
+    def __init__(self, streams: Streams) -> None:
+        self.registry = CollectorRegistry()
+        self._harnesses: list[Harness[Any]] = []
+        ours: dict[str, Any] = {"namespace": "repertory", "registry": self.registry}
+        ProcessCollector(registry=self.registry)
+        Gauge("watchers", "Open streams.", **ours).set_function(lambda: streams.open)
+        Gauge("open_harnesses", "Harnesses that hold their store.", **ours).set_function(
+            lambda: sum(each.is_open for each in self._harnesses)
+        )
+        self.reopenings = Counter("reopenings", "Times that a poisoned harness was opened again.", **ours)
+        self.requests = Counter("http_requests", "Requests answered.", ["operation", "status"], **ours)
+        self.durations = Histogram("http_response_seconds", "Time until a response starts.", ["operation"], **ours)
+        self._started = Counter("runs_started", "Runs started.", **ours)
+        self._ended = Counter("runs_ended", "Runs ended: done, or why unanswered.", ["result"], **ours)
+        self._responses = Counter("model_responses", "Model responses: ok, or their error.", ["result"], **ours)
+        self._calls = Counter("tool_calls", "Tool results: ok, or their error.", ["result"], **ours)
+        self._tokens = Counter("tokens", "Tokens of the models' responses.", ["kind"], **ours)
+        self._cost = Counter("cost_dollars", "Cost of the models' responses, where it is known.", **ours)
+
+    def follow(self, harness: Harness[Any]) -> None:
+        self._harnesses.append(harness)
+        harness.subscribe(self._count)
+
+    def _count(self, event: Event) -> None:
+        if type(event) is RunStarted:
+            self._started.inc()
+        elif type(event) is RunEnded:
+            self._ended.labels(event.reason or "done").inc()
+        elif type(event) is Entry and event.kind == "tool_result":
+            self._calls.labels(event.error or "ok").inc()
+        elif type(event) is Entry and event.kind == "assistant":
+            self._responses.labels(event.error or "ok").inc()
+            usage = event.data.get("usage", {})
+            self._cost.inc(usage.get("cost", 0))
+            for kind in _TOKEN_KINDS:
+                if count := usage.get(f"{kind}_tokens"):
+                    self._tokens.labels(kind).inc(count)

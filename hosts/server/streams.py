@@ -1,0 +1,93 @@
+"""Watches as server-sent events."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, Final
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ...actors import ConversationEvent, Frame, RepertoryError, Watch
+from ..wire import HEARTBEAT, TooManyWatchers, event_parts
+from .errors import error_json
+
+_HEADERS: Final = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-store, no-transform"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Streams:
+    """Counts the open streams."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.open = 0
+
+    def of_frames(self, watch: Watch[Frame]) -> "EventStream":
+        return EventStream(self, watch, _frame_bytes)
+
+    def of_events(self, watch: Watch[ConversationEvent]) -> "EventStream":
+        return EventStream(self, watch, _event_bytes)
+
+
+class EventStream(Response):
+    """It takes the next frame only when the last is sent, so a reader that stalls holds one, and is later caught up."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, streams: Streams, watch: Watch[Any], encode: Callable[[Any], bytes]) -> None:
+        super().__init__()
+        self._streams, self._watch, self._encode = streams, watch, encode
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._streams.open >= self._streams.limit:
+            raise TooManyWatchers(
+                f"The server has its limit of {self._streams.limit:,} open streams. "
+                "Close some, or raise --max-watchers."
+            )
+        self._streams.open += 1
+        try:
+            async with self._watch:  # An error up to here is still an ordinary response.
+                await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+                async with asyncio.TaskGroup() as group:
+                    parts = [group.create_task(each) for each in (self._pump(send), _beat(send), _hang_up(receive))]
+                    await asyncio.wait(parts, return_when=asyncio.FIRST_COMPLETED)
+                    for part in parts:
+                        part.cancel()
+            await send({"type": "http.response.body", "body": b""})
+        finally:
+            self._streams.open -= 1
+
+    async def _pump(self, send: Send) -> None:
+        await _write(send, b"retry: 1000\n")
+        try:
+            async for item in self._watch:
+                await _write(send, self._encode(item))
+        except RepertoryError as error:
+            await _write(send, f"event: error\ndata: {error_json(error)}\n\n".encode())
+
+
+async def _beat(send: Send) -> None:
+    while True:
+        await asyncio.sleep(HEARTBEAT)
+        await _write(send, b":\n")
+
+
+async def _hang_up(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _write(send: Send, data: bytes) -> None:
+    await send({"type": "http.response.body", "body": data, "more_body": True})
+
+
+def _frame_bytes(frame: Frame) -> bytes:
+    return b"event: %s\nid: %d\ndata: %s\n\n" % (b"view" if frame.ops is None else b"ops", frame.seq, frame.json)
+
+
+def _event_bytes(event: ConversationEvent) -> bytes:
+    name, data = event_parts(event)
+    return f"event: {name}\ndata: {data}\n\n".encode()

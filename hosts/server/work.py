@@ -1,0 +1,98 @@
+"""The routes of submissions, tasks and approvals."""
+
+from contextlib import suppress
+
+from fastapi import APIRouter
+
+from ...actors import InvalidInput, TaskInfo, TaskNode
+from ...extensions.approvals import Approval, Approvals, Receipt
+from . import bodies
+from .bodies import Page, Seconds, SubmissionState, state_of
+from .callers import Caller
+from .visit import Name, Visiting
+
+router = APIRouter(prefix="/v1", tags=["work"])
+
+
+@router.get("/me")
+async def read_caller(visit: Visiting) -> Caller:
+    return visit.caller
+
+
+@router.get("/submissions/{id}")
+async def read_submission(visit: Visiting, id: str, wait: Seconds = 0) -> SubmissionState:
+    """`wait` waits until it is done or unanswered, and then answers however it stands."""
+    submission = await visit.submission(id)
+    if wait:
+        with suppress(TimeoutError):
+            await submission.wait(wait)
+    return await state_of(submission)
+
+
+@router.post("/submissions/{id}/withdraw")
+async def withdraw(visit: Visiting, id: str) -> dict[str, bool]:
+    """`withdrawn` is false if it is no longer queued."""
+    return {"withdrawn": await (await visit.submission(id, "withdraw")).withdraw()}
+
+
+@router.get("/tasks")
+async def inspect_store(visit: Visiting) -> Page[TaskNode]:
+    await visit.require("read")
+    return Page(items=await visit.harness.inspect())
+
+
+@router.get("/conversations/{name}/tasks")
+async def inspect_conversation(visit: Visiting, name: Name) -> Page[TaskNode]:
+    """Its live tasks and its subagents', each followed by those below it."""
+    return Page(items=await visit.harness.inspect(await visit.conversation(name)))
+
+
+@router.get("/tasks/{id}")
+async def read_task(visit: Visiting, id: str, wait: Seconds = 0) -> TaskInfo:
+    """`wait` waits until it has ended."""
+    task = await visit.task(id)
+    with suppress(TimeoutError):
+        await task.wait(wait)
+    return await task.state()
+
+
+@router.post("/tasks/{id}/abort")
+async def abort_task(visit: Visiting, id: str) -> TaskInfo:
+    task = await visit.task(id, "abort")
+    await task.abort()
+    return await task.state()
+
+
+@router.post("/tasks/{id}/signals")
+async def signal(visit: Visiting, id: str, body: bodies.Signal) -> dict[str, str]:
+    """`result` is "delivered", "stored", "duplicate" or "late"."""
+    task = await visit.task(id, "signal")
+    return {"result": await task.signal(body.name, body.value, request_id=body.request_id)}
+
+
+@router.get("/approvals")
+async def list_approvals(visit: Visiting) -> Page[Approval]:
+    """All that wait in conversations which the caller may read, oldest first."""
+    items = []
+    for approval in await Approvals.pending(visit.harness):
+        chat = await visit.harness.conversation(approval.conversation_id, create=False)
+        if await visit.may("read", await chat.info()):
+            items.append(approval)
+    return Page(items=items)
+
+
+@router.get("/conversations/{name}/approvals")
+async def list_conversation_approvals(visit: Visiting, name: Name) -> Page[Approval]:
+    """Those of its subagents too."""
+    return Page(items=await Approvals.pending(visit.harness, await visit.conversation(name)))
+
+
+@router.post("/approvals/{id}")
+async def answer_approval(visit: Visiting, id: str, body: bodies.Verdict) -> Receipt:
+    await visit.task(id, "approve")
+    by = visit.caller.name
+    if body.allow:
+        return await Approvals.allow(visit.harness, id, arguments=body.arguments, by=by, reason=body.reason)
+    if body.arguments is not None:
+        raise InvalidInput("A denied call does not run, so it takes no arguments. Drop them, or allow it.")
+    return await Approvals.deny(visit.harness, id, body.reason, by=by)

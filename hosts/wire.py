@@ -1,0 +1,64 @@
+"""What the server and the client agree on. It needs none of the server's dependencies."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Final
+
+from ..actors import (
+    ConversationEvent,
+    Entry,
+    Json,
+    LimitExceeded,
+    RepertoryError,
+    Retracted,
+    RunEnded,
+    RunStarted,
+    Snapshot,
+    TextDelta,
+    ThinkingDelta,
+    ToolEnded,
+    ToolPrinted,
+    ToolStarted,
+)
+from ..actors.views.projection import as_data
+
+PORT: Final = 8420
+
+HEARTBEAT: Final = 15.0
+"""The most seconds that a healthy stream is silent for."""
+
+EVENTS: Final[Mapping[str, type[Any]]] = {
+    "snapshot": Snapshot,
+    "run_started": RunStarted,
+    "text_delta": TextDelta,
+    "thinking_delta": ThinkingDelta,
+    "retracted": Retracted,
+    "tool_started": ToolStarted,
+    "tool_printed": ToolPrinted,
+    "tool_ended": ToolEnded,
+    "entry": Entry,
+    "run_ended": RunEnded,
+}
+_EVENT_NAMES: Final = {kind: name for name, kind in EVENTS.items()}
+
+
+class Unauthorized(RepertoryError):
+    """The token is missing or wrong."""
+
+
+class Forbidden(RepertoryError):
+    """The token, the Host or the Origin does not allow this request."""
+
+
+class BodyTooLarge(LimitExceeded):
+    """The request's body is past the server's limit."""
+
+
+class TooManyWatchers(LimitExceeded):
+    """The server has as many open streams as it allows."""
+
+
+def event_parts(event: ConversationEvent) -> tuple[str, str]:
+    """An event's name, and its fields as one line of JSON."""
+    fields: Json = as_data(event)
+    return _EVENT_NAMES[type(event)], json.dumps(fields, separators=(",", ":"))
