@@ -104,7 +104,7 @@ async def first_answer(store, _):
 
 
 async def large_store(store, count):
-    """Opening and answering, in new processes, on an empty store and on one of many conversations with an entry each."""
+    """Opening and answering, in new processes, on an empty store and on many conversations of an entry each."""
 
     async def fill(harness, number):
         await (await harness.conversation(f"chat-{number}")).write("." * 100, kind="user")
