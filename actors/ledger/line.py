@@ -100,7 +100,8 @@ class Line:
         except StorageCorrupt:
             raise
         except Exception as error:
-            self.poison(error)
+            if self.error is None:  # Otherwise the store was closed under the read.
+                self.poison(error)
             raise self.failure() from error
 
     def check(self) -> None:

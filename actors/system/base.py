@@ -113,9 +113,10 @@ class AsyncioBase:
                 if cell.actor is None:
                     self._on_dead_letter(message)
                 elif type(message) is ActorExitRequest:
+                    address = cell.address  # Stopping takes it from the cell.
                     self._stop(cell)
                     if cell.parent is not None:
-                        self.post(cell.parent.address, ChildActorExited(cell.address), cell.address)
+                        self.post(cell.parent.address, ChildActorExited(address), address)
                 else:
                     try:
                         cell.actor.receiveMessage(message, sender)
@@ -127,11 +128,12 @@ class AsyncioBase:
                 self.loop.call_soon(self._deliver, context=self._context)
 
     def _fail(self, cell: _Cell, message: object, error: Exception) -> None:
+        address = cell.address
         self._stop(cell)
         if cell.parent is None:
             self._on_failure(error)
         else:
-            self.post(cell.parent.address, ChildActorFailed(cell.address, error), cell.address)
+            self.post(cell.parent.address, ChildActorFailed(address, error), address)
         self._on_dead_letter(message)
 
     def _stop(self, cell: _Cell) -> None:
