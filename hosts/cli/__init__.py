@@ -2,7 +2,7 @@
 
 import typer
 
-from . import prune, store
+from . import prune, serve, store
 
 app = typer.Typer(
     help="LLM agents that outlive their process.",
@@ -10,6 +10,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+serve.register(app)
 store.register(app)
 prune.register(app)
 
