@@ -48,7 +48,13 @@ def serve_command(
             raise InvalidInput(f"{target} is a Server, which has its own settings. Pass it {', '.join(options)} there.")
         server = found if isinstance(found, Server) else Server(found, **options)
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-        asyncio.run(serve(server, host=host, port=port, on_ready=lambda url: typer.echo(f"Serving {target} at {url}")))
+
+        def announce(url: str) -> None:
+            if server.token_is_generated:
+                typer.echo(f"The console: {url}/#token={server.token}", err=True)
+            typer.echo(f"Serving {target} at {url}")
+
+        asyncio.run(serve(server, host=host, port=port, on_ready=announce))
     except RepertoryError as error:
         raise _failure(error) from error
 

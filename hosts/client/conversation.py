@@ -41,7 +41,7 @@ class RemoteConversation:
     ) -> RemoteSubmission:
         parts = content if isinstance(content, list | tuple) else [content]
         sent = [images_data([each])[0] if isinstance(each, Image) else each for each in parts]
-        return await self._admit("submissions", request_id, content=sent, when_busy=when_busy, metadata=metadata or {})
+        return await self._admit("submissions", request_id, metadata, content=sent, when_busy=when_busy)
 
     async def ask(
         self,
@@ -66,14 +66,19 @@ class RemoteConversation:
         kind: str = "note",
         data: Mapping[str, Json] | None = None,
         request_id: str | None = None,
+        metadata: Mapping[str, Json] | None = None,
     ) -> RemoteSubmission:
-        return await self._admit("entries", request_id, text=text, kind=kind, data=data)
+        return await self._admit("entries", request_id, metadata, text=text, kind=kind, data=data)
 
-    async def reset(self, text: str = "", *, request_id: str | None = None) -> RemoteSubmission:
-        return await self._admit("reset", request_id, text=text)
+    async def reset(
+        self, text: str = "", *, request_id: str | None = None, metadata: Mapping[str, Json] | None = None
+    ) -> RemoteSubmission:
+        return await self._admit("reset", request_id, metadata, text=text)
 
-    async def retry(self, *, request_id: str | None = None) -> RemoteSubmission:
-        return await self._admit("retry", request_id)
+    async def retry(
+        self, *, request_id: str | None = None, metadata: Mapping[str, Json] | None = None
+    ) -> RemoteSubmission:
+        return await self._admit("retry", request_id, metadata)
 
     async def abort(self, *, wait: bool = True) -> None:
         await self._link.call("POST", f"{self._path}/abort", wait=wait)
@@ -150,8 +155,11 @@ class RemoteConversation:
     def _path(self) -> str:
         return f"/v1/conversations/{self.id}"
 
-    async def _admit(self, route: str, request_id: str | None, **body: Json) -> RemoteSubmission:
-        admitted = await self._link.call("POST", f"{self._path}/{route}", {**body, "request_id": or_new(request_id)})
+    async def _admit(
+        self, route: str, request_id: str | None, metadata: Mapping[str, Json] | None, **body: Json
+    ) -> RemoteSubmission:
+        body |= {"request_id": or_new(request_id), "metadata": metadata or {}}
+        admitted = await self._link.call("POST", f"{self._path}/{route}", body)
         return RemoteSubmission(self._link, admitted["id"])
 
 

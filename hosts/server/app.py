@@ -82,6 +82,7 @@ class Server:
         self.harness = harness
         self._tokens = Tokens(token, tokens or {}, authenticate)
         self.token = self._tokens.token
+        self.token_is_generated = self._tokens.generated
         self._authorize = authorize
         self._sites = Sites(allowed_hosts, allowed_origins)
         self._max_body_bytes = max_body_bytes
@@ -94,7 +95,7 @@ class Server:
             self._entrance = CORSMiddleware(
                 self._admit, self._sites.origins, ["*"], ["Authorization", "Content-Type", "Last-Event-ID"]
             )
-        if self._tokens.generated:
+        if self.token_is_generated:
             print(f"REPERTORY_TOKEN is not set, so this run's token is: {self.token}", file=sys.stderr, flush=True)
 
     @asynccontextmanager

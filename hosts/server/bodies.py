@@ -76,6 +76,7 @@ class NewSubmission(Body):
 
 class Retry(Body):
     request_id: RequestId = None
+    metadata: dict[str, Any] = {}
 
 
 class Reset(Retry):
@@ -91,9 +92,10 @@ class Compaction(Body):
     instructions: str | None = None
 
 
-class Signal(Retry):
+class Signal(Body):
     name: str
     value: Any = None
+    request_id: RequestId = None
 
 
 class Verdict(Body):

@@ -131,20 +131,23 @@ async def write_entry(visit: Visiting, name: Name, body: bodies.NewEntry) -> Sub
     chat = await visit.conversation(name, "submit")
     if body.kind.startswith("approval_"):  # Such an entry would pass for the record of somebody's decision.
         raise InvalidInput(f"Only an approval writes {body.kind} entries. Use a kind of your own.")
-    return await state_of(await chat.write(body.text, kind=body.kind, data=body.data, request_id=body.request_id))
+    written = chat.write(
+        body.text, kind=body.kind, data=body.data, request_id=body.request_id, metadata=visit.signed(body.metadata)
+    )
+    return await state_of(await written)
 
 
 @router.post("/{name}/retry")
 async def retry(visit: Visiting, name: Name, body: bodies.Retry | None = None) -> SubmissionState:
     """After a failed or aborted run, asks the model again."""
-    chat = await visit.conversation(name, "submit")
-    return await state_of(await chat.retry(request_id=body.request_id if body else None))
+    chat, body = await visit.conversation(name, "submit"), body or bodies.Retry()
+    return await state_of(await chat.retry(request_id=body.request_id, metadata=visit.signed(body.metadata)))
 
 
 @router.post("/{name}/reset")
 async def reset(visit: Visiting, name: Name, body: bodies.Reset | None = None) -> SubmissionState:
     chat, body = await visit.conversation(name, "reset"), body or bodies.Reset()
-    return await state_of(await chat.reset(body.text, request_id=body.request_id))
+    return await state_of(await chat.reset(body.text, request_id=body.request_id, metadata=visit.signed(body.metadata)))
 
 
 @router.post("/{name}/abort")
