@@ -1,7 +1,8 @@
 """Admission of submissions, and their placement at a run's boundaries.
 
 A boundary places all queued writes. After a tool round it then places one steer. At the end of a run it places one
-steer and one follow-up, in the order of their admission, and they start the next run.
+steer and one follow-up, in the order of their admission, and they start the next run. A run that fails or is aborted
+reaches no boundary. What it leaves queued waits for the next submission that has to queue, which is then a boundary.
 """
 
 import hashlib
@@ -89,20 +90,21 @@ class Inbox:
         return submission.id
 
     def _route(self, tx: Draft, conversation: ConversationRecord, submission: SubmissionRecord) -> None:
+        idle = conversation.run is None
         if submission.lane == "write":
-            unseen = (submission.content or EMPTY)["kind"] not in _SEEN_BY_MODEL
-            if conversation.run is None or (unseen and "write" not in conversation.inbox):
+            if (idle and not conversation.inbox) or (_is_note(submission) and not _reset_is_queued(tx, conversation)):
                 self._place(tx, submission)
-            else:
-                self._push(tx, conversation, submission)
+                return
         elif is_stopping(tx, conversation.owner):
             self.settle(tx, submission, reason="aborted")
-        elif conversation.run is None and (not conversation.inbox or submission.content is None):
+            return
+        elif idle and (not conversation.inbox or submission.content is None):
+            self.place_writes(tx, conversation)
             self._start_run(tx, conversation, [submission])
-        else:
-            self._push(tx, conversation, submission)
-            if conversation.run is None:
-                self.start_next_run(tx, conversation)
+            return
+        self._push(tx, conversation, submission)
+        if idle:
+            self.go_on(tx, conversation)
 
     def place_writes(self, tx: Draft, conversation: ConversationRecord) -> bool:
         """Returns whether one of them was a reset."""
@@ -121,13 +123,19 @@ class Inbox:
         self._place(tx, steer)
         return [steer.id]
 
+    def go_on(self, tx: Draft, conversation: ConversationRecord) -> None:
+        """The boundary between two runs."""
+        self.place_writes(tx, conversation)
+        if not is_stopping(tx, conversation.owner):
+            self.start_next_run(tx, conversation)
+
     def start_next_run(self, tx: Draft, conversation: ConversationRecord) -> None:
         first = [each for lane in ("steer", "follow_up") if (each := self._pop(tx, conversation, lane))]
         if first:
             self._start_run(tx, conversation, sorted(first, key=lambda each: each.id))
 
     def stall(self, tx: Draft, conversation: ConversationRecord) -> None:
-        """A failed run leaves the inbox as it is. All who wait on it are told."""
+        """A failed or aborted run leaves the inbox as it is. All who wait on it are told."""
         for each in queued(tx, conversation.id):
             if each.sleepers:
                 wake_sleepers(self._tree, tx, tx.edit_submission(each.id))
@@ -212,6 +220,20 @@ class Inbox:
         conversation.inbox = {**lanes, submission.lane: (first, end, filled - 1)} if filled > 1 else lanes
         tx.delete(keys.inbox_slot(conversation.id, submission.lane, submission.slot or 0))
         submission.slot = None
+
+
+def _is_note(write: SubmissionRecord) -> bool:
+    return (write.content or EMPTY)["kind"] not in _SEEN_BY_MODEL
+
+
+def _reset_is_queued(tx: Draft, conversation: ConversationRecord) -> bool:
+    """A note waits behind one, so that it ends up on the side of the reset where it was written."""
+    if "write" not in conversation.inbox:
+        return False
+    newest = tx.get(keys.inbox_slot(conversation.id, "write", conversation.inbox["write"][1] - 1))
+    if newest is not None and _is_note(tx.submission(newest)):  # Spares a long row of notes a search each.
+        return True
+    return any((each.content or EMPTY).get("kind") == "reset" for each in queued(tx, conversation.id))
 
 
 def is_stale(conversation: ConversationRecord, compaction: Mapping[str, Json]) -> bool:
