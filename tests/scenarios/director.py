@@ -102,7 +102,7 @@ class Director:
         self.stage.gates[gate].opened.set()
 
     async def step_reach(self, chat, gate, options):
-        await until(lambda: self.stage.reached(gate))
+        await self.stage.gates[gate].reached.wait()
         await asyncio.sleep(0.1)
 
     async def step_crash(self, chat, _, changes):
@@ -141,7 +141,7 @@ class Director:
         state = await handle.state()
         if kind != "submission":
             if state.status != "terminal":
-                return ["blocked" if state.blocked else "live"]
+                return ["blocked" if state.blocked and state.status == "pending" else "live"]
             return [state.outcome, *(state.result if kind == "task" and state.outcome == "completed" else ())]
         if state.status == "unanswered":
             return ["unanswered", state.reason]

@@ -29,18 +29,8 @@ from repertory.extensions import Scripted
 
 class Gate:
     def __init__(self):
+        self.reached = asyncio.Event()
         self.opened = asyncio.Event()
-        self.visited = False
-        self.waiting = []
-        """For each piece of code that is here: who it streamed as, and what."""
-
-    async def wait(self, streamer, text):
-        self.visited = True
-        self.waiting.append((streamer, text))
-        try:
-            await self.opened.wait()
-        finally:
-            self.waiting.remove((streamer, text))
 
 
 class Stage:
@@ -51,7 +41,7 @@ class Stage:
         self._rules = scenario.get("model", {})
         self._hooks = scenario.get("hooks", {})
         self._tasks = scenario.get("tasks", {})
-        self._stored = defaultdict(str)
+        self._stored = {}
         hooks = {"before_tool": self._before_tool, "after_tool": self._after_tool, "on_yield": self._on_yield}
         tools = [self._tool(name, fields) for name, fields in scenario.get("tools", {}).items()]
         self.harness = Harness(
@@ -68,11 +58,6 @@ class Stage:
         for name in self._tasks:
             if name not in journal.changes.get("missing", ()):
                 self.install(name)
-
-    def reached(self, name):
-        """Whether code has come to the gate, and all that it streamed is stored."""
-        gate = self.gates[name]
-        return gate.visited and all(self._stored[streamer].endswith(text) for streamer, text in gate.waiting)
 
     def install(self, name):
         fields, definition = self._tasks[name], Task(name)
@@ -101,14 +86,21 @@ class Stage:
 
         self.harness.install(Extension(f"task {name}", tasks=[definition]))
 
-    async def _pass(self, gate, streamer=None, text=""):
+    async def _pass(self, gate):
         if gate is not None:
-            await self.gates[gate].wait(streamer, text)
+            self.gates[gate].reached.set()
+            await self.gates[gate].opened.wait()
+
+    async def _until_stored(self, streamer):
+        """Waits for the commit of what a tool's task, or a conversation's model, has just streamed."""
+        self._stored[streamer] = asyncio.Event()
+        await self._stored[streamer].wait()
 
     def _note_streamed(self, event):
-        if isinstance(event, Streamed):
+        if isinstance(event, Streamed) and event.text:
             streamer = event.task_id if event.channel == "output" else event.conversation_id
-            self._stored[streamer] += event.text
+            if streamer in self._stored:
+                self._stored.pop(streamer).set()
 
     async def _reply(self, request):
         everything = markers(" ".join([request.system, *(each.text for each in request.messages)])).split()
@@ -123,11 +115,11 @@ class Stage:
         rule = self._rules.get(key, {})
         if self.journal.starts[f"model {key}"] <= rule.get("flaky", 0):
             raise ModelError("The model is overloaded.", retryable=True)
-        self._stored[request.conversation_id] = ""
         if partial := rule.get("partial", ""):
             yield partial
-        # A summary is stored only once it is whole.
-        await self._pass(rule.get("gate"), request.conversation_id, "" if key == "summary" else partial)
+            if key != "summary":  # That is stored only once it is whole.
+                await self._until_stored(request.conversation_id)
+        await self._pass(rule.get("gate"))
         if rule.get("fatal"):
             raise ModelError("The model refuses the request.")
         if "calls" in rule:
@@ -148,8 +140,10 @@ class Stage:
             if "spawn" in fields:
                 spawned = await ctx.commit(lambda tx: tx.start(fields["spawn"], background=True))
                 self.journal.write("label", fields["spawn"], "task", spawned)
-            ctx.print(printed := fields.get("print", ""))
-            await self._pass(fields.get("gate"), ctx.task_id, printed)
+            if fields.get("print"):
+                ctx.print(fields["print"])
+                await self._until_stored(ctx.task_id)
+            await self._pass(fields.get("gate"))
             if "raise" in fields:
                 raise RuntimeError(fields["raise"])
             if fields.get("subagent"):

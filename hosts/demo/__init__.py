@@ -1,0 +1,1 @@
+"""What `repertory demo` runs, kills and checks."""

@@ -1,0 +1,55 @@
+"""Running the shop in a child process, and keeping what it tells."""
+
+import json
+import subprocess
+import sys
+from dataclasses import asdict, dataclass, field
+
+from ...actors import RepertoryError
+from .shop import Settings
+
+
+@dataclass
+class Life:
+    """All mappings are by conversation id."""
+
+    pid: int
+    names: dict[str, str] = field(default_factory=dict)
+    submissions: dict[str, str] = field(default_factory=dict)
+    stopped: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """The tool and the call's id, or "answer" and the text so far."""
+    settled: set[str] = field(default_factory=set)
+    entries: set[str] = field(default_factory=set)
+    """Those that it has shown."""
+
+
+def live(settings: Settings) -> Life:
+    """A first life ends by SIGKILL once every order has stopped or is answered. A later one ends by itself."""
+    command = [sys.executable, "-P", "-m", __package__, json.dumps(asdict(settings))]
+    # A session of its own keeps Ctrl-C from the child, which would answer it with a traceback.
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as child:
+        assert child.stdout is not None
+        life = Life(child.pid)
+        try:
+            for line in child.stdout:
+                _note(life, *json.loads(line))
+                at_rest = len(life.settled) + len(life.stopped)
+                if settings.first_life and at_rest == len(life.submissions) == settings.orders:
+                    return life
+            if child.wait() or settings.first_life:
+                raise RepertoryError(f"The shop's process ended early, with the status {child.returncode}.")
+            return life
+        finally:
+            child.kill()
+
+
+def _note(life: Life, kind: str, conversation_id: str, first: str = "", second: str = "") -> None:
+    match kind:
+        case "acknowledged":
+            life.names[conversation_id], life.submissions[conversation_id] = first, second
+        case "stopped":
+            life.stopped[conversation_id] = (first, second)
+        case "settled":
+            life.settled.add(conversation_id)
+        case "entry":
+            life.entries.add(first)
