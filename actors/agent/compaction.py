@@ -1,10 +1,12 @@
 """Compaction as a task: a summary takes the place of older messages in the model's context. All entries stay.
 
-Its input is the `reason`, the `window` that the context must fit, and any `instructions`. Its state is the `failures`
-of the summary's request, how often that was `halved` after an overflow, and its `deferred` handle.
+Its input is the `reason`, the `window` that the context must fit, and any `instructions`. Its state is the last
+entry that the summary will stand for (`through`), the `failures` of the summary's request, how often that was `halved`
+after an overflow, and its `deferred` handle.
 """
 
 import json
+from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Final
 
@@ -69,12 +71,23 @@ class Compactions(TaskKind):
         window = min(filter(None, (given["window"], provider.describe(model).context_window)), default=None)
         context = await self._kernel.contexts.get(scope.conversation.id)
         messages = context.messages()
-        cut = self._cut(messages, window, must_fit=given["reason"] in ("blocking", "overflow"))
-        if cut <= context.summarized:
+        if "through" in state:  # A later try stands for the same messages as the first, whatever has been added.
+            through = state["through"]
+            cut = bisect_right(context.ends, through)
+            cut = len(messages) if cut == len(context.ends) else cut  # With the results of a round that is still open.
+            needless = not cut
+        else:
+            must_fit = given["reason"] in ("blocking", "overflow")
+            cut = self._cut(messages, window, must_fit=must_fit)
+            # A reset's text that the model has yet to answer stays as it is, unless it is what does not fit.
+            fresh = context.restarted and not must_fit and all(each.role == "user" for each in messages[:2])
+            needless = cut <= (context.summarized or fresh)
+            through = "" if needless else context.ends[min(cut, len(context.ends)) - 1]
+        if needless:
             return lambda tx, task: self._tree.decide(tx, task, "completed")
-        # A deferred summary stands for what was there when it was asked for.
-        through, handle = state.get("deferred", (context.ends[min(cut, len(context.ends)) - 1], None))
-        older = messages[:cut]
+        older, handle = messages[:cut], state.get("deferred")
+        if "through" not in state:
+            await turn.commit(lambda tx: _remember(tx.edit_task(turn.task.id), through=through), kernel=True)
         if handle is None:
             answer = await self._ask_hooks(scope, Compacting(older, given["reason"], given["instructions"]))
             if isinstance(answer, Block):
@@ -100,7 +113,7 @@ class Compactions(TaskKind):
         except ModelError as error:
             return self._request_failed(error, state)
         if isinstance(reply, Deferred):
-            return self._pause(reply.poll_after, deferred=(through, freeze(reply.handle)))
+            return self._pause(reply.poll_after, deferred=freeze(reply.handle))
         if not reply.text.strip():
             return self._request_failed(ModelError("The model wrote an empty summary.", retryable=True), state)
         return self._place(reply.text, through, reply.usage)
@@ -142,7 +155,8 @@ class Compactions(TaskKind):
         def decide(tx: Draft, task: TaskRecord) -> None:
             add_usage(tx, task.conversation, usage_data(usage))
             conversation = tx.conversation(task.conversation)
-            if conversation.run is not None and not _awaits_summary(tx, conversation.run):
+            queues = not _awaits_summary(tx, conversation.run) if conversation.run else bool(conversation.inbox)
+            if queues:
                 content = {"kind": "compaction", "text": text, "data": data}
                 self._kernel.inbox.admit(tx, task.conversation, content, "write")
             elif not is_stale(conversation, data):
@@ -161,13 +175,17 @@ class Compactions(TaskKind):
 
     def _pause(self, seconds: float, **changes: Json) -> Decision:
         def decide(tx: Draft, task: TaskRecord) -> None:
-            task.state = {name: value for name, value in {**(task.state or {}), **changes}.items() if value is not None}
+            _remember(task, **changes)
             sleep(self._tree, tx, task, {"until": tx.now + seconds})
 
         return decide
 
     def _fail(self, error: str) -> Decision:
         return lambda tx, task: self._tree.decide(tx, task, "failed", None, clean_text(error))
+
+
+def _remember(task: TaskRecord, **changes: Json) -> None:
+    task.state = {name: value for name, value in {**(task.state or {}), **changes}.items() if value is not None}
 
 
 def _awaits_summary(tx: Draft, run_id: str) -> bool:

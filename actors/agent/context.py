@@ -66,6 +66,7 @@ class ModelContext:
         "last",
         "measured",
         "prompt_history",
+        "restarted",
         "sections",
         "size",
         "summarized",
@@ -88,6 +89,8 @@ class ModelContext:
         self.prompt_history: tuple[tuple[int, str], ...] = ()
         self.summarized = False
         """Whether the first message is a summary."""
+        self.restarted = False
+        """Whether the first message is a reset's text."""
         self.tokens = 0
         self.measured = False
         """Whether `tokens` builds on a provider's count, and so includes the prompt and the tools."""
@@ -112,6 +115,7 @@ class ModelContext:
             case "reset":
                 self._clear()
                 self._add_user(entry.id, Message("user", entry.text))
+                self.restarted = bool(self._messages)
             case "compaction":
                 self._compact(entry)
             case "system":

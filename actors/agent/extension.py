@@ -42,6 +42,8 @@ class ToolResult:
     images: Sequence[Image] = ()
     error: str | None = None
     """An error code, such as "tool_error"."""
+    message: str | None = None
+    """What went wrong. The model sees it after `text`."""
     terminate: bool = False
     """End the run with no further request, if every result of the round asks to."""
     handoff: str | None = None
@@ -139,7 +141,7 @@ class Extension:
     - `after_response(ctx, response) -> Response`
     - `on_yield(ctx, response) -> str`: a user message that keeps the run going
     - `before_tool(ctx, call) -> Block | Sleep | dict`: a dict is the new arguments
-    - `after_tool(ctx, call, result) -> ToolResult | str`
+    - `after_tool(ctx, call, result) -> ToolResult | str`: of failed calls too; a string is the new `text`
     - `before_compaction(ctx, compacting) -> Block | str`: a string is the summary
 
     Wrappers are async, and call `proceed` with what they were given or a changed copy: `wrap_request(ctx, request,

@@ -56,7 +56,8 @@ class Runs(TaskKind):
 
     async def run(self, turn: Turn) -> Decision:
         kernel, state = self._kernel, turn.task.state
-        if turn.task.pieces:
+        # After a crash, this also lets an owner that it ended abort the run before another request is paid for.
+        if turn.task.pieces or turn.task.interrupted:
             await turn.commit(lambda tx: _keep_partial(tx, tx.edit_task(turn.task.id)), kernel=True)
 
         def look(tx: Draft) -> tuple[Scope, str | None]:
@@ -190,17 +191,20 @@ class Runs(TaskKind):
         refusals = [
             result_data(refused) if refused else None for refused in (refusal(scope.setup, each) for each in calls)
         ]
+        hooks = scope.setup.hooks
 
         def start_round(tx: Draft, task: TaskRecord) -> None:
             named = [Call(each.name, each.arguments, "call_" + tx.new_id("e", task.conversation)[1:]) for each in calls]
             entry_id = record(tx, task, calls=FrozenList(map(_call_data, named)))
             task.state |= {"calls": entry_id, "count": len(named)}
             started = []
-            for call, refused in zip(named, refusals, strict=True):
-                if refused:
+            # Refusals, a hook's among them, come before any tool's result, and in the order of the calls.
+            pairs = list(zip(named, refusals, strict=True))
+            for call, refused in pairs if hooks["before_tool"] else sorted(pairs, key=lambda pair: not pair[1]):
+                if refused and not (hooks["before_tool"] or hooks["after_tool"]):
                     append_result(tx, task.conversation, call.id, call.name, refused)
                 else:
-                    started.append(start_call(self._kernel, tx, task, scope.setup, call, nested=False).id)
+                    started.append(start_call(self._kernel, tx, task, scope.setup, call, refused=refused).id)
             self._tree.wait(tx, task, started, "all_settled")
 
         return start_round
@@ -262,9 +266,10 @@ class Runs(TaskKind):
         tx.events.append(RunEnded(conversation.id, task.id, reason))
         if not conversation.inbox:
             return
-        self._inbox.place_writes(tx, conversation)
-        if reason in (None, "aborted", "reset") or self._kernel.settings.continue_after_failure:
-            self._inbox.start_next_run(tx, conversation)
+        # An abort withdrew the inputs, so any that are queued now came after it.
+        asked_again = reason == "aborted" and any(lane != "write" for lane in conversation.inbox)
+        if reason in (None, "reset") or asked_again or self._kernel.settings.continue_after_failure:
+            self._inbox.go_on(tx, conversation)
         else:
             self._inbox.stall(tx, conversation)
 

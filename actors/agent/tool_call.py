@@ -2,7 +2,7 @@
 
 Its input is the call: `id`, `name`, `arguments`, the `run` that it counts under, and `nested` if another tool made it.
 In the phase "check", its state is how far the before-tool hooks have come. In "execute", the input holds the final
-arguments and the state the replay policy: together, the intent.
+arguments and the state the replay policy: together, the intent. In "refused", the state is the result.
 """
 
 import asyncio
@@ -50,13 +50,25 @@ def refusal(setup: Setup, call: Call) -> ToolResult | None:
     return None
 
 
-def start_call(kernel: Kernel, tx: Draft, owner: TaskRecord, setup: Setup, call: Call, *, nested: bool) -> TaskRecord:
+def start_call(
+    kernel: Kernel,
+    tx: Draft,
+    owner: TaskRecord,
+    setup: Setup,
+    call: Call,
+    *,
+    nested: bool = False,
+    refused: Mapping[str, Json] | None = None,
+) -> TaskRecord:
     """Creates the task of a call. With no hook to ask, a call that `refusal` has passed has its intent at once."""
     task = TaskRecord(tx.new_id("t", owner.conversation), TOOL_CALL, "pending", "check", owner=owner.id)
     task.input = {"id": call.id or task.id, "name": call.name, "arguments": call.arguments}
     task.key, task.metadata = secrets.token_hex(16), owner.metadata
     if nested:
         task.input |= {"nested": True, "run": _run_of(owner)}
+    elif refused:
+        task.phase, task.state = "refused", {"error": refused["error"], "message": refused["text"]}
+        task.input |= {"arguments": EMPTY} if isinstance(call.arguments, str) else {}
     elif not setup.hooks["before_tool"]:
         _record_intent(tx, task, setup.tools[call.name])
     return kernel.tree.create(tx, task)
@@ -77,6 +89,8 @@ class ToolCalls(TaskKind):
 
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
+        self._passed: dict[str, Setup] = {}
+        """For calls whose intent is being committed: the code that checked them, which is the code that runs them."""
 
     def claims(self, task: TaskRecord) -> Sequence[Claim]:
         if task.abort:
@@ -90,22 +104,49 @@ class ToolCalls(TaskKind):
 
     async def run(self, turn: Turn) -> Decision:
         scope = await self._kernel.enter(turn)
+        scope.setup = self._passed.pop(turn.task.id, scope.setup)
         given = turn.task.input
         call = Call(given["name"], given["arguments"], given["id"])
         output = ToolOutput(turn)
         try:
-            return await (self._execute if turn.task.phase == "execute" else self._check)(scope, call, output)
+            if turn.task.phase == "refused":
+                outcome: Decision | ToolResult = failure(turn.task.state["error"], turn.task.state["message"])
+            else:
+                outcome = await (self._execute if turn.task.phase == "execute" else self._check)(scope, call, output)
+            if isinstance(outcome, ToolResult):
+                return self._finish(await self._after(scope, call, output, outcome))
+            return outcome
         finally:
             output.close()
+
+    def marked(self, tx: Draft, task: TaskRecord) -> None:
+        if task.interrupted and task.phase == "execute" and task.state["replay"] != "safe":
+            task.state = {**task.state, "interrupted": True}  # A crash ended it, before the abort could.
+
+    async def abort(self, turn: Turn) -> None:
+        self._passed.pop(turn.task.id, None)
+        scope, given = await self._kernel.enter(turn), turn.task.input
+        if not scope.setup.hooks["after_tool"]:
+            return
+        call, output = Call(given["name"], given["arguments"], given["id"]), ToolOutput(turn)
+        output.close()
+        result = await turn.commit(lambda tx: _aborted(tx, turn.task), kernel=True)
+        reviewed = result_data(await self._after(scope, call, output, result))
+
+        def keep(tx: Draft) -> None:
+            tx.edit_task(turn.task.id).state = {**(turn.task.state or EMPTY), "reviewed": reviewed}
+
+        await turn.commit(keep, kernel=True)
 
     def decided(self, tx: Draft, task: TaskRecord) -> None:
         given = task.input
         if task.outcome in ("completed", "failed"):
             result = task.result
+        elif task.outcome == "aborted":
+            result = (task.state or EMPTY).get("reviewed") or result_data(_aborted(tx, task))
         else:
             code = RESTART_LIMIT if task.result == RESTART_LIMIT else "tool_error"
-            code, why = ("aborted", "was aborted.") if task.outcome == "aborted" else (code, f"failed. {task.error}")
-            result = result_data(failure(code, f"The tool {given['name']} {why}", _output_of(tx, task)))
+            result = result_data(failure(code, f"The tool {given['name']} failed. {task.error}", _output_of(tx, task)))
         clear_streamed(tx, task)
         task.result = result if given.get("nested") else task.result if task.outcome == "faulted" else None
         if given.get("nested") or task.owner is None:
@@ -117,15 +158,15 @@ class ToolCalls(TaskKind):
             if "handoff" in result and task.id > run.state.get("handoff", [""])[0]:  # The last call's wins.
                 run.state["handoff"] = [task.id, result["handoff"]]
 
-    async def _check(self, scope: Scope, call: Call, output: ToolOutput) -> Decision:
+    async def _check(self, scope: Scope, call: Call, output: ToolOutput) -> Decision | ToolResult:
         progress = scope.turn.task.state or EMPTY
         passed, parked = list(progress.get("passed", ())), progress.get("parked")
         hooks = scope.setup.hooks["before_tool"]
         if refused := refusal(scope.setup, call):
-            return self._finish(refused)
+            return refused
         if parked is not None and parked not in hooks:
             # Its answer may have been a denial, so the call must not slip through.
-            return self._finish(failure("blocked", f"The call was held by the hook {parked}, which is now gone."))
+            return failure("blocked", f"The call was held by the hook {parked}, which is now gone.")
         for label, hook in hooks.items():
             if label in passed:
                 continue
@@ -140,9 +181,9 @@ class ToolCalls(TaskKind):
                 scope.hook_failed(f"before_tool {label}", error)
                 answer = Block(f"A check failed with {describe(error)}")
             if isinstance(answer, Block):
-                return self._finish(failure("blocked", f"The call was blocked. {answer.reason}".strip()))
+                return failure("blocked", f"The call was blocked. {answer.reason}".strip())
             if answer is not None and (refused := refusal(scope.setup, call)):
-                return self._finish(refused)
+                return refused
             passed.append(label)
 
         def commit_intent(tx: Draft, task: TaskRecord) -> None:
@@ -151,17 +192,20 @@ class ToolCalls(TaskKind):
             _record_intent(tx, task, scope.setup.tools[call.name])
             self._kernel.tree.advance(task)
 
+        if scope.setup.tools[call.name].max_concurrent is None:  # Else it may queue for long, and is looked at again.
+            self._passed[scope.turn.task.id] = scope.setup
         return commit_intent
 
-    async def _execute(self, scope: Scope, call: Call, output: ToolOutput) -> Decision:
+    async def _execute(self, scope: Scope, call: Call, output: ToolOutput) -> Decision | ToolResult:
         task, tool = scope.turn.task, scope.setup.tools.get(call.name)
         safe = tool is not None and tool.replay == "safe" == task.state["replay"]
         if not safe and (task.interrupted or (task.wake and tool)):
-            printed = await self._kernel.line.read(lambda tx: _output_of(tx, task))
-            message = f"The tool {call.name} was interrupted, and may have run in part or in full."
-            return self._finish(failure("interrupted", message, printed))
+            # Either way it is read on the commit line, so that calls which one crash cut off end in their order.
+            if not scope.setup.hooks["after_tool"]:
+                return lambda tx, task: self._finish(_interrupted(tx, task))(tx, task)
+            return await scope.turn.commit(lambda tx: _interrupted(tx, task), kernel=True)
         if tool is None:
-            return self._finish(refusal(scope.setup, call) or ToolResult())
+            return refusal(scope.setup, call) or ToolResult()
         if task.pieces:
             await scope.turn.commit(lambda tx: clear_streamed(tx, tx.edit_task(task.id)), kernel=True)
         ctx = await self._kernel.surface.tool_context(scope, call, output, None)
@@ -183,7 +227,7 @@ class ToolCalls(TaskKind):
             scope.reraise_if_stopped(error)
             message = str(error) if isinstance(error, ToolError) else f"The tool {call.name} raised {describe(error)}"
             result = failure("tool_error", message, output.text())
-        return self._finish(await self._after(scope, ctx, call, result))
+        return result
 
     async def _invoke(self, scope: Scope, tool: Tool, ctx: Any, call: Call) -> Any:
         async def body(call: Call) -> Any:
@@ -198,8 +242,9 @@ class ToolCalls(TaskKind):
         wrappers = [wrapper for name, wrapper in scope.setup.tool_wrappers if name in (tool.name, "*")]
         return await wrapped(wrappers, ctx, limited)(call)
 
-    async def _after(self, scope: Scope, ctx: Any, call: Call, result: ToolResult) -> ToolResult:
+    async def _after(self, scope: Scope, call: Call, output: ToolOutput, result: ToolResult) -> ToolResult:
         for label, hook in scope.setup.hooks["after_tool"].items():
+            ctx = await self._kernel.surface.tool_context(scope, call, output, f"after {label}")
             answer = await scope.ask_hook(f"after_tool {label}", hook, ctx, call, result, expect=(ToolResult, str))
             if answer is not None:
                 changed = replace(result, text=answer) if isinstance(answer, str) else answer
@@ -226,6 +271,17 @@ class ToolCalls(TaskKind):
                 sleep(self._kernel.tree, tx, task, wanted)
 
         return park
+
+
+def _interrupted(tx: Draft, task: TaskRecord) -> ToolResult:
+    message = f"The tool {task.input['name']} was interrupted, and may have run in part or in full."
+    return failure("interrupted", message, _output_of(tx, task))
+
+
+def _aborted(tx: Draft, task: TaskRecord) -> ToolResult:
+    if "interrupted" in (task.state or EMPTY):
+        return _interrupted(tx, task)
+    return failure("aborted", f"The tool {task.input['name']} was aborted.", _output_of(tx, task))
 
 
 def _output_of(tx: Draft, task: TaskRecord) -> str:

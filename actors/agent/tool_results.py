@@ -1,8 +1,9 @@
 """From what a tool returned to what is stored."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import fields, is_dataclass, replace
+from typing import Final
 
 from pydantic_core import to_jsonable_python
 
@@ -14,11 +15,21 @@ from .extension import ToolResult
 from .model import Image
 from .progress import keep_head
 
+ERROR_CODES: Final = (
+    "tool_unavailable",
+    "invalid_arguments",
+    "blocked",
+    "interrupted",
+    "aborted",
+    "tool_error",
+    "timeout",
+    "restart_limit",
+)
+
 
 def failure(code: str, message: str, output: str = "") -> ToolResult:
     """The model is shown the output so far, then what went wrong."""
-    message = keep_head(message)
-    return ToolResult(f"{output.removesuffix(chr(10))}\n{message}" if output else message, error=code)
+    return ToolResult(output, error=code, message=message)
 
 
 def as_result(returned: object, printed: str) -> ToolResult:
@@ -29,26 +40,54 @@ def as_result(returned: object, printed: str) -> ToolResult:
         case None:
             return ToolResult(printed)
         case ToolResult():
-            return replace(returned, text=printed if returned.text is None else keep_head(returned.text))
+            if not isinstance(returned.text, str | None):
+                raise TypeError(f"A ToolResult's text is a string, not {type(returned.text).__name__}.")
+            text = printed if returned.text is None else keep_head(returned.text)
+            if returned.error and returned.error not in ERROR_CODES:  # It was taken for the place of a message.
+                return replace(returned, text=failure("", str(returned.error), text).text, error="tool_error")
+            return replace(returned, text=text, error=returned.error or None)
         case Image():
             return ToolResult(printed, images=[returned])
-    return ToolResult(keep_head(json.dumps(returned, default=_jsonable, ensure_ascii=False)))
+        case list() | tuple() if _is_text_and_images(returned):
+            text = "\n".join(each for each in returned if isinstance(each, str))
+            return ToolResult(keep_head(text) or printed, images=[each for each in returned if isinstance(each, Image)])
+    return ToolResult(keep_head(_to_json(returned)))
 
 
-def _jsonable(value: object) -> Json:
-    # pydantic would drain an iterator, which may be endless, or read a file.
-    if hasattr(value, "__next__"):
-        raise TypeError(f"Unable to serialize a {type(value).__name__}")
+def _is_text_and_images(parts: Sequence[object]) -> bool:
+    return all(isinstance(each, str | Image) for each in parts) and any(isinstance(each, Image) for each in parts)
+
+
+def _to_json(value: object) -> str:
+    return json.dumps(_plain(value), ensure_ascii=False)
+
+
+def _plain(value: object) -> Json:
+    """Containers are walked here, since pydantic would drain an iterator in one, which may be endless or a file."""
+    if isinstance(value, str | int | float | None):
+        return value
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | Set):
+        return [_plain(item) for item in value]
+    if is_dataclass(value) and not isinstance(value, type):
+        return {each.name: _plain(getattr(value, each.name)) for each in fields(value)}
+    if isinstance(value, Iterator):
+        raise TypeError(f"A {type(value).__name__} is read only once. Return a list or a string.")
     return to_jsonable_python(value)
 
 
 def result_data(result: ToolResult) -> Mapping[str, Json]:
     """Raises if the result cannot be stored."""
-    data: dict[str, Json] = {"text": result.text or ""}
+    text = result.text or ""
+    if result.message:
+        message = keep_head(str(result.message))
+        text = f"{text.removesuffix(chr(10))}\n{message}" if text else message
+    data: dict[str, Json] = {"text": text}
     if result.error is not None:
         data["error"] = freeze(str(result.error))
     if result.details is not None:
-        data["details"] = freeze(json.loads(json.dumps(result.details, default=_jsonable)), "The result's details")
+        data["details"] = freeze(json.loads(_to_json(result.details)), "The result's details")
     if result.images:
         data["images"] = freeze(images_data(result.images), "The result's images")
     if result.terminate:

@@ -48,8 +48,8 @@ class Submission:
             submission = tx.submission(self.id)
             if waits.is_stalled(tx, submission):
                 raise InboxStalled(
-                    f"Submission {self.id} is queued behind a run that failed, and is kept. Call retry() on its "
-                    "conversation or submit again to go on, withdraw it, or set continue_after_failure=True."
+                    f"Submission {self.id} is queued behind a run that failed or was aborted, and is kept. Call "
+                    "retry() on its conversation or submit again, withdraw it, or set continue_after_failure=True."
                 )
             return answer_of(tx, submission) if submission.settled else None
 

@@ -122,15 +122,16 @@ class Tree:
         Returns the tasks that it reached, with any that were marked before.
         """
         reached = tx.walk(work, _unmarked_below)
-        tasks = [tx.edit_task(each) for each in reached if each[0] == "t" and _can_mark(tx.task(each))]
+        ordered = _newest_branch_first(tx, reached)
+        tasks = [tx.edit_task(each) for each in ordered if each[0] == "t" and _can_mark(tx.task(each))]
         for task in tasks:
             move(task, "abort")
             task.abort = "marked"
             task.wait = task.sleep = task.wake = None
-            task.crashes, task.interrupted = 0, False
         for task in tasks:
             if (kind := self.kinds.get(task.kind)) is not None:
                 kind.marked(tx, task)
+            task.crashes, task.interrupted = 0, False
         for task in reversed(tasks):
             self._begin_abort_handler(tx, task)
         return [each for each in reached if each[0] == "t"]
@@ -224,6 +225,22 @@ def _owned_work(tx: Draft, owner: str) -> list[str]:
     owned = [keys.last_part(key) for key in tx.scan(keys.live(owner))]
     records = tx.get_many([keys.task(each) if each[0] == "t" else keys.conversation(each) for each in owned])
     return [each.id for each in records if not (type(each) is TaskRecord and each.background)]
+
+
+def _newest_branch_first(tx: Draft, reached: Sequence[str]) -> list[str]:
+    """The order in which abort handlers that are free to run begin. Siblings keep the order of their creation."""
+    below: dict[str | None, list[str]] = {}
+    inside = set(reached)
+    for each in reached:
+        above = tx.conversation(each).owner if each[0] == "c" else tx.task(each).owner or keys.conversation_of(each)
+        below.setdefault(above if above in inside else None, []).append(each)
+    ordered: list[str] = []
+    branches: list[str | None] = [None]
+    while branches:
+        children = below.get(branches.pop(), [])
+        ordered += children
+        branches += children
+    return ordered
 
 
 def _unmarked_below(tx: Draft, node: str) -> Sequence[str]:

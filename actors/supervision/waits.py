@@ -78,7 +78,7 @@ def wake_sleepers(tree: Tree, tx: Draft, submission: SubmissionRecord) -> None:
 
 
 def is_stalled(tx: Draft, submission: SubmissionRecord) -> bool:
-    """Only a failed run leaves inputs queued with no run to place them."""
+    """Only a failed or aborted run leaves submissions queued with no run to place them."""
     return submission.status == "queued" and tx.conversation(keys.conversation_of(submission.id)).run is None
 
 
