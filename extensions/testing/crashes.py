@@ -1,6 +1,7 @@
 """Running a scenario under many crashes."""
 
 import asyncio
+import contextlib
 import logging
 import random
 import re
@@ -17,6 +18,7 @@ Scenario: TypeAlias = Callable[[Trial], Coroutine[Any, Any, object]]
 
 CRASHES: Final[tuple[Fault, ...]] = ("before", "after", "ack_lost")
 
+_WIND_DOWN_SECONDS: Final = 10.0
 _MOST_RANDOM_CRASHES: Final = 200
 """In one trial. It then runs on undisturbed, so that even a scenario that starts over each time comes to an end."""
 
@@ -83,6 +85,8 @@ def crash_randomly(
     for seed in seeds:
         replay = f"crash_randomly({_name(scenario)}, seeds=[{seed}], rate={rate})"
         covered += _try(scenario, seed, _random_plan(seed, rate), timeout, replay)
+    if not covered.trials:
+        raise InvalidInput("No seed was given, so nothing was tried. Pass some, as in seeds=range(100).")
     return covered
 
 
@@ -99,7 +103,8 @@ def _random_plan(seed: int, rate: float) -> Plan:
             return luck.choice(CRASHES)
         return "reject" if luck.random() < rejections else None
 
-    return Plan(fault_at, slow=luck.random() < 0.5)
+    # These crashes are no task's fault, so none is given up for them unless the scenario sets a limit.
+    return Plan(fault_at, luck.random() < 0.5, {"restart_limit": 2 * _MOST_RANDOM_CRASHES})
 
 
 def _try(scenario: Scenario, seed: int, plan: Plan, timeout: float, replay: str) -> Coverage:
@@ -129,14 +134,21 @@ def _try(scenario: Scenario, seed: int, plan: Plan, timeout: float, replay: str)
 
 def _close(loop: SkippingLoop) -> None:
     """Unlike `asyncio.run`, it does not wait for ever on a task that ignores its cancellation."""
-    try:
-        if left := asyncio.all_tasks(loop):
+
+    async def wind_down() -> None:
+        if left := asyncio.all_tasks() - {asyncio.current_task()}:
             for task in left:
                 task.cancel()
-            loop.run_until_complete(asyncio.wait(left, timeout=1))
-        loop.run_until_complete(asyncio.wait([loop.create_task(loop.shutdown_asyncgens())], timeout=1))
-    finally:
-        loop.close()
+            await asyncio.wait(left)
+        await loop.shutdown_asyncgens()
+        loop.stop()
+
+    loop.on_stuck = lambda why: loop.stop()
+    with contextlib.closing(loop):
+        winding_down = loop.create_task(wind_down())
+        loop.call_later(_WIND_DOWN_SECONDS, loop.stop)
+        loop.run_forever()
+        winding_down.cancel()
 
 
 def _require_no_loop() -> None:

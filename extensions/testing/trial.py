@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import inspect
 import logging
 import random
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Final, TypeVar
 
-from ...actors import Clock, Extension, Harness, Report
+from ...actors import Clock, DefinitionError, Extension, Harness, Report
 from ...storage import Batch, MemoryStorage, RepertoryError, StorageRejected, opened, verify
 from .loop import LoopClock, SkippingLoop
 from .requests import WatchedProvider
@@ -23,6 +24,7 @@ WATCHER: Final = "repertory.testing"
 _RESTART_SECONDS: Final = 0.001
 _SETTLE_SECONDS: Final = 7 * 24 * 3600.0
 _MOST_TURNS_AFTER: Final = 12
+_BUSY_UNLESS: Final = {"running": "awaiting", "completing": "live"}
 
 
 class BrokenPromise(AssertionError):
@@ -38,6 +40,8 @@ class Plan:
     fault_at: Callable[[int], Fault | None]
     """What befalls the trial's nth commit."""
     slow: bool
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """For the harness's options."""
 
 
 class Trial:
@@ -78,13 +82,16 @@ class Trial:
             harness = self._harness = Harness(life, clock=self.clock, **self._watched(life, options))
             harness.subscribe(self._witness.shown)
             self._witness.acknowledged()
-            work = self._app = asyncio.create_task(self._live(harness, app))
-            await asyncio.wait([work, life.death], return_when=asyncio.FIRST_COMPLETED)
-            if life.dead:
+            work = asyncio.create_task(self._live(harness, app))
+            self._app = work
+            ends: list[asyncio.Future[Any]] = [work, life.death]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            if crashed := life.dead:
                 await _bury(harness, work)
+            await harness.close(0)
             self._app = None
             await self._verify()
-            if not life.dead:
+            if not crashed:
                 return work.result()
             await asyncio.sleep(_RESTART_SECONDS)
 
@@ -116,7 +123,9 @@ class Trial:
             agent = replace(agent, extensions=[WATCHER, *agent.extensions])
         providers = options.get("providers") or {}
         watcher = Extension(WATCHER, wrap_tool={"*": self._witness.around_tool})
-        return options | {
+        return {
+            **self._plan.defaults,
+            **options,
             "agent": agent,
             "providers": {name: WatchedProvider(each, self._witness.requested) for name, each in providers.items()},
             "extensions": [watcher, *options.get("extensions", ())],
@@ -124,31 +133,32 @@ class Trial:
         }
 
     async def _live(self, harness: Harness, app: Callable[[Harness], Awaitable[Result]]) -> Result:
-        async with harness:
-            while True:
-                commits = self.commits
-                try:
-                    result = await app(harness)
-                    break
-                except StorageRejected:  # A client would try again.
-                    if self.commits == commits:
-                        raise
-            pause = _RESTART_SECONDS
-            while harness.is_open and await self._is_working(harness):
-                if pause > _SETTLE_SECONDS:
-                    self._stuck("The app has returned, but a task neither ends nor parks")
-                await asyncio.sleep(pause)
-                pause *= 2
-            return result
+        await harness.open()
+        while True:
+            commits = self.commits
+            try:
+                result = await app(harness)
+                break
+            except StorageRejected:  # A client would try again.
+                if self.commits == commits:
+                    raise
+        pause = _RESTART_SECONDS
+        while harness.is_open and await self._is_working(harness):
+            if pause > _SETTLE_SECONDS:
+                self._stuck("The app has returned, but a task neither ends nor parks")
+            await asyncio.sleep(pause)
+            pause *= 2
+        await harness.close()
+        return result
 
     async def _is_working(self, harness: Harness) -> bool:
         rows = self._witness.rows
-        for task in [rows["task/" + key.removeprefix("ready/")] for key in rows if key.startswith("ready/")]:
+        for task in [row for key, row in rows.items() if key.startswith("task/")]:
             if task["status"] == "pending":
                 now = await (await harness.task(task["id"])).state()
                 if not (now.blocked or now.held):
                     return True
-            elif not task.get("awaiting"):
+            elif task["status"] in _BUSY_UNLESS and not task.get(_BUSY_UNLESS[task["status"]]):
                 return True
         return False
 
@@ -168,7 +178,8 @@ class Trial:
         error = context.get("exception")
         if error is not None and "handle" in context:
             self._fail(error)
-        elif not isinstance(error, RepertoryError):  # A dead harness's futures hold errors that nobody collects.
+        elif not (isinstance(error, RepertoryError) or loop.is_closed()):
+            # A dead harness leaves errors that nobody collects, and a failed trial may leave tasks.
             loop.default_exception_handler(context)
 
     def _is_worth_logging(self, record: logging.LogRecord) -> bool:
@@ -178,7 +189,9 @@ class Trial:
         """Runs the scenario, and returns its first failure."""
         self._loop.on_stuck = self._stuck
         self._loop.set_exception_handler(self._loop_error)
-        main = asyncio.create_task(scenario(self))
+        if not inspect.iscoroutine(playing := scenario(self)):
+            raise DefinitionError("A scenario is written `async def scenario(trial)`, and awaits trial.run().")
+        main = asyncio.create_task(playing)
         await asyncio.wait([main, self._failure], return_when=asyncio.FIRST_COMPLETED)
         if not self._failure.done():
             return asyncio.CancelledError() if main.cancelled() else main.exception()
@@ -276,7 +289,6 @@ async def _bury(harness: Harness, work: "asyncio.Task[Any]") -> None:
     with contextlib.suppress(RepertoryError):  # A read tells it now that its store is gone, which stops its actors.
         await anext(harness.conversations(), None)
     await asyncio.gather(work, return_exceptions=True)
-    await harness.close(0)
 
 
 def _awaits(task: "asyncio.Task[Any]") -> Iterator[str]:
