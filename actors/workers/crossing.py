@@ -1,0 +1,149 @@
+"""How values cross between a host and the runner of one call.
+
+Data and code are copied by cloudpickle. The context, handles and streams stay with the host, and the runner gets
+stand-ins. Definitions that came from the host go back as references: a copy of a class would overwrite the original.
+"""
+
+import io
+import pickle
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import AsyncGeneratorType
+from typing import Any, Final
+
+import cloudpickle
+
+from ..agent.extension import Tool
+from ..api.contexts import Context
+from ..api.conversation import Conversation
+from ..api.documents import Document
+from ..api.handles import Submission, TaskHandle
+from ..api.harness import Harness
+from ..api.tasks import Task
+from ..errors import describe
+from ..views.watch import Watch
+from .link import MAX_FRAME
+
+STREAMS: Final = (Watch, AsyncGeneratorType)
+_HANDLES: Final = (Conversation, Submission, TaskHandle)
+_STAYING: Final = (Context, *_HANDLES, *STREAMS)
+_DEFINITIONS: Final = (type, Document, Task, Tool)
+
+
+class HostSide:
+    def __init__(self) -> None:
+        self.originals: dict[int, Any] = {}
+        self._handles: dict[object, object] = {}
+
+    def dumps(self, value: object) -> bytes:
+        copied: dict[int, object] = {}
+
+        def refer(each: object) -> object:
+            if isinstance(each, Harness):
+                raise TypeError("it holds the harness, which only its own process can use")
+            if not isinstance(each, _STAYING):
+                return id(each) if id(each) in self.originals else None
+            if isinstance(each, _HANDLES):  # Equal handles get the same stand-in.
+                each = self._handles.setdefault(each, each)
+            self.originals[id(each)] = each
+            return id(each), type(each)
+
+        def note(each: object, by_value: bool) -> None:
+            if isinstance(each, _DEFINITIONS) and (by_value or not isinstance(each, type)):
+                copied[id(each)] = each
+
+        pickler = _Pickler(refer, note)
+        pickler.dump(value)
+        pickler.dump(dict(copied))
+        data = pickler.written()
+        self.originals |= copied
+        return data
+
+    def loads(self, data: bytes) -> Any:
+        return _Unpickler(data, self.originals.__getitem__).load()
+
+
+class RunnerSide:
+    def __init__(self, stand_in: Callable[[int, type], object]) -> None:
+        self._stand_in = stand_in
+        self._known: dict[int, object] = {}
+        self._numbers: dict[int, int] = {}
+
+    def dumps(self, value: object) -> bytes:
+        pickler = _Pickler(lambda each: self._numbers.get(id(each)), lambda each, by_value: None)
+        pickler.dump(value)
+        return pickler.written()
+
+    def loads(self, data: bytes) -> Any:
+        unpickler = _Unpickler(data, self._find)
+        value = unpickler.load()
+        for number, copy in unpickler.load().items():
+            self._learn(number, copy)
+        return value
+
+    def _find(self, reference: int | tuple[int, type]) -> object:
+        if isinstance(reference, int):
+            return self._known[reference]
+        if reference[0] not in self._known:
+            self._learn(reference[0], self._stand_in(*reference))
+        return self._known[reference[0]]
+
+    def _learn(self, number: int, value: object) -> None:
+        self._known[number], self._numbers[id(value)] = value, number
+
+
+@dataclass(frozen=True, slots=True)
+class Raised:
+    """An exception on its way. One that pickle cannot carry arrives as another with the same name and message."""
+
+    name: str
+    description: str
+    trace: str
+    pickled: bytes
+
+    @classmethod
+    def of(cls, error: BaseException, side: HostSide | RunnerSide) -> "Raised":
+        try:
+            pickled = side.dumps(error)
+        except Exception:
+            pickled = b""
+        return cls(type(error).__name__, describe(error), "".join(traceback.format_exception(error)), pickled)
+
+    def rebuilt(self, side: HostSide | RunnerSide) -> Exception:
+        try:
+            error = side.loads(self.pickled)
+        except Exception:
+            error = None
+        if not isinstance(error, Exception) or describe(error) != self.description:
+            error = type(self.name, (Exception,), {})(self.description.partition(": ")[2])
+        error.add_note(f"In the other process:\n{self.trace}")
+        return error  # type: ignore[no-any-return]
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, refer: Callable[[object], object], note: Callable[[object, bool], None]) -> None:
+        self._file, self._refer, self._note = io.BytesIO(), refer, note
+        super().__init__(self._file)
+
+    def persistent_id(self, each: object) -> object:
+        return self._refer(each)
+
+    def reducer_override(self, each: object) -> object:
+        reduced = super().reducer_override(each)
+        self._note(each, reduced is not NotImplemented)
+        return reduced
+
+    def written(self) -> bytes:
+        if self._file.tell() > MAX_FRAME - 1024:
+            raise ValueError(f"it takes {self._file.tell():,} bytes, and the limit is {MAX_FRAME // 2**20} MiB")
+        return self._file.getvalue()
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, find: Callable[[Any], object]) -> None:
+        self._find = find
+        super().__init__(io.BytesIO(data))
+
+    def persistent_load(self, reference: Any) -> object:
+        return self._find(reference)
