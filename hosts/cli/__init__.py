@@ -1,19 +1,71 @@
 """The `repertory` command."""
 
+import sys
+from collections.abc import Iterable
+from importlib import import_module
+from typing import Annotated, Final
+
 import typer
 
-from . import prune, serve, store
-
-app = typer.Typer(
-    help="LLM agents that outlive their process.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-serve.register(app)
-store.register(app)
-prune.register(app)
+COMMANDS: Final = {
+    "demo": ("demo", "Watch agents outlive a kill -9, offline."),
+    "run": ("talk", "Send one prompt, and print the answer."),
+    "chat": ("talk", "Talk to an agent. Started again, it picks up where it was."),
+    "serve": ("serve", "Serve a harness over HTTP, with its console."),
+    "attach": ("talk", "Watch and steer a conversation on a server."),
+    "ls": ("look", "List conversations."),
+    "show": ("look", "Print a conversation's transcript."),
+    "tree": ("look", "Draw the live tasks."),
+    "approve": ("approve", "List the calls that wait for a person, or answer one."),
+    "worker": ("worker", "Run isolated tools for a harness on another machine."),
+    "verify": ("store", "Check a store."),
+    "backup": ("store", "Copy a store into a new one."),
+    "export": ("store", "Write a store to one portable file."),
+    "import": ("store", "Fill a new store from an exported file."),
+    "prune": ("prune", "Remove old tasks and conversations."),
+}
+"""Each command's module, which has `register(app)`, and its line in the help."""
 
 
 def main() -> None:
+    """Imports only the module of the command that is named, so that the help comes at once."""
+    command = next((each for each in sys.argv[1:] if not each.startswith("-")), "")
+    app = _app_of([COMMANDS[command][0]] if command in COMMANDS else [])
+    for name, (_, summary) in () if command in COMMANDS else COMMANDS.items():
+        app.command(name, help=summary)(_listed_only)
     app(prog_name="repertory")
+
+
+def __getattr__(name: str) -> typer.Typer:
+    """`app` has all the commands, for a program that runs them in its own process."""
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _app_of(dict.fromkeys(module for module, _ in COMMANDS.values()))
+
+
+def _app_of(modules: Iterable[str]) -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_options)
+    for module in modules:
+        import_module(f".{module}", __name__).register(app)
+    return app
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"repertory {version('repertory')}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """LLM agents that outlive their process."""
+
+
+def _listed_only() -> None:
+    raise AssertionError("A command that is named has its own module imported.")

@@ -1,0 +1,114 @@
+"""What a command works on: a server, an app's harness, or a bare store."""
+
+import traceback
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Annotated, Any, Final, TypeAlias
+
+import typer
+
+from ...actors import Conversation, Harness, InvalidInput, Json, NotFound, RepertoryError, StorageRejected
+from ...extensions.approvals import Approval, Approvals, Receipt
+from ...storage import Row, keys
+from ...storage.protocol import Batch, Reader, snapshot_of
+from ..client import Client, RemoteConversation
+from .serve import load
+from .store import _source
+
+Host: TypeAlias = Harness[Any] | Client
+Chat: TypeAlias = Conversation | RemoteConversation
+
+Source = Annotated[
+    str,
+    typer.Argument(help='A server\'s URL, a SQLite file, "jsonl:DIRECTORY" or "postgresql://…".', show_default=False),
+]
+
+_PATIENCE: Final = 2.0
+
+
+def is_url(source: str) -> bool:
+    return source.strip().lower().startswith(("http://", "https://"))
+
+
+def harness_in(target: str) -> Harness[Any]:
+    try:
+        found = load(target)
+    except RepertoryError:
+        raise
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = "" if isinstance(error, SyntaxError) else f" ({frame.filename}, line {frame.lineno})"
+        raise InvalidInput(f"Importing {target} failed. Mend this: {type(error).__name__}: {error}{place}") from error
+    harness = getattr(found, "harness", found)  # A `Server` has one.
+    if not isinstance(harness, Harness):
+        raise InvalidInput(f"{target} is a {type(found).__name__}. Name a Harness.")
+    return harness
+
+
+@asynccontextmanager
+async def connected(url: str) -> AsyncIterator[Client]:
+    """A client that rides out a restart, once a first call has shown that the address and the token are right."""
+    async with Client(url, patience=_PATIENCE) as probe:
+        await anext(probe.conversations(), None)
+    async with Client(url) as client:
+        yield client
+
+
+@asynccontextmanager
+async def reading(source: str, partition: int | None) -> AsyncIterator[Host]:
+    """A server, or one state of a store. It takes no lock, writes nothing and runs nothing."""
+    if is_url(source):
+        async with Client(source, patience=_PATIENCE) as client:
+            yield client
+        return
+    async with (
+        _source(source, partition) as store,
+        snapshot_of(store) as snapshot,
+        Harness(_Onlooker(snapshot), resume=False) as harness,
+    ):
+        yield harness
+
+
+class _Onlooker:
+    """A snapshot as a store with no work ready, so that a harness does not take the owner's tasks for crashed."""
+
+    def __init__(self, snapshot: Reader) -> None:
+        self._snapshot = snapshot
+
+    async def get(self, keys: Sequence[str]) -> Sequence[bytes | None]:
+        return await self._snapshot.get(keys)
+
+    async def scan(self, start: str, stop: str, limit: int, *, reverse: bool = False) -> Sequence[Row]:
+        return [] if start.startswith(keys.READY) else await self._snapshot.scan(start, stop, limit, reverse=reverse)
+
+    async def commit(self, batch: Batch) -> None:
+        raise StorageRejected("The store was opened only to be read.")
+
+    async def open(self) -> None:
+        pass
+
+    async def close(self) -> None:
+        pass
+
+
+async def existing(host: Host, name: str) -> Chat:
+    try:
+        return await host.conversation(name, create=False)
+    except NotFound as error:
+        raise NotFound(f"{error} `repertory ls` lists those that there are.") from None
+
+
+async def pending(host: Host, below: str | None = None) -> list[Approval]:
+    return await (host.approvals(below) if isinstance(host, Client) else Approvals.pending(host, below))
+
+
+async def decide(
+    host: Host, approval: str, *, allow: bool, reason: str = "", arguments: Mapping[str, Json] | None = None
+) -> Receipt:
+    if isinstance(host, Client):
+        return await (
+            host.allow(approval, arguments=arguments, reason=reason) if allow else host.deny(approval, reason)
+        )
+    if allow:
+        return await Approvals.allow(host, approval, arguments=arguments, reason=reason)
+    return await Approvals.deny(host, approval, reason)

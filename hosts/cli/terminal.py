@@ -1,0 +1,66 @@
+"""Text on its way to a terminal, and errors on their way out of a command."""
+
+import asyncio
+import json
+import re
+from collections.abc import Coroutine, Sequence
+from dataclasses import fields, is_dataclass
+from typing import Annotated, Any, Final, TypeVar
+
+import typer
+from rich.cells import cell_len
+
+from ...actors import RepertoryError
+
+Result = TypeVar("Result")
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]
+
+# Control characters, what reorders or breaks a line, and lone surrogates. Tabs and newlines stay.
+_UNSAFE: Final = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def harmless(text: str) -> str:
+    """Whatever would drive the terminal is shown as an escape."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def one_line(text: str, most: int | None = None) -> str:
+    line = " ".join(harmless(text).split())
+    return line if most is None or len(line) <= most else line[: most - 1] + "…"
+
+
+def styled(text: str, color: str | None = None, *, bold: bool = False) -> str:
+    """`typer.echo` drops the style again where the output is no terminal."""
+    return typer.style(harmless(text), fg=color, bold=bold or None) if color or bold else harmless(text)
+
+
+def print_json(value: object) -> None:
+    typer.echo(json.dumps(value, default=_as_data))
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    table = [[one_line(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        line = "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+        typer.echo(styled(line.rstrip(), bold=row is table[0]))
+
+
+def complain(text: str) -> None:
+    typer.echo(one_line(text), err=True)
+
+
+def execute(work: Coroutine[Any, Any, Result]) -> Result:
+    """Runs a command. What the user can mend ends it with one line, and the status 2."""
+    try:
+        return asyncio.run(work)
+    except BrokenPipeError:
+        raise  # As from `| head`. Typer ends quietly.
+    except (RepertoryError, ValueError, ImportError, OSError) as error:
+        complain(str(error))
+        raise typer.Exit(2) from error
+
+
+def _as_data(value: Any) -> dict[str, Any]:
+    return {each.name: getattr(value, each.name) for each in fields(value)} if is_dataclass(value) else dict(value)

@@ -1,0 +1,96 @@
+"""A transcript as lines for a terminal: whole, or as it grows."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Final
+
+from ...actors import Entry, Json
+from .sources import Chat
+from .terminal import harmless, one_line, styled
+
+_RESULT_LINES: Final = 6
+_LINE: Final = 200
+_LONGEST_UNFINISHED: Final = 600
+_QUIET: Final = "bright_black"
+
+
+def call_text(name: str, arguments: Mapping[str, Json]) -> str:
+    given = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in arguments.items())
+    return f"{name}({', '.join(given)})"
+
+
+def lines_of(entry: Entry, *, full: bool = False, skip: int = 0) -> list[str]:
+    """`skip` is how much of an answer has been printed. Without `full`, calls, results and summaries are cut short."""
+    images = " [image]" * len(entry.data.get("images", ()))
+    match entry.kind:
+        case "user":
+            return ["", *(styled(f"> {line}", "cyan", bold=True) for line in _split(entry.text + images))]
+        case "assistant" if entry.error == "model_error":
+            return [styled(f"[the request failed] {entry.text}", "red")]
+        case "assistant":
+            thinking = _split(entry.data.get("thinking", "")) if full else []
+            calls = [call_text(each["name"], each["arguments"]) for each in entry.data.get("calls", ())]
+            return [
+                *(styled(line, _QUIET) for line in thinking),
+                *_split(entry.text[skip:]),
+                *(styled(f"● {each if full else one_line(each, _LINE)}", "yellow") for each in calls),
+                *([styled("[cut off]", _QUIET)] if entry.error else []),
+            ]
+        case "tool_result":
+            label = entry.data["name"] + (f" [{entry.error}]" if entry.error else "")
+            return _indented(f"└ {label}: {entry.text}{images}", "red" if entry.error else _QUIET, full)
+        case "system":
+            sections = entry.data.get("sections", {}).items() if full else ()
+            return [styled(f"[system: {name}] {'(gone)' if text is None else text}", _QUIET) for name, text in sections]
+    return _indented(f"[{entry.kind}] {entry.text}", "magenta", full)
+
+
+def _split(text: str) -> list[str]:
+    return harmless(text).rstrip("\n").split("\n") if text else []
+
+
+def _indented(text: str, color: str, full: bool) -> list[str]:
+    lines = _split(text)
+    if not full:
+        more = len(lines) - _RESULT_LINES
+        lines = [each[:_LINE] + "…" * (len(each) > _LINE) for each in lines[:_RESULT_LINES]]
+        lines += [f"… {more:,} more"] * (more > 0)
+    return [styled(("    " if number else "  ") + line, color) for number, line in enumerate(lines)]
+
+
+class Follower:
+    """Prints what each view adds to the last, so missed frames and reconnections neither lose nor repeat a line."""
+
+    def __init__(self, chat: Chat, print_line: Callable[[str], None], after: str | None = None) -> None:
+        self._chat, self._print, self._last = chat, print_line, after
+        self._printed = ""
+        """The whole lines of the streaming answer."""
+        self.unfinished = ""
+        """The rest of it, made harmless."""
+
+    async def show(self, view: Json) -> None:
+        fresh = [Entry(**each) for each in view["entries"] if self._last is None or each["id"] > self._last]
+        if self._last and view["earlier"] and fresh and len(fresh) == len(view["entries"]):
+            fresh[:0] = [each async for each in self._chat.entries(after=self._last, before=fresh[0].id)]
+        for entry in fresh:
+            skip = self._continue_as(entry.text) if entry.kind == "assistant" else 0
+            if entry.kind == "assistant":
+                self._printed = ""
+            for line in lines_of(entry, skip=skip):
+                self._print(line)
+            self._last = entry.id
+        text = view["streaming"]["text"] if view["streaming"] else ""
+        start = self._continue_as(text)
+        end = max(start, text.rfind("\n") + 1)
+        if len(text) - end > _LONGEST_UNFINISHED:
+            end = text.rfind(" ", end) + 1 or len(text)
+        if end > start:
+            self._print(harmless(text[start:end]).removesuffix("\n"))
+        self._printed, self.unfinished = text[:end], harmless(text[end:])
+
+    def _continue_as(self, text: str) -> int:
+        """How much of this text has been printed."""
+        if not text.startswith(self._printed):
+            self._print(styled("[withdrawn]", _QUIET))
+            self._printed = ""
+        return len(self._printed)
