@@ -1,7 +1,6 @@
 """Typed final answers. A conversation stores the JSON Schema; the class's own validators apply where it is known."""
 
 import json
-import re
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
@@ -11,8 +10,6 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from ...storage import Json
 from ..errors import DefinitionError
 from .schemas import explain, schema_checker
-
-_FENCE = re.compile(r"```(?:json)?\s*\n(.*)\n\s*```", re.DOTALL)
 
 _classes: dict[str, type[Any]] = {}
 """The classes that this process has seen as an agent's `output`, by their schema."""
@@ -27,8 +24,11 @@ def schema_of(output: type[Any] | Mapping[str, Json]) -> Mapping[str, Json]:
         return output
     try:
         schema = adapter_for(output).json_schema()
-    except PydanticUserError as error:
-        raise DefinitionError(f"Agent.output must be a pydantic model, a dataclass or a JSON Schema: {error}") from None
+    except (PydanticUserError, TypeError) as error:
+        raise DefinitionError(
+            f"Agent.output must be the class of a pydantic model or a dataclass, or a JSON Schema, not {output!r:.80}. "
+            + str(error).partition("\n")[0]
+        ) from None
     _classes[json.dumps(schema)] = output
     return schema
 
@@ -39,8 +39,11 @@ def instructions_for(schema: Mapping[str, Json]) -> str:
 
 def json_in(answer: str) -> str:
     """Models fence their JSON even when asked not to."""
-    fenced = _FENCE.fullmatch(answer.strip())
-    return fenced[1] if fenced else answer
+    text = answer.strip()
+    if not (text.startswith("```") and text.endswith("```")):
+        return answer
+    text = text.strip("`")
+    return text[4:] if text[:4].lower() == "json" else text
 
 
 def problems_with(answer: str, schema: Mapping[str, Json]) -> str | None:

@@ -1,7 +1,7 @@
 """Settings: the agent that a conversation stores, and the policies of a harness."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Protocol, get_args
 
@@ -22,6 +22,12 @@ def require_number(what: str, value: object, minimum: float, *, whole: bool = Fa
         return
     if isinstance(value, bool) or not isinstance(value, int if whole else int | float) or not value >= minimum:
         raise InvalidInput(f"{what} must be a {'whole ' if whole else ''}number of at least {minimum}, not {value!r}.")
+
+
+def _require_share(what: str, value: float) -> None:
+    require_number(what, value, 0)
+    if value > 1:
+        raise InvalidInput(f"{what} is a share from 0 to 1, as in 0.7 for 70%, not {value!r}.")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -70,6 +76,8 @@ class Agent:
             raise InvalidInput("Agent.budget must be a Budget, as in Budget(tokens=100_000).")
         require_number("Agent.max_turns", self.max_turns, 1, whole=True, optional=True)
         require_number("Agent.max_tokens", self.max_tokens, 1, whole=True, optional=True)
+        if not isinstance(self.output, Mapping | None):
+            schema_of(self.output)
         if self.directory is not None:
             object.__setattr__(self, "directory", str(self.directory))
         for selection in ("extensions", "tools"):
@@ -92,8 +100,9 @@ class Agent:
 
 
 def _names(selection: str, chosen: Sequence[str | Named]) -> tuple[str, ...]:
-    if isinstance(chosen, str):
-        raise InvalidInput(f"Agent.{selection} is a list of names. Write {selection}=[{chosen!r}].")
+    if isinstance(chosen, str) or not isinstance(chosen, Iterable):
+        name = getattr(chosen, "name", chosen)
+        raise InvalidInput(f"Agent.{selection} is a list of names. Write {selection}=[{name!r}].")
     names = tuple(getattr(each, "name", each) for each in chosen)
     if not all(isinstance(name, str) for name in names):
         raise InvalidInput(f"Agent.{selection} takes names, or the {selection} themselves, and got {chosen!r}.")
@@ -112,12 +121,13 @@ class RetryPolicy:
 
     def __post_init__(self) -> None:
         for each in fields(self):
-            require_number(f"RetryPolicy.{each.name}", getattr(self, each.name), 0)
+            require_number(f"RetryPolicy.{each.name}", getattr(self, each.name), 0, whole=each.name == "retries")
+        _require_share("RetryPolicy.jitter", self.jitter)
 
     def wait(self, failures: int, asked: float | None) -> float:
         """Seconds before the next try. What the server `asked` for is honoured, for up to an hour."""
         backoff = min(self.delay * 2.0 ** min(failures - 1, 60), self.max_delay) * (1 - self.jitter * random.random())
-        return backoff if asked is None else min(asked, 3600.0)
+        return min(asked, 3600.0) if asked is not None and asked >= 0 else backoff
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -133,5 +143,6 @@ class CompactionPolicy:
     """Recent messages that stay as they are: at most a quarter of the window, and at least the newest message."""
 
     def __post_init__(self) -> None:
-        for name in ("background_at", "blocking_at", "keep_tokens"):
-            require_number(f"CompactionPolicy.{name}", getattr(self, name), 0)
+        require_number("CompactionPolicy.keep_tokens", self.keep_tokens, 0)
+        for name in ("background_at", "blocking_at"):
+            _require_share(f"CompactionPolicy.{name}", getattr(self, name))

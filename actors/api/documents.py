@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Final, Generic, Literal, TypeVar, get_args
 
-from ...storage import Json
+from ...storage import Json, NotStorable, keys
 from ...storage.records import DocumentRecord, ForkPolicy
 from ...storage.values import thaw
 from ..agent.config import require_number
@@ -48,11 +48,13 @@ class Document(Generic[Value]):
         self._migrate = migrate
         self._initial: Callable[[], Value] = initial or type
         self._codec: Codec[Value] = Codec(type, f"The document {name}")
+        if not all(each is None or callable(each) for each in (initial, migrate)):
+            raise DefinitionError(f"Document {name}: initial and migrate take functions, as in initial=lambda: [].")
         try:
-            self._initial()
-        except (TypeError, ValueError) as error:
+            self._codec.dump(self._initial())
+        except (TypeError, ValueError, NotStorable) as error:
             raise DefinitionError(
-                f"Document {name} has no initial value. Give every field a default, or pass initial=. {error}"
+                f"Document {name} has no initial value to store. Give every field a default, or pass initial=. {error}"
             ) from None
 
     def _owner(self, tx: Draft, conversation_id: str | None, task_id: str | None) -> str:
@@ -61,6 +63,7 @@ class Document(Generic[Value]):
         if self.scope == "conversation" and conversation_id is not None:
             return tx.conversation(conversation_id).id
         if self.scope == "task" and task_id is not None:
+            tx.conversation(keys.conversation_of(task_id))  # A deleted one's tasks may not be swept yet.
             return tx.task(task_id).id
         raise InvalidInput(f"The document {self.name} belongs to a {self.scope}. Name one, or reach it through one.")
 
@@ -73,14 +76,23 @@ class Document(Generic[Value]):
         if stored.version == self.version:
             return self._codec.load(stored.value)
         if stored.version > self.version or self._migrate is None:
-            remedy = "Use the newer definition" if stored.version > self.version else "Give the definition migrate="
-            raise DefinitionError(
-                f"The document {self.name} is stored as version {stored.version}, and defined as {self.version}. "
-                f"It is intact. {remedy}."
-            )
+            raise self._other_version(stored.version)
         return self._codec.load(self._codec.dump(self._migrate(thaw(stored.value), stored.version)))
 
     def _write(self, tx: Draft, owner: str, value: Value) -> None:
         data = self._codec.dump(value)
-        if read_document(tx, owner, self.name) is not None or data != self._codec.dump(self._initial()):
-            write_document(tx, DocumentRecord(owner, self.name, self.version, self.fork, self.history, value=data))
+        stored = read_document(tx, owner, self.name)
+        if stored is not None and stored.version > self.version:
+            raise self._other_version(stored.version)
+        if stored is None and data == self._codec.dump(self._initial()):
+            return
+        document = DocumentRecord(owner, self.name, self.version, self.fork, self.history, value=data)
+        if write_document(tx, document) and self.scope == "conversation":
+            tx.edit_conversation(owner).updated = tx.now  # Or pruning would take a conversation that only has these.
+
+    def _other_version(self, stored: int) -> DefinitionError:
+        remedy = "Use the newer definition" if stored > self.version else "Give the definition migrate="
+        return DefinitionError(
+            f"The document {self.name} is stored as version {stored}, and defined as {self.version}. "
+            f"It is intact. {remedy}."
+        )

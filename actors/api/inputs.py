@@ -1,5 +1,6 @@
 """Users' arguments, checked and copied before they go near the commit line."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Final, Literal, TypeAlias, get_args
 
@@ -75,6 +76,9 @@ def input_content(content: Content) -> Mapping[str, Json]:
         raise InvalidInput(f"An input is a string, an Image, or a list of these, not {content!r:.80}.")
     text = "\n".join(part for part in parts if isinstance(part, str))
     images = images_data([part for part in parts if isinstance(part, Image)])
+    for media_type in (each["media_type"] for each in images):
+        if not (isinstance(media_type, str) and re.fullmatch(r"image/[a-z0-9.+-]+", media_type)):
+            raise InvalidInput(f'An image\'s media type is written as in "image/jpeg", not {media_type!r:.80}.')
     if not text.strip() and not images:
         raise InvalidInput("The input is blank, which no model accepts. To ask again with no new message, use retry().")
     data = {"data": {"images": images}} if images else {}
@@ -116,4 +120,6 @@ def task_fields(kernel: Kernel, task: Task | str, given: object) -> Mapping[str,
 def delivery_fields(kernel: Kernel, deliver: Delivery | None) -> Mapping[str, Json] | None:
     if deliver is None:
         return None
+    if isinstance(deliver, tuple) and len(deliver) != 2:
+        raise InvalidInput(f"deliver= takes a task, or a task and its input, not {len(deliver)} things.")
     return task_fields(kernel, *deliver) if isinstance(deliver, tuple) else task_fields(kernel, deliver, None)

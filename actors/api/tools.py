@@ -4,7 +4,8 @@ import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypedDict, Unpack, get_origin, get_type_hints, overload
+from types import UnionType
+from typing import Annotated, Any, Literal, TypedDict, Union, Unpack, get_args, get_origin, get_type_hints, overload
 
 import docstring_parser
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
@@ -76,6 +77,10 @@ def _define(function: Callable[..., Any], options: ToolOptions, local_names: Map
     if not callable(function) or isinstance(function, Tool):
         raise DefinitionError('@tool goes once on a function, with options by keyword, as in @tool(replay="safe").')
     name = options.get("name") or getattr(function, "__name__", "")
+    if not all(isinstance(options.get(each, ""), str) for each in ("name", "description")):
+        raise DefinitionError(f"Tool {name}: name and description are strings.")
+    if not inspect.isroutine(function):
+        raise DefinitionError(f"@tool needs a function or a method, for its hints. Write one that calls {function!r}.")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise DefinitionError(f"Tool {name} is a generator. Stream with ctx.print(), and return the result.")
     try:
@@ -89,11 +94,13 @@ def _define(function: Callable[..., Any], options: ToolOptions, local_names: Map
     for parameter in inspect.signature(function).parameters.values():
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise DefinitionError(f"Tool {name}: a model passes arguments by name, so {parameter} must be a named one.")
+        if parameter.name == "self" and "self" not in hints:
+            raise DefinitionError(f"Tool {name} is a method. Make the tool from an instance: tool(instance.{name}).")
         if parameter.name not in hints:
             example = "ctx: ToolContext" if parameter.name == "ctx" else f"{parameter.name}: str"
             raise DefinitionError(f"Tool {name}: the parameter {parameter.name} needs a type hint, as in `{example}`.")
         hint = hints[parameter.name]
-        if inspect.isclass(origin := get_origin(hint) or hint) and issubclass(origin, Context):
+        if _is_context(hint):
             context = parameter.name
             continue
         if parameter.name in described:
@@ -106,6 +113,13 @@ def _define(function: Callable[..., Any], options: ToolOptions, local_names: Map
     rest: dict[str, Any] = {key: value for key, value in options.items() if key not in ("name", "description")}
     description = options.get("description", (docstring.description or "").strip())
     return Tool(name, description, schema, function, _Binder(model, parameters, context), **rest)
+
+
+def _is_context(hint: object) -> bool:
+    origin = get_origin(hint) or hint
+    if origin in (Union, UnionType, Annotated):  # As in `ctx: ToolContext | None = None`, for calls from tests.
+        return any(map(_is_context, get_args(hint)))
+    return inspect.isclass(origin) and issubclass(origin, Context)
 
 
 def _arguments_model(name: str, fields: Mapping[str, Any]) -> tuple[type[BaseModel], Mapping[str, Json]]:

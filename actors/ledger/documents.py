@@ -48,12 +48,12 @@ def read_document_as_of(tx: Draft, owner: str, name: str, seq: int) -> DocumentR
     return replace(document, version=found.version, value=_value_at(tx, document, found.base, number))
 
 
-def write_document(tx: Draft, document: DocumentRecord) -> None:
-    """Stores `document.value`, which must be frozen, under the document's owner, name, version and policies."""
+def write_document(tx: Draft, document: DocumentRecord) -> bool:
+    """Stores `document.value`, which must be frozen, with its version and policies. Returns whether any differed."""
     old = read_document(tx, document.owner, document.name)
     changes = [["set", [], document.value]] if old is None else list(difference(old.value, document.value))
-    if old is not None and not changes and old.version == document.version:
-        return
+    if old is not None and not changes and _definition(old) == _definition(document):
+        return False
     number = 0 if old is None else old.last + 1
     change_bytes = 0 if old is None else old.change_bytes + len(pack(changes)) + _REVISION_OVERHEAD
     # A whole revision is paid for by as many bytes of changes, so both writing and loading stay linear.
@@ -69,6 +69,7 @@ def write_document(tx: Draft, document: DocumentRecord) -> None:
     tx.put(keys.revision(document.owner, document.name, number), revision)
     tx.put(keys.document(document.owner, document.name), document)
     tx.events.append(DocumentChanged(document.owner, document.name, changes))
+    return True
 
 
 def fork_documents(tx: Draft, fork: str, source: str, author: str, seq: int) -> None:
@@ -79,6 +80,10 @@ def fork_documents(tx: Draft, fork: str, source: str, author: str, seq: int) -> 
     for stored in tx.scan(keys.documents(source)).values():
         if stored.fork == "current" and (present := read_document(tx, source, stored.name)):
             _start_document(tx, replace(present, owner=fork))
+
+
+def _definition(document: DocumentRecord) -> tuple[int, str, bool]:
+    return document.version, document.fork, document.history
 
 
 def _start_document(tx: Draft, document: DocumentRecord) -> None:
