@@ -65,6 +65,7 @@ from .system.clock import Clock
 from .views.events import ConversationEvent, Retracted, Snapshot, TextDelta, ThinkingDelta, ToolEnded, ToolPrinted
 from .views.frames import Frame, apply_ops
 from .views.watch import Watch
+from .workers.config import Workers
 
 __all__ = [
     "Agent",
@@ -158,6 +159,7 @@ __all__ = [
     "Wait",
     "Wake",
     "Watch",
+    "Workers",
     "apply_ops",
     "prune_store",
     "task",

@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from ...storage import keys
 from ...storage.records import ConversationRecord, TaskRecord
@@ -26,6 +27,9 @@ from .registry import Registry, Setup
 from .sweeping import Sweeper
 from .transcripts import Contexts
 
+RunTool: TypeAlias = Callable[[Any, Call], Awaitable[Any]]
+"""Runs one tool's function, given its context and the call."""
+
 
 @dataclass(frozen=True, slots=True)
 class Settings:
@@ -42,7 +46,7 @@ class Surface(Protocol):
     def context(self, scope: "Scope") -> Any: ...
     def change(self, scope: "Scope", change: Callable[[Any], object]) -> Callable[[Draft], object]: ...
     async def tool_context(self, scope: "Scope", call: Call, output: ToolOutput, hook: str | None) -> Any: ...
-    async def run_isolated(self, tool: Tool, ctx: Any, call: Call) -> Any: ...
+    def worker_for(self, tool: Tool, turn: Turn) -> AbstractAsyncContextManager[RunTool]: ...
 
 
 @dataclass(slots=True)

@@ -3,12 +3,14 @@
 Its input is the call: `id`, `name`, `arguments`, the `run` that it counts under, and `nested` if another tool made it.
 In the phase "check", its state is how far the before-tool hooks have come. In "execute", the input holds the final
 arguments and the state the replay policy: together, the intent. In "refused", the state is the result.
+An unsafe call that needs a worker is `queued` until it has one, and has not started while it is.
 """
 
 import asyncio
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Final
 
 from ...storage import Json, RepertoryError
@@ -18,6 +20,7 @@ from ..errors import ToolError, describe
 from ..ledger.draft import Draft
 from ..supervision.kinds import Claim, Decision, EffectLost, TaskKind
 from ..supervision.recovery import RESTART_LIMIT
+from ..supervision.runtime import Report
 from ..supervision.steps import KEEP, Sleep
 from ..supervision.task_actor import CANCEL_GRACE
 from ..supervision.turn import Turn
@@ -25,7 +28,7 @@ from ..supervision.waits import sleep
 from ..system.effects import call_user_code
 from .events import ToolStarted
 from .extension import Block, InvalidArguments, Tool, ToolResult
-from .kernel import Kernel, Scope, checked_hook, wrapped
+from .kernel import Kernel, RunTool, Scope, checked_hook, wrapped
 from .model import Call
 from .progress import ToolOutput, clear_streamed, keep_tail, streamed
 from .registry import Setup
@@ -76,6 +79,8 @@ def start_call(
 
 def _record_intent(tx: Draft, task: TaskRecord, tool: Tool) -> None:
     task.phase, task.state = "execute", {"replay": tool.replay}
+    if tool.isolation is not None and tool.replay == "unsafe":
+        task.state["queued"] = True
     tx.events.append(ToolStarted(task.conversation, task.id, task.input["id"], tool.name))
 
 
@@ -120,7 +125,7 @@ class ToolCalls(TaskKind):
             output.close()
 
     def marked(self, tx: Draft, task: TaskRecord) -> None:
-        if task.interrupted and task.phase == "execute" and task.state["replay"] != "safe":
+        if task.interrupted and task.phase == "execute" and task.state == {"replay": "unsafe"}:
             task.state = {**task.state, "interrupted": True}  # A crash ended it, before the abort could.
 
     async def abort(self, turn: Turn) -> None:
@@ -199,7 +204,7 @@ class ToolCalls(TaskKind):
     async def _execute(self, scope: Scope, call: Call, output: ToolOutput) -> Decision | ToolResult:
         task, tool = scope.turn.task, scope.setup.tools.get(call.name)
         safe = tool is not None and tool.replay == "safe" == task.state["replay"]
-        if not safe and (task.interrupted or (task.wake and tool)):
+        if not safe and "queued" not in task.state and (task.interrupted or (task.wake and tool)):
             # Either way it is read on the commit line, so that calls which one crash cut off end in their order.
             if not scope.setup.hooks["after_tool"]:
                 return lambda tx, task: self._finish(_interrupted(tx, task))(tx, task)
@@ -216,8 +221,12 @@ class ToolCalls(TaskKind):
                     raise ToolError(f'The tool {call.name} returned Sleep, which needs @tool(replay="safe").')
                 return self._sleep(scope, returned, call, task.state)
             result = _storable(call, returned, output.text())
-        except EffectLost:
-            raise
+        except EffectLost as lost:
+            if safe:
+                raise
+            message = f"The tool {call.name} was interrupted, and may have run in part or in full. {lost}."
+            self._kernel.runtime.report(Report("interrupted", f"Task {task.id}: {message}", task.id, lost))
+            return failure("interrupted", message, output.text())
         except _TimedOut:
             message = f"The tool {call.name} timed out after {tool.timeout:g} s, and may have run in part."
             result = failure("timeout", message, output.text())
@@ -230,14 +239,22 @@ class ToolCalls(TaskKind):
         return result
 
     async def _invoke(self, scope: Scope, tool: Tool, ctx: Any, call: Call) -> Any:
-        async def body(call: Call) -> Any:
-            if tool.isolation is not None:
-                return await self._kernel.surface.run_isolated(tool, ctx, call)
-            assert not isinstance(call.arguments, str)
-            return await call_user_code(tool.function, **tool.bind(ctx, call.arguments))
+        if tool.isolation is None:
+            return await self._start(scope, tool, ctx, call, partial(_run_in_process, tool))
+        async with self._kernel.surface.worker_for(tool, scope.turn) as run:
+            return await self._start(scope, tool, ctx, call, run)
+
+    async def _start(self, scope: Scope, tool: Tool, ctx: Any, call: Call, run: RunTool) -> Any:
+        task = scope.turn.task
+
+        def leave_queue(tx: Draft) -> None:
+            tx.edit_task(task.id).state = {"replay": task.state["replay"]}
 
         async def limited(call: Call) -> Any:
-            return await _within(tool.timeout, body(call)) if tool.timeout else await body(call)
+            return await _within(tool.timeout, run(ctx, call)) if tool.timeout else await run(ctx, call)
+
+        if "queued" in task.state:
+            await scope.turn.commit(leave_queue, kernel=True)
 
         wrappers = [wrapper for name, wrapper in scope.setup.tool_wrappers if name in (tool.name, "*")]
         return await wrapped(wrappers, ctx, limited)(call)
@@ -282,6 +299,11 @@ def _aborted(tx: Draft, task: TaskRecord) -> ToolResult:
     if "interrupted" in (task.state or EMPTY):
         return _interrupted(tx, task)
     return failure("aborted", f"The tool {task.input['name']} was aborted.", _output_of(tx, task))
+
+
+async def _run_in_process(tool: Tool, ctx: Any, call: Call) -> Any:
+    assert not isinstance(call.arguments, str)
+    return await call_user_code(tool.function, **tool.bind(ctx, call.arguments))
 
 
 def _output_of(tx: Draft, task: TaskRecord) -> str:

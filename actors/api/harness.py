@@ -28,6 +28,7 @@ from ..views.document import DocumentView
 from ..views.frames import Frame
 from ..views.tasks import TasksView
 from ..views.watch import Watch, frames_of
+from ..workers.config import Workers
 from . import inputs, listing, pruning
 from .access import Access
 from .conversation import Conversation, find, find_or_create
@@ -60,6 +61,7 @@ class Harness(Generic[Deps]):
         durability: "power" makes every commit survive a power cut, and not only the death of the process.
         resume: With False, unfinished work waits for `resume()`.
         environment: Builds `ctx.environment` from an agent's directory.
+        workers: Where tools with `isolation="process"` run. By default, in a few processes on this machine.
         continue_after_failure: Whether queued inputs go on after a failed run, rather than wait for `retry()`.
         max_active_runs: A cap on runs that are executing. One that is parked, or awaits a subagent, does not count.
         restart_limit: The crashes without progress after which a task is given up.
@@ -81,6 +83,7 @@ class Harness(Generic[Deps]):
         durability: Durability = "process",
         resume: bool = True,
         environment: EnvironmentFactory | None = None,
+        workers: Workers = Workers(),  # noqa: B008
         retry: RetryPolicy = RetryPolicy(),  # noqa: B008
         compaction: CompactionPolicy = CompactionPolicy(),  # noqa: B008
         continue_after_failure: bool = False,
@@ -102,6 +105,8 @@ class Harness(Generic[Deps]):
                 raise InvalidInput(
                     f'providers= maps names without "/" to Providers, and has {name!r}: {provider!r:.80}.'
                 )
+        if not isinstance(workers, Workers):
+            raise InvalidInput(f"workers= takes settings, as in Workers(processes=8), not {workers!r:.80}.")
         inputs.agent_data(agent)
         self.deps = deps
         self._options = Options(
@@ -115,6 +120,7 @@ class Harness(Generic[Deps]):
             on_report,
             environment,
             lambda: self.deps,
+            workers,
         )
         self._resume_on_open = resume
         self._close_grace = close_grace

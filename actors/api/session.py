@@ -4,9 +4,10 @@ import asyncio
 import contextvars
 import logging
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from thespian.actors import ActorSystem
 
@@ -17,7 +18,7 @@ from ..agent.environment import EnvironmentFactory
 from ..agent.extension import Extension, Tool
 from ..agent.generation import Runs
 from ..agent.inbox import Inbox
-from ..agent.kernel import Kernel, Scope, Settings
+from ..agent.kernel import Kernel, RunTool, Scope, Settings
 from ..agent.model import Call
 from ..agent.progress import ToolOutput
 from ..agent.registry import Registry
@@ -33,12 +34,17 @@ from ..supervision.recovery import reconcile
 from ..supervision.root import Begin, Close, KindsChanged, Resume, RootSupervisor, ToConversation
 from ..supervision.runtime import Report, Runtime
 from ..supervision.tree import Tree
+from ..supervision.turn import Turn
 from ..system.base import AsyncioBase
 from ..system.clock import Clock
+from ..workers.config import Workers
 from .contexts import Context, ToolContext
 from .snapshots import wake_of
 from .transaction import Transaction, as_change
 from .user_tasks import UserTasks
+
+if TYPE_CHECKING:
+    from ..workers.pool import Pool
 
 log = logging.getLogger("repertory")
 
@@ -57,6 +63,7 @@ class Options:
     on_report: Callable[[Report], object] | None
     environment: EnvironmentFactory | None
     deps: Callable[[], Any]
+    workers: Workers
 
 
 class Session:
@@ -77,6 +84,7 @@ class Session:
         line.ledger = line.system.createActor(partial(Ledger, line))
         self._runtime.supervisor = line.system.createActor(partial(RootSupervisor, self._runtime))
         self.opened_extensions: list[Extension] = []
+        self._pool: Pool | None = None
         self._quiet = asyncio.Event()
         self._ending: asyncio.Task[None] | None = None
         self.ended = asyncio.Event()
@@ -87,6 +95,8 @@ class Session:
         try:
             await require_complete(self._options.storage)
             await self._line.restore_counters()
+            if self._options.workers.listen is not None:
+                await self._workers().listen()
             for extension in self._options.registry.extensions.values():
                 self.add_tasks(extension)
             # Until the supervisor follows the store, a task that started would have nobody to run it.
@@ -137,9 +147,11 @@ class Session:
     async def _release(self) -> None:
         options = self._options
         closers = [each.close for each in reversed(self.opened_extensions)]
+        # First, so that no isolated call outlives the store's lock.
+        workers = [] if self._pool is None else [self._pool.leave]
         closers += [each.close for each in options.settings.providers.values()]
         try:
-            for close in (self.kernel.sweeper.close, options.storage.close, *closers):
+            for close in (*workers, self.kernel.sweeper.close, options.storage.close, *closers):
                 try:
                     await close()
                 except Exception:
@@ -175,5 +187,13 @@ class Session:
             wake = await self._line.read(lambda tx: wake_of(tx, self._runtime, task))
         return ToolContext(scope, self._options.deps(), wake, call, output, self._options.environment, hook)
 
-    async def run_isolated(self, tool: Tool, ctx: Any, call: Call) -> Any:
-        raise RepertoryError("No worker pool is configured.")
+    def worker_for(self, tool: Tool, turn: Turn) -> AbstractAsyncContextManager[RunTool]:
+        self._line.check()
+        return self._workers().lease(tool, turn)
+
+    def _workers(self) -> "Pool":
+        if self._pool is None:
+            from ..workers.pool import Pool  # Only those who use workers pay for importing them.
+
+            self._pool = Pool.join(self._options.workers)
+        return self._pool

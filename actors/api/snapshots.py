@@ -142,6 +142,8 @@ def conversation_info(record: ConversationRecord) -> ConversationInfo:
 
 def task_info(runtime: Runtime, task: TaskRecord) -> TaskInfo:
     hold = runtime.holds.get(task.id) if task.status == "pending" else None
+    if task.status == "running" and task.id in runtime.queued:
+        hold = runtime.queued[task.id]()
     blocked = None if task.outcome else runtime.tree.obstacle(task) or (hold if task.id in runtime.blocked else None)
     return TaskInfo(
         task.id,

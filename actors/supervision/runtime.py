@@ -18,7 +18,9 @@ log = logging.getLogger("repertory")
 class Report:
     """Something went wrong that no caller is there to be told of."""
 
-    kind: Literal["faulted", "restarted", "restart_limit", "blocked", "hook", "abandoned", "damaged", "poisoned"]
+    kind: Literal[
+        "faulted", "restarted", "interrupted", "restart_limit", "blocked", "hook", "abandoned", "damaged", "poisoned"
+    ]
     message: str
     task_id: str | None = None
     error: BaseException | None = None
@@ -35,6 +37,8 @@ class Runtime:
     """Why each pending task has not started. The root supervisor writes it; `inspect` reads it."""
     blocked: set[str] = field(default_factory=set)
     """Those of them that need other code to be installed."""
+    queued: dict[str, Callable[[], str]] = field(default_factory=dict)
+    """Why each call that waits for a worker has none."""
     damage: dict[str, RepertoryError] = field(default_factory=dict)
     """Conversations with a task that cannot be moved on. Their waiters get the error."""
 
