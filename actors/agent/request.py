@@ -73,7 +73,7 @@ def build_request(scope: Scope, context: ModelContext, *, images: bool, deferred
     return Request(
         model,
         messages if images else _without_images(messages),
-        render_prompt(context.sections),
+        render_prompt({name: context.sections[name] for name in scope.setup.sections if name in context.sections}),
         scope.setup.specs,
         agent.thinking,
         agent.max_tokens,
