@@ -66,7 +66,9 @@ class Shop:
     async def _serve(self, order: int) -> None:
         chat = await self._harness.conversation(f"order-{order}")
         if self._settings.first_life:
-            self._stops[chat.id] = _STOPS[(order - 1) % len(_STOPS)]
+            stop = _STOPS[(order - 1) % len(_STOPS)]
+            # A real model's stream cannot be made to stand still.
+            self._stops[chat.id] = None if stop == "answer" and self._settings.model else stop
         # The second life sends every order again, as clients do that never saw their answer.
         submission = await chat.submit(f"Please process order {order}.", request_id=f"order-{order}")
         _tell("acknowledged", chat.id, chat.name, submission.id)
@@ -90,9 +92,8 @@ class Shop:
     def _show(self, event: Event) -> None:
         if isinstance(event, Entry):
             _tell("entry", event.conversation_id, event.id)
-        elif isinstance(event, Streamed) and not self._settings.model:  # A real model cannot be made to stand still.
-            if event.channel == "text" and self._stops.get(event.conversation_id) == "answer":
-                _tell("stopped", event.conversation_id, "answer", event.text)
+        elif isinstance(event, Streamed) and event.text and self._stops.get(event.conversation_id) == "answer":
+            _tell("stopped", event.conversation_id, "answer", event.text)
 
 
 @tool(replay="safe")

@@ -53,13 +53,18 @@ class Performance:
 def play_all(performances):
     """Several at once, since they mostly wait."""
     waiting, playing = performances[::-1], {}
-    while waiting or playing:
-        while waiting and len(playing) < AT_ONCE:
-            (performance := waiting.pop()).begin_life()
-            playing[performance.process.sentinel] = performance
-        for sentinel in wait(playing):
-            if (performance := playing.pop(sentinel)).end_life():
-                waiting.append(performance)
+    try:
+        while waiting or playing:
+            while waiting and len(playing) < AT_ONCE:
+                (performance := waiting.pop()).begin_life()
+                playing[performance.process.sentinel] = performance
+            for sentinel in wait(playing):
+                if (performance := playing.pop(sentinel)).end_life():
+                    waiting.append(performance)
+    finally:
+        for performance in playing.values():
+            performance.process.kill()
+            performance.process.join()
 
 
 def main():

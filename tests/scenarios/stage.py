@@ -42,6 +42,7 @@ class Stage:
         self._hooks = scenario.get("hooks", {})
         self._tasks = scenario.get("tasks", {})
         self._stored = {}
+        self._installed = set()
         hooks = {"before_tool": self._before_tool, "after_tool": self._after_tool, "on_yield": self._on_yield}
         tools = [self._tool(name, fields) for name, fields in scenario.get("tools", {}).items()]
         self.harness = Harness(
@@ -69,6 +70,10 @@ class Stage:
             children = await ctx.commit(lambda tx: [tx.start(each) for each in fields["children"]], key="children")
             for child, child_id in zip(fields["children"], children, strict=True):
                 self.journal.write("label", child, "task", child_id)
+            # Children with nothing to wait for would race a failing sibling. Letting them end gives one record.
+            for child, child_id in zip(fields["children"], children, strict=True):
+                if child in self._installed and not self._tasks[child].keys() & {"gate", "children"}:
+                    await ctx.task(child_id).wait()
             return Wait(children, fields.get("policy", "all_settled"), then=work)
 
         @definition.phase
@@ -85,6 +90,7 @@ class Stage:
             await self._pass(fields.get("abort_gate"))
 
         self.harness.install(Extension(f"task {name}", tasks=[definition]))
+        self._installed.add(name)
 
     async def _pass(self, gate):
         if gate is not None:
