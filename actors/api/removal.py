@@ -8,6 +8,7 @@ from typing import Final
 from ...storage import keys
 from ...storage.records import ConversationRecord
 from ..agent.events import ConversationDeleted
+from ..agent.inbox import queued
 from ..agent.kernel import Kernel
 from ..agent.sweeping import ask_for_reclaim, ask_for_sweep
 from ..errors import NotFound, SelfWait
@@ -90,7 +91,8 @@ def entomb(tx: Draft, conversations: Sequence[ConversationRecord]) -> None:
 def _abort_all(kernel: Kernel, tx: Draft, conversations: Sequence[ConversationRecord]) -> list[str]:
     """Returns the unfinished tasks, youngest first, and so each before its owner."""
     for each in conversations:
-        kernel.inbox.withdraw_inputs(tx, each.id)
+        for submission in queued(tx, each.id):
+            kernel.inbox.withdraw(tx, submission.id)
     tasks = [task_id for each in conversations for task_id in live_tasks(tx, each.id)]
     tasks.sort(key=lambda task_id: task_id.rpartition("_")[2], reverse=True)
     tx.get_many([keys.task(each) for each in tasks])

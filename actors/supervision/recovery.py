@@ -37,6 +37,8 @@ async def reconcile(runtime: Runtime) -> list[TaskRecord]:
     culprit = suspects[0].id if len(suspects) == 1 else None
 
     def recover(tx: Draft, task_id: str) -> Sequence[TaskRecord]:
+        if tx.task(task_id).status != "running":  # A rejection let the culprit go first, and its end aborted this one.
+            return ()
         task = tx.edit_task(task_id)
         _count_crash(runtime, tx, task, "its process died", counts=not task.awaiting, certain=task_id == culprit)
         return list(tx.tasks.values())

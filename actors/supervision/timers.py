@@ -48,7 +48,7 @@ class Timers(Actor):
                 self._sweep = None
                 self._next = min(self._next, message.result)
                 self._set_alarm()
-            case EffectEnded(error=BaseException() as error):
+            case EffectEnded(error=BaseException() as error) if self._runtime.line.error is None:
                 self._runtime.line.poison(error)
             case ActorExitRequest():
                 self._cancel_alarm()
