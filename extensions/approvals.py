@@ -3,7 +3,7 @@
 import inspect
 import json
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from datetime import timedelta
 from typing import Any, Final, Literal
 
@@ -19,6 +19,7 @@ from ..actors import (
     Json,
     NotFound,
     Sleep,
+    Task,
     TaskInfo,
     Tool,
     ToolContext,
@@ -76,6 +77,7 @@ class Approvals(Extension):
     Args:
         when: `when(ctx, call)`, plain or async, narrows which of those calls are held. A plain one must not block.
         timeout: Seconds after which a call that nobody answered is blocked.
+        notify: A task to start in the commit that holds a call. Its input is the `Approval`.
     """
 
     def __init__(
@@ -84,6 +86,7 @@ class Approvals(Extension):
         *,
         when: Callable[[ToolContext, Call], bool | Awaitable[bool]] | None = None,
         timeout: float | timedelta | None = None,
+        notify: Task | None = None,
     ) -> None:
         if isinstance(tools, Tool) or (isinstance(tools, str) and tools != "*"):
             raise DefinitionError(
@@ -95,8 +98,9 @@ class Approvals(Extension):
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
             raise DefinitionError(f"The timeout of Approvals is a number of seconds above 0, not {timeout!r}.")
-        self._when, self._timeout = when, seconds
-        super().__init__("approvals", before_tool=self._hold, after_tool=self._mention_edit)
+        self._when, self._timeout, self._notify = when, seconds, notify
+        tasks = [] if notify is None else [notify]
+        super().__init__("approvals", tasks=tasks, before_tool=self._hold, after_tool=self._mention_edit)
 
     @staticmethod
     async def pending(harness: Harness[Any], below: Conversation | str | None = None) -> list[Approval]:
@@ -140,7 +144,20 @@ class Approvals(Extension):
         wanted = True if self._when is None else self._when(ctx, call)
         if not (await wanted if inspect.isawaitable(wanted) else wanted):
             return None
-        return Sleep(self._timeout, signal=_SIGNAL, details={"approval_requested": ctx.now()})
+        assert not isinstance(call.arguments, str)
+        now = ctx.now()
+        deadline = None if self._timeout is None else now + self._timeout
+        held = Approval(ctx.task_id, ctx.conversation_id, call.id, call.name, call.arguments, now, deadline)
+
+        def announce(tx: Transaction) -> None:
+            data = {"approval": held.id, "call": call.id, "tool": call.name, "arguments": held.arguments}
+            tx.append(
+                f"{call.name}: waiting for approval", kind="approval_request", data={**data, "deadline": deadline}
+            )
+            if self._notify is not None:
+                tx.start(self._notify, {each.name: getattr(held, each.name) for each in fields(held)}, background=True)
+
+        return Sleep(self._timeout, signal=_SIGNAL, details={"approval_requested": now}, commit=announce)
 
     async def _mention_edit(self, ctx: ToolContext, call: Call, result: ToolResult) -> str | None:
         """The transcript keeps the model's own arguments, so without this it would misreport what was done."""
@@ -148,7 +165,7 @@ class Approvals(Extension):
         if decision is None or decision.arguments is None:
             return None
         edited = json.dumps(decision.arguments, ensure_ascii=False)
-        return f"[A person changed the arguments to {edited} before the call ran.]\n{result.text}"
+        return f"[A person changed the arguments to {edited} before the call ran.]\n{result.text or ''}"
 
 
 async def _after_wake(ctx: ToolContext, call: Call) -> Block | Sleep | Mapping[str, Json] | None:

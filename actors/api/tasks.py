@@ -85,6 +85,8 @@ def task(
     """A task of one phase, from `function(ctx)` or `function(ctx, input)`. What is not a step becomes its result."""
 
     def define(function: Callable[..., Any]) -> Task:
+        if not callable(function):
+            raise DefinitionError('@task goes once on a function, with options by keyword, as in @task(name="sync").')
         parameters = list(inspect.signature(function).parameters)
         _require_parameters(function, 2 if len(parameters) > 1 else 1, "(ctx) or (ctx, input)")
         hinted = get_type_hints(function).get(parameters[1], Any) if len(parameters) > 1 else Any

@@ -103,7 +103,7 @@ class UserTasks(TaskKind):
                 tx.put(row, {"value": awaited})
                 tree.wait(tx, task, list(dict.fromkeys(awaited)), step.policy)
             elif wanted is not None:
-                sleep(tree, tx, task, wanted)
+                sleep(tree, tx, task, wanted, again=unchanged)
             else:
                 tree.advance(task)
 

@@ -55,6 +55,8 @@ class Wait:
     commit: Change | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.tasks, str) or not isinstance(self.tasks, Iterable):
+            raise InvalidInput("Wait takes a list of tasks. For one, write Wait([child]).")
         if self.policy not in get_args(WaitPolicy):
             raise InvalidInput(f"{self.policy!r} is no wait policy. Use one of {', '.join(get_args(WaitPolicy))}.")
 
@@ -64,7 +66,7 @@ class Sleep:
     """Park, holding no memory, until the first of: a time, a named signal, or the end of a submission.
 
     A tool or hook then runs again from the top, and a task runs the phase `then`. `ctx.wake` says what happened.
-    `details` are shown to whoever inspects the sleeper. `then`, `state` and `commit` are for tasks only.
+    `details` are shown to whoever inspects the sleeper. `then` and `state` are for tasks only.
     """
 
     seconds: float | timedelta | None = None
@@ -81,12 +83,18 @@ class Sleep:
     def __post_init__(self) -> None:
         if self.seconds is None and self.deadline is None and self.signal is None and self.submission is None:
             raise InvalidInput("This Sleep could never end. Give it seconds, a deadline, a signal or a submission.")
+        if not isinstance(self.seconds, int | float | timedelta | None):
+            raise InvalidInput(f"A sleep's seconds are a number or a timedelta, not {self.seconds!r:.80}.")
+        if not isinstance(self.deadline, int | float | datetime | None):
+            raise InvalidInput(f"A deadline is a datetime, or seconds since the epoch, not {self.deadline!r:.80}.")
+        if isinstance(self.deadline, int | float) and _LATEST < self.deadline < math.inf:
+            raise InvalidInput(f"The deadline {self.deadline} is millennia away. Give seconds, not milliseconds.")
         if isinstance(self.deadline, datetime) and self.deadline.tzinfo is None:
             raise InvalidInput("A deadline needs a time zone, as in datetime.now(UTC).")
         if isinstance(self.deadline, int | float) and 0 < self.deadline < 1e6:
             raise InvalidInput(f"A deadline is a point in time. For a duration, write Sleep(seconds={self.deadline}).")
-        if self.signal is not None and not isinstance(self.signal, str):
-            raise InvalidInput(f"A signal's name is a string, not {self.signal!r}.")
+        if self.signal is not None and not (isinstance(self.signal, str) and self.signal):
+            raise InvalidInput(f"A signal's name is a string that is not empty, and is {self.signal!r:.80}.")
         if self.submission is not None and not keys.is_id(id_of(self.submission), "s"):
             raise InvalidInput(f"{self.submission!r} is not a submission or the id of one.")
 

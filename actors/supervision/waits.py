@@ -5,7 +5,7 @@ from typing import Final, Literal, TypeAlias
 
 from ...storage import Json, LimitExceeded, keys
 from ...storage.records import SubmissionRecord, TaskRecord
-from ..errors import SelfWait
+from ..errors import DefinitionError, SelfWait
 from ..ledger.draft import Draft
 from .tree import Tree
 
@@ -14,8 +14,9 @@ MAX_EARLY_SIGNALS: Final = 1000
 SignalResult: TypeAlias = Literal["delivered", "stored", "duplicate", "late"]
 
 
-def sleep(tree: Tree, tx: Draft, task: TaskRecord, wanted: Mapping[str, Json]) -> None:
-    """Parks the task, unless what it waits for has happened already."""
+def sleep(tree: Tree, tx: Draft, task: TaskRecord, wanted: Mapping[str, Json], *, again: bool = False) -> None:
+    """Parks the task, unless what it waits for has happened already. `again`: it has not moved on since it woke."""
+    last_wake = task.wake if again else None
     submission = tx.submission(wanted["submission"]) if "submission" in wanted else None
     over = submission is not None and (submission.settled or is_stalled(tx, submission))
     if submission is not None and not over:
@@ -27,11 +28,24 @@ def sleep(tree: Tree, tx: Draft, task: TaskRecord, wanted: Mapping[str, Json]) -
         task.signals = (*task.signals[:early], *task.signals[early + 1 :])
         tree.wake(tx, task, {"reason": "signal", "signal": name, "value": value})
     elif submission is not None and over:
-        tree.wake(tx, task, {"reason": "submission", "value": submission.id})
+        _wake_at_once(tree, tx, task, {"reason": "submission", "value": submission.id}, last_wake)
     elif _overdue(tx, task):
-        tree.wake(tx, task, {"reason": "deadline"})
+        _wake_at_once(tree, tx, task, _deadline_wake(task), last_wake)
     elif submission is not None and task.id not in submission.sleepers:
         tx.edit_submission(submission.id).sleepers = (*submission.sleepers, task.id)
+
+
+def _wake_at_once(tree: Tree, tx: Draft, task: TaskRecord, wake: Mapping[str, Json], last_wake: object) -> None:
+    if wake == last_wake:
+        raise DefinitionError(
+            f"It made no progress: it slept again on the very {wake['reason']} that had woken it, and so would spin. "
+            "Look at ctx.wake before returning Sleep."
+        )
+    tree.wake(tx, task, wake)
+
+
+def _deadline_wake(task: TaskRecord) -> Mapping[str, Json]:
+    return {"reason": "deadline", "until": (task.sleep or {})["until"]}
 
 
 def signal(tree: Tree, tx: Draft, task_id: str, name: str, value: Json, request_id: str | None) -> SignalResult:
@@ -61,9 +75,11 @@ def signal(tree: Tree, tx: Draft, task_id: str, name: str, value: Json, request_
 
 def wake_if_due(tree: Tree, tx: Draft, task_id: str) -> float | None:
     """Returns the task's deadline if it is still to come."""
-    task = tx.task(task_id)
+    task: TaskRecord | None = tx.get(keys.task(task_id))
+    if task is None:  # It was deleted since the index was read.
+        return None
     if _overdue(tx, task):
-        tree.wake(tx, tx.edit_task(task_id), {"reason": "deadline"})
+        tree.wake(tx, tx.edit_task(task_id), _deadline_wake(task))
         return None
     return None if task.sleep is None else task.sleep.get("until")
 

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from repertory.actors import Agent, Call, DefinitionError, Extension, InvalidInput, NotFound, ToolContext, tool
-from repertory.extensions.approvals import Approvals, Decision, Receipt
+from repertory.actors import Agent, Call, DefinitionError, Extension, InvalidInput, NotFound, ToolContext, task, tool
+from repertory.extensions.approvals import Approval, Approvals, Decision, Receipt
 from repertory.extensions.testing import FakeClock
 from support.agents import make_harness, transcript
 from support.watching import until
@@ -147,6 +147,19 @@ async def test_bad_answers_raise_and_leave_the_call_pending():
             with pytest.raises(NotFound):
                 await Approvals.allow(harness, wrong)
         assert await Approvals.pending(harness) == [held]
+
+
+async def test_a_notice_goes_out_once_the_call_can_be_answered():
+    @task
+    async def notify(ctx, held: Approval):
+        assert await Approvals.pending(harness) == [held]
+        await Approvals.allow(harness, held, by="bot")
+
+    async with bank(approvals=Approvals([pay], notify=notify)) as harness:
+        chat = await harness.root()
+        assert (await chat.ask("5")).text == "paid 5"
+        kinds = [row[0] for row in await transcript(chat)]
+        assert kinds == ["user", "assistant", "approval_request", "approval_decision", "tool_result", "assistant"]
 
 
 async def test_a_bare_signal_approves_nothing():
