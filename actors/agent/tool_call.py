@@ -1,6 +1,7 @@
 """A tool call as a task: check it, commit the intent, execute, commit the result.
 
 Its input is the call: `id`, `name`, `arguments`, the `run` that it counts under, and `nested` if another tool made it.
+Its `depth` is the number of conversations above it, and of calls above it in its own.
 In the phase "check", its state is how far the before-tool hooks have come. In "execute", the input holds the final
 arguments and the state the replay policy: together, the intent. In "refused", the state is the result.
 An unsafe call that needs a worker is `queued` until it has one, and has not started while it is.
@@ -67,6 +68,9 @@ def start_call(
     task = TaskRecord(tx.new_id("t", owner.conversation), TOOL_CALL, "pending", "check", owner=owner.id)
     task.input = {"id": call.id or task.id, "name": call.name, "arguments": call.arguments}
     task.key, task.metadata = secrets.token_hex(16), owner.metadata
+    depth = [tx.conversation(owner.conversation).depth, _depth_of(owner)[1] + 1 if nested else 0]
+    if any(depth):
+        task.input["depth"] = depth
     if nested:
         task.input |= {"nested": True, "run": _run_of(owner)}
     elif refused:
@@ -82,6 +86,10 @@ def _record_intent(tx: Draft, task: TaskRecord, tool: Tool) -> None:
     if tool.isolation is not None and tool.replay == "unsafe":
         task.state["queued"] = True
     tx.events.append(ToolStarted(task.conversation, task.id, task.input["id"], tool.name))
+
+
+def _depth_of(call: TaskRecord) -> tuple[int, ...]:
+    return tuple(call.input.get("depth", (0, 0)))
 
 
 def _run_of(task: TaskRecord) -> str:
@@ -104,7 +112,8 @@ class ToolCalls(TaskKind):
         if task.phase == "execute" and (cap := self._kernel.registry.tool_caps.get(task.input["name"])):
             # The tool's place comes first. Holding a run's while queuing for it could starve the subagent of the call
             # that has it.
-            return (Claim(f"calls of {task.input['name']}", cap, task.id, kept_while_awaiting=True), *claims)
+            pool = f"calls of {task.input['name']}"
+            return (Claim(pool, cap, task.id, kept_while_awaiting=True, depth=_depth_of(task)), *claims)
         return claims
 
     async def run(self, turn: Turn) -> Decision:
@@ -284,8 +293,9 @@ class ToolCalls(TaskKind):
             if writes is not None:
                 writes(tx)
             if scope.turn.is_current(tx):  # The writes may have aborted this very call.
+                again = task.state == state
                 task.input, task.state = {**task.input, "arguments": call.arguments}, state
-                sleep(self._kernel.tree, tx, task, wanted)
+                sleep(self._kernel.tree, tx, task, wanted, again=again)
 
         return park
 

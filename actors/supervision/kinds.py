@@ -23,6 +23,8 @@ class Claim:
     size: int
     holder: str
     kept_while_awaiting: bool = False
+    depth: tuple[int, ...] = ()
+    """Work that a task can await is deeper than it, and may use the place that it keeps meanwhile."""
 
 
 class EffectLost(Exception):

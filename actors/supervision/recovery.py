@@ -1,11 +1,12 @@
 """Putting interrupted work back on its feet, and ending work that keeps killing its process.
 
 A crash counts against every task that was running code, since nobody knows which one caused it. But only a task that
-crashed with no other suspect beside it is ever ended. So that one does, tasks that are a crash away from the limit
-take turns (see `Probation`).
+crashed with no other suspect beside it is ended, and the others are then forgiven. So that one does, tasks that are a
+crash away from the limit take turns (see `Probation`).
 """
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
@@ -24,6 +25,12 @@ Result = TypeVar("Result")
 RESTART_LIMIT: Final = "restart_limit"
 PROBATION_SECONDS: Final = 30.0
 
+_GROUPS: Final = 8
+_MOST_DOUBLINGS: Final = 5
+_LIMITS_IN_DOUBT: Final = 3
+"""A busy process always has new calls, so doubt only puts the end off."""
+_MODEL_REQUESTS: Final = ("repertory.run", "repertory.compaction")
+
 
 async def reconcile(runtime: Runtime) -> list[TaskRecord]:
     """Turns the tasks that were running into pending ones. Returns all that now need a supervisor."""
@@ -31,27 +38,42 @@ async def reconcile(runtime: Runtime) -> list[TaskRecord]:
     ids = [keys.last_part(key) async for page in pages(line.storage, keys.READY) for key, _ in page]
     reads = [line.commit(partial(Draft.task, task_id=each), needs=[keys.task(each)]) for each in ids]
     tasks = {task.id: task for task in await _undamaged(runtime, ids, reads)}
-    running = [task for task in tasks.values() if task.status == "running"]
-    executing = [task for task in running if not task.awaiting]
-    suspects = [task for task in executing if task.crashes] or executing
-    culprit = suspects[0].id if len(suspects) == 1 else None
+    executing = [task for task in tasks.values() if task.status == "running" and not task.awaiting]
+    runtime.last_executing = [task.id for task in executing]
+    culprit = _culprit(executing, runtime.restart_limit)
 
     def recover(tx: Draft, task_id: str) -> Sequence[TaskRecord]:
-        if tx.task(task_id).status != "running":  # A rejection let the culprit go first, and its end aborted this one.
-            return ()
         task = tx.edit_task(task_id)
-        _count_crash(runtime, tx, task, "its process died", counts=not task.awaiting, certain=task_id == culprit)
+        if task.status == "running":
+            _count_crash(runtime, tx, task, "its process died", counts=not task.awaiting, certain=task_id == culprit)
+        if culprit not in (None, task_id):
+            task.crashes = 0
         return list(tx.tasks.values())
 
-    ids = [task.id for task in running]
+    others = [
+        task.id
+        for task in tasks.values()
+        if task.id != culprit and (task.status == "running" or (culprit and task.crashes))
+    ]
     # The culprit goes last: ending it may abort others, which must be pending by then.
-    ids.sort(key=lambda task_id: task_id == culprit)
-    commits = [line.commit(partial(recover, task_id=each), needs=[keys.task(each)], kernel=True) for each in ids]
-    for changed in await _undamaged(runtime, ids, commits):
-        tasks.update((task.id, task) for task in changed)
-    if culprit is not None and tasks[culprit].result == RESTART_LIMIT:
+    for ids in (others, [culprit] if culprit else []):
+        commits = [line.commit(partial(recover, task_id=each), needs=[keys.task(each)], kernel=True) for each in ids]
+        for changed in await _undamaged(runtime, ids, commits):
+            tasks.update((task.id, task) for task in changed)
+    if culprit is not None and tasks[culprit].outcome is not None:
         runtime.report(Report("restart_limit", f"Task {culprit}: {tasks[culprit].error}", culprit))
     return [task for task in tasks.values() if task.ready]
+
+
+def _culprit(executing: Sequence[TaskRecord], restart_limit: int) -> str | None:
+    """The task to give up for this crash, if any."""
+    suspects = [task for task in executing if task.crashes] or executing
+    if len(suspects) != 1:
+        return None
+    # A new call beside it may be the cause: an unsafe tool kills only once, but the model can call it again.
+    doubt = any(task is not suspects[0] and task.kind not in _MODEL_REQUESTS for task in executing)
+    limit = restart_limit * _LIMITS_IN_DOUBT if doubt else restart_limit
+    return suspects[0].id if suspects[0].crashes + 1 >= limit else None
 
 
 def restart(runtime: Runtime, task: TaskRecord, cause: BaseException) -> Commit:
@@ -90,26 +112,44 @@ async def _undamaged(runtime: Runtime, ids: Sequence[str], work: Sequence["async
 
 
 class Probation:
-    """Runs the tasks that are near the restart limit one at a time, and holds back the other suspects meanwhile.
+    """Tries the tasks that are near the restart limit apart, and holds back the other interrupted ones meanwhile.
 
-    A task's turn ends when it makes progress or awaits other work, or after a time that doubles with each further
-    crash, so that one which is merely long holds nobody up for good.
+    A few are tried singly and a crowd in groups; the group that crashes is split at the next opening. A trial ends when
+    each of its tasks has made progress or awaits other work, or after a time that doubles with each further crash, so
+    that one which is merely long holds nobody up for good.
     """
 
-    def __init__(self, tasks: Sequence[TaskRecord], restart_limit: int) -> None:
-        self._last_chance = max(1, restart_limit - 1)
-        suspects = [task for task in tasks if task.status == "pending" and task.crashes]
-        self._queue = deque(task for task in suspects if task.crashes >= self._last_chance)
-        self.held = {task.id for task in suspects} if self._queue else set()
-        self.current: str | None = None
+    def __init__(self, runtime: Runtime, tasks: Sequence[TaskRecord]) -> None:
+        last_chance, latest = max(1, runtime.restart_limit - 1), set(runtime.last_executing)
+        interrupted = [task for task in tasks if task.status == "pending" and task.interrupted]
+        suspects = {task.id: task.crashes for task in interrupted if task.crashes >= last_chance}
+        excess = max((suspects[each] for each in latest & suspects.keys()), default=last_chance) - last_chance
+        # A long task that outlasts its trial is beside all that follow it, so the order turns round with each crash.
+        first = sorted(suspects.keys() & latest, reverse=excess % 2 == 1)
+        self._groups = deque([*_in_groups(first), *_in_groups(sorted(suspects.keys() - latest))])
+        self._seconds = PROBATION_SECONDS * 2 ** min(excess, _MOST_DOUBLINGS)
+        self.held = {task.id for task in interrupted} if suspects else set()
+        self.trial: set[str] = set()
 
     def next(self) -> tuple[list[str], float | None]:
         """The tasks to let go now, and how long to wait at most before asking again."""
-        while self._queue:
-            task = self._queue.popleft()
-            if task.id in self.held:
-                self.held.remove(task.id)
-                self.current = task.id
-                return [task.id], PROBATION_SECONDS * 2 ** (task.crashes - self._last_chance)
-        rest, self.held, self.current = sorted(self.held), set(), None
+        while self._groups:
+            if group := self.held.intersection(self._groups.popleft()):
+                self.held -= group
+                self.trial = group
+                return sorted(group), self._seconds
+        rest, self.held, self.trial = sorted(self.held), set(), set()
         return rest, None
+
+    def ends_with(self, task_id: str) -> bool:
+        """Clears a task. Returns whether it was the last of the present trial."""
+        self.held.discard(task_id)
+        if task_id not in self.trial:
+            return False
+        self.trial.remove(task_id)
+        return not self.trial
+
+
+def _in_groups(ids: Sequence[str]) -> list[Sequence[str]]:
+    size = math.ceil(len(ids) / _GROUPS) or 1
+    return [ids[start : start + size] for start in range(0, len(ids), size)]

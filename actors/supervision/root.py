@@ -63,7 +63,7 @@ class RootSupervisor(Actor):
         self._dormant: dict[str, TaskRecord] = {}
         self._slots = Slots()
         self._reclaims: dict[str, list[asyncio.Event]] = {}
-        self._probation = Probation((), runtime.restart_limit)
+        self._probation = Probation(runtime, ())
         self._timers: ActorAddress = None
         self._closing: Close | None = None
 
@@ -98,7 +98,7 @@ class RootSupervisor(Actor):
             case WakeupMessage() if self._closing is not None and message.payload is self._closing:
                 self._closing.grace = 0
                 self._wind_down(list(self._running.values()))
-            case WakeupMessage() if message.payload == self._probation.current:
+            case WakeupMessage() if message.payload is self._probation.trial:
                 self._next_on_probation()
         if self._closing is not None and not self._running and not self._conversations:
             self._closing.done.set()
@@ -107,7 +107,7 @@ class RootSupervisor(Actor):
         self._timers = self.createActor(partial(Timers, self._runtime))
         self.send(self._timers, Deadline(0))
         tasks, self._dormant = list(self._dormant.values()), {}
-        self._probation = Probation(tasks, self._runtime.restart_limit)
+        self._probation = Probation(self._runtime, tasks)
         self._follow(tasks)
         self._next_on_probation()
 
@@ -123,7 +123,7 @@ class RootSupervisor(Actor):
             if stopped or task.awaiting:
                 self._slots.release(task.id, awaiting=not stopped)
                 self._grant_reclaims(task.id)
-            if task.id == self._probation.current and (stopped or task.awaiting or not task.crashes):
+            if (stopped or task.awaiting or not task.interrupted) and self._probation.ends_with(task.id):
                 self._next_on_probation()
         if self._closing is not None:
             self._wind_down(tasks)
@@ -172,8 +172,8 @@ class RootSupervisor(Actor):
             return
         if obstacle := tree.obstacle(task):
             self._block(task, obstacle)
-        elif task.id in self._probation.held and task.crashes:
-            holds[task.id] = "It ran during several crashes, and waits while the suspects are tried one at a time."
+        elif task.id in self._probation.held and task.interrupted:
+            holds[task.id] = "It ran during a crash, and waits while the suspects of several are tried apart."
         else:
             self._slots.acquire(task.id, tree.kinds[task.kind].claims(task), partial(self._commit, task, self._start))
             if pool := self._slots.waiting_for(task.id):
@@ -188,13 +188,13 @@ class RootSupervisor(Actor):
         self._runtime.holds[task.id] = reason
         self._runtime.blocked.add(task.id)
         self._slots.release(task.id)
-        if task.id == self._probation.current:
+        if self._probation.ends_with(task.id):
             self._next_on_probation()
 
     def _next_on_probation(self) -> None:
         task_ids, seconds = self._probation.next()
         if seconds is not None:
-            self.wakeupAfter(seconds, task_ids[0])
+            self.wakeupAfter(seconds, self._probation.trial)
         self._consider_all(task_ids)
 
     def _wind_down(self, tasks: Sequence[TaskRecord]) -> None:

@@ -39,6 +39,8 @@ class Runtime:
     """Those of them that need other code to be installed."""
     queued: dict[str, Callable[[], str]] = field(default_factory=dict)
     """Why each call that waits for a worker has none."""
+    last_executing: list[str] = field(default_factory=list)
+    """The tasks that were running code when the process last died."""
     damage: dict[str, RepertoryError] = field(default_factory=dict)
     """Conversations with a task that cannot be moved on. Their waiters get the error."""
 
