@@ -39,7 +39,7 @@ class Channel:
         self._frames: deque[Frame] = deque(maxlen=BACKLOG)
         self._whole: Frame | None = None
         self._seq = 0
-        self._changed = asyncio.Event()
+        self.changed = asyncio.Event()
         self._loading = hub.line.loop.create_task(self._load(), context=contextvars.Context())
 
     async def _load(self) -> None:
@@ -70,12 +70,12 @@ class Channel:
             self.count += 1
             self._wake()
 
-    async def frame_after(self, seen: int | None) -> tuple[int, Frame]:
-        """The next frame for a watcher that has had `seen` of them, and its new count."""
-        while self._whole is None or seen == self.count:
+    def frame_after(self, seen: int | None) -> tuple[int, Frame] | None:
+        """The next frame for a watcher that has had `seen` of them, and its new count. If none, wait for `changed`."""
+        if self._whole is None or seen == self.count:
             if self.error is not None:
                 raise type(self.error)(*self.error.args) from self.error
-            await self._changed.wait()
+            return None
         if seen is not None and self.count - seen <= len(self._frames):
             return seen + 1, self._frames[seen - self.count]
         if self._frames and self._whole.seq != self._frames[-1].seq:
@@ -96,7 +96,7 @@ class Channel:
 
     def _wake(self) -> None:
         # Waking takes time for each watcher, so it is done off the line.
-        changed, self._changed = self._changed, asyncio.Event()
+        changed, self.changed = self.changed, asyncio.Event()
         self._hub.line.loop.call_soon(changed.set)
 
 

@@ -1,7 +1,8 @@
 """Watches: what users iterate over."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
+from dataclasses import dataclass
 from typing import Generic, Self, TypeVar, cast
 
 from ...storage import Json
@@ -13,15 +14,29 @@ from .projection import Projection
 Item = TypeVar("Item")
 
 
-class Watch(Generic[Item]):
-    """A stream for `async for`. Inside `async with` it is attached at once, and so misses nothing that follows."""
+@dataclass(frozen=True, slots=True)
+class Pause:
+    """What a watch's source yields in place of waiting. A cancellation that reached the source would end it."""
 
-    def __init__(self, items: AsyncGenerator[Item, None]) -> None:
+    wait: Callable[[], Awaitable[object]]
+
+
+class Watch(Generic[Item]):
+    """A stream for `async for`. Inside `async with` it is attached at once, and so misses nothing that follows.
+
+    A step that is cancelled, as by a timeout, loses nothing.
+    """
+
+    def __init__(self, items: AsyncGenerator[Item | Pause, None]) -> None:
         self._items = items
         self._ahead: list[Item] = []
 
     async def __aenter__(self) -> Self:
-        self._ahead.append(await anext(self))
+        try:
+            self._ahead.append(await anext(self))
+        except BaseException:
+            await self.aclose()
+            raise
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -31,7 +46,11 @@ class Watch(Generic[Item]):
         return self
 
     async def __anext__(self) -> Item:
-        return self._ahead.pop() if self._ahead else await anext(self._items)
+        if self._ahead:
+            return self._ahead.pop()
+        while isinstance(item := await anext(self._items), Pause):
+            await item.wait()
+        return item
 
     async def aclose(self) -> None:
         await self._items.aclose()
@@ -51,18 +70,26 @@ def events_of(projection: Projection) -> Watch[ConversationEvent]:
     return Watch(_events(projection))
 
 
-async def _frames(projection: Projection) -> AsyncGenerator[Frame, None]:
+async def _frames(projection: Projection) -> AsyncGenerator[Frame | Pause, None]:
     channel, seen = join(projection), None
     try:
         while True:
-            seen, frame = await channel.frame_after(seen)
-            yield frame
+            if (found := channel.frame_after(seen)) is None:
+                yield Pause(channel.changed.wait)
+            else:
+                seen, frame = found
+                yield frame
     finally:
         channel.leave()
 
 
-async def _events(projection: Projection) -> AsyncGenerator[ConversationEvent, None]:
+async def _events(projection: Projection) -> AsyncGenerator[ConversationEvent | Pause, None]:
     async with aclosing(_frames(projection)) as frames:
         async for frame in frames:
-            for event in [Snapshot(frame.view)] if frame.ops is None else frame.events:
-                yield cast(ConversationEvent, event)
+            if isinstance(frame, Pause):
+                yield frame
+            elif frame.ops is None:
+                yield Snapshot(frame.view)
+            else:
+                for event in frame.events:
+                    yield cast(ConversationEvent, event)

@@ -104,10 +104,10 @@ class Client:
         return await read_document(self._link, "/v1", document)
 
     def watch_document(self, document: Document[Any] | str) -> Watch[Frame]:
-        return Watch(self._link.frames(f"{document_path('/v1', document)}/watch"))
+        return self._link.frames(f"{document_path('/v1', document)}/watch")
 
     def watch_tasks(self) -> Watch[Frame]:
-        return Watch(self._link.frames("/v1/tasks/watch"))
+        return self._link.frames("/v1/tasks/watch")
 
     async def approvals(self, below: HasId | str | None = None) -> list[Approval]:
         """As `Approvals.pending`."""

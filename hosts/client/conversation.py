@@ -9,6 +9,7 @@ from ...actors import (
     Answer,
     ConversationEvent,
     ConversationInfo,
+    DefinitionError,
     Document,
     Entry,
     Frame,
@@ -140,16 +141,16 @@ class RemoteConversation:
         return await self._link.call("GET", f"{self._path}/view", window=window)
 
     def watch(self, *, window: int | None = None) -> Watch[Frame]:
-        return Watch(self._link.frames(f"{self._path}/watch", window=window))
+        return self._link.frames(f"{self._path}/watch", window=window)
 
     def events(self, *, window: int | None = None) -> Watch[ConversationEvent]:
-        return Watch(self._link.events(f"{self._path}/events", window=window))
+        return self._link.events(f"{self._path}/events", window=window)
 
     def watch_document(self, document: Document[Any] | str) -> Watch[Frame]:
-        return Watch(self._link.frames(f"{document_path(self._path, document)}/watch"))
+        return self._link.frames(f"{document_path(self._path, document)}/watch")
 
     def watch_tasks(self) -> Watch[Frame]:
-        return Watch(self._link.frames(f"{self._path}/tasks/watch"))
+        return self._link.frames(f"{self._path}/tasks/watch")
 
     @property
     def _path(self) -> str:
@@ -178,10 +179,20 @@ def document_path(owner_path: str, document: Document[Any] | str) -> str:
 
 
 async def read_document(link: Link, owner_path: str, document: Document[Any] | str) -> Any:
-    value = (await link.call("GET", document_path(owner_path, document)))["value"]
+    stored = await link.call("GET", document_path(owner_path, document))
+    value, version = stored["value"], stored["version"]
     if not isinstance(document, Document):
         return value
-    return document._initial() if value is None else document._codec.load(value)
+    if version is None:
+        return document._initial()
+    if version < document.version and document._migrate is not None:
+        value = document._codec.dump(document._migrate(value, version))
+    elif version != document.version:
+        raise DefinitionError(
+            f"The document {document.name} is stored as version {version}, and defined here as {document.version}. "
+            "Use the server's definition."
+        )
+    return document._codec.load(value)
 
 
 def _entry_id(entry: HasId | str | None) -> str | None:

@@ -6,7 +6,7 @@ import random
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
-from functools import cache
+from functools import cache, partial
 from typing import Any, Final, TypeVar
 from urllib.parse import quote
 
@@ -15,9 +15,10 @@ from httpx_sse import EventSource
 from pydantic import TypeAdapter
 
 from ... import actors
-from ...actors import ConversationEvent, Frame, InvalidInput, Json, RepertoryError, apply_ops
+from ...actors import ConversationEvent, Frame, InvalidInput, Json, RepertoryError, Watch, apply_ops
 from ...actors.agent.config import require_number
 from ...actors.api.inputs import checked_name
+from ...actors.views.watch import Pause
 from ...storage.values import freeze
 from .. import wire
 
@@ -137,14 +138,20 @@ class Link:
                 return
             query[cursor] = page["next"]
 
-    async def frames(self, path: str, **query: Any) -> AsyncGenerator[Frame, None]:
+    def frames(self, path: str, **query: Any) -> Watch[Frame]:
+        return Watch(_pausing(self._frames(path, query)))
+
+    def events(self, path: str, **query: Any) -> Watch[ConversationEvent]:
+        return Watch(_pausing(self._events(path, query)))
+
+    async def _frames(self, path: str, query: Mapping[str, Any]) -> AsyncGenerator[Frame, None]:
         view = None
         async with aclosing(self._stream(path, query)) as stream:
             async for _, data in stream:
                 view = apply_ops(view, data["ops"]) if "ops" in data else data["view"]
                 yield Frame(data["seq"], view, data.get("ops"))
 
-    async def events(self, path: str, **query: Any) -> AsyncGenerator[ConversationEvent, None]:
+    async def _events(self, path: str, query: Mapping[str, Any]) -> AsyncGenerator[ConversationEvent, None]:
         async with aclosing(self._stream(path, query)) as stream:
             async for name, data in stream:
                 if name in wire.EVENTS:  # A newer server may know more.
@@ -169,6 +176,21 @@ class Link:
                 raise _Away("It ended the stream")
             except (httpx.TransportError, _Away) as error:
                 await outage.pause(error)
+
+
+async def _pausing(endless: AsyncGenerator[Value, None]) -> AsyncGenerator[Value | Pause, None]:
+    """Reads in a task of its own, which a watcher's timeout does not reach."""
+    async with aclosing(endless):
+        while True:
+            step = asyncio.ensure_future(anext(endless))
+            try:
+                while not step.done():
+                    yield Pause(partial(asyncio.wait, [step]))
+            except GeneratorExit:
+                step.cancel()
+                await asyncio.gather(step, return_exceptions=True)
+                raise
+            yield step.result()
 
 
 def segment(name: str, what: str) -> str:

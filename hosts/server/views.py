@@ -5,9 +5,10 @@ from typing import Any, Final
 from fastapi import APIRouter
 from starlette.responses import Response
 
-from ...actors import Frame, Watch
+from ...actors.api.documents import HARNESS
+from ...actors.ledger import documents
 from .bodies import Window
-from .visit import Name, Visiting
+from .visit import Name, Visit, Visiting
 
 _STREAM: Final[dict[str, Any]] = {
     "response_class": Response,
@@ -47,8 +48,8 @@ async def watch_all_tasks(visit: Visiting) -> Response:
 
 @router.get("/conversations/{name}/documents/{document}")
 async def read_document(visit: Visiting, name: Name, document: Name) -> dict[str, Any]:
-    """`value` is as it is stored, and null until the document is first written."""
-    return await _value((await visit.conversation(name)).watch_document(document))
+    """`value` and `version` are as stored, and null until the document is first written."""
+    return await _stored(visit, (await visit.conversation(name)).id, document)
 
 
 @router.get("/conversations/{name}/documents/{document}/watch", **_STREAM)
@@ -59,7 +60,7 @@ async def watch_document(visit: Visiting, name: Name, document: Name) -> Respons
 @router.get("/documents/{document}")
 async def read_harness_document(visit: Visiting, document: Name) -> dict[str, Any]:
     await visit.require("read")
-    return await _value(visit.harness.watch_document(document))
+    return await _stored(visit, HARNESS, document)
 
 
 @router.get("/documents/{document}/watch", **_STREAM)
@@ -68,6 +69,7 @@ async def watch_harness_document(visit: Visiting, document: Name) -> Response:
     return visit.streams.of_frames(visit.harness.watch_document(document))
 
 
-async def _value(watch: Watch[Frame]) -> dict[str, Any]:
-    async with watch:
-        return {"value": (await anext(watch)).view}
+async def _stored(visit: Visit, owner: str, name: str) -> dict[str, Any]:
+    # The public API reads a document through its definition, which is code, and a request has only a name.
+    found = await visit.harness._kernel().line.read(lambda tx: documents.read_document(tx, owner, name))
+    return {"value": found and found.value, "version": found and found.version}

@@ -2,7 +2,7 @@
 
     python tests/benchmarks/watchers.py [--watchers 500] [--seconds 30]
 
-The server is `repertory serve` on SQLite, in a process of its own. All watchers are sockets of this process, on loopback.
+The server is `repertory serve` on SQLite, in a process of its own. All watchers are loopback sockets of this one.
 Latency runs from the publication of a stored commit to the arrival of its frame.
 """
 
@@ -107,14 +107,12 @@ async def measure(folder, count, seconds):
     )
     print(f"{count} watchers, one stalled; {len(commits)} commits in {elapsed:.0f} s")
     print(f"frames delivered: {len(delays):,} of {len(commits) * (count - 1):,}")
-    print(
-        f"latency: median {statistics.median(delays):.1f} ms, p99 {delays[len(delays) * 99 // 100]:.1f} ms, max {delays[-1]:.1f} ms"
-    )
+    median, p99 = statistics.median(delays), delays[len(delays) * 99 // 100]
+    print(f"latency: median {median:.1f} ms, p99 {p99:.1f} ms, max {delays[-1]:.1f} ms")
     print(f"server memory: {before:.0f} MiB before they attach, then", ", ".join(f"{mib:.0f}" for mib, _ in samples))
     print(f"server CPU: {(cpu - samples[0][1]) / elapsed:.0%} of a core")
-    print(
-        f"the stalled watcher then got {late.count(b'event: ops')} buffered frames and {late.count(b'event: view') - 1} whole view"
-    )
+    buffered, whole = late.count(b"event: ops"), late.count(b"event: view") - 1
+    print(f"the stalled watcher then got {buffered} buffered frames and {whole} whole view")
 
 
 def catch_up(connection):

@@ -13,6 +13,7 @@ from repertory.actors import (
     Budget,
     Conversation,
     ConversationBusy,
+    DefinitionError,
     Document,
     Harness,
     Image,
@@ -126,6 +127,21 @@ async def test_one_program_runs_on_a_harness_and_on_a_client(remote):
                 await asyncio.wait_for(_drain(watch), 30)
 
 
+@pytest.mark.parametrize("remote", [False, True], ids=["local", "remote"])
+async def test_a_timeout_on_one_step_of_a_watch_loses_nothing(remote):
+    async with serving(make_harness()) as served:
+        chat = await (served.client if remote else served.harness).root()
+        async with chat.events() as events:
+            await anext(events)
+            for text in ("one", "two"):
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(anext(events), 0.01)
+                await chat.write(text)
+                assert (await anext(events)).text == text
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(anext(events), 0.01)
+
+
 async def _drain(watch):
     async for _ in watch:
         pass
@@ -152,6 +168,10 @@ async def test_a_client_reads_the_very_values_that_the_harness_has():
         assert await submission.state() == await (await served.harness.submission(submission.id)).state()
         assert (await remote.info(), await remote.view()) == (await local.info(), await local.view())
         assert await remote.document(PLAN) == Plan(["fly"])
+        newer = Document(PLAN.name, list[str], version=2, migrate=lambda data, version: data["steps"])
+        assert await remote.document(newer) == await local.document(newer) == ["fly"]
+        with pytest.raises(DefinitionError, match="stored as version 1"):
+            await remote.document(Document(PLAN.name, Plan, version=2))
         await asyncio.gather(*(served.harness.conversation() for _ in range(200)))
         listed = [each async for each in served.client.conversations(reverse=True)]
         assert listed == [each async for each in served.harness.conversations(reverse=True)]

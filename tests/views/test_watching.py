@@ -163,6 +163,8 @@ async def test_nothing_follows_commits_once_the_last_watcher_has_left():
         loading = asyncio.create_task(anext(chat.watch(window=1)))
         await asyncio.sleep(0)
         loading.cancel()
+        await asyncio.wait([loading])
+        del loading  # Its traceback holds the watch, which could still be read on.
         gc.collect()
         await chat.ask("Lets the abandoned ones be closed")
         assert feed._subscribers == before
