@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from datetime import UTC, datetime
 from typing import Annotated, Final
 
@@ -88,8 +89,13 @@ def _heading(entry: Entry) -> str:
 
 def _excerpt(text: str, query: str) -> str:
     """The text around the query's longest word, which is likely its rarest."""
-    word = max(re.findall(r"\w+", query), key=len, default="")
-    found = re.search(re.escape(word), text, re.IGNORECASE)
+    word = max(re.findall(r"\w+", _without_accents(query)), key=len, default="")
+    found = re.search(re.escape(word), _without_accents(text), re.IGNORECASE)
     start = max(0, min((found.start() if found else 0) - _EXCERPT // 3, len(text) - _EXCERPT))
     end = start + _EXCERPT
     return f"{'…' if start else ''}{text[start:end]}{'…' if end < len(text) else ''}"
+
+
+def _without_accents(text: str) -> str:
+    """Of the same length, so that a position in it is one in the text."""
+    return re.sub("[\u00c0-\u024f\u1e00-\u1eff]", lambda found: unicodedata.normalize("NFD", found[0])[0], text)

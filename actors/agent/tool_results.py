@@ -44,7 +44,7 @@ def as_result(returned: object, printed: str) -> ToolResult:
                 raise TypeError(f"A ToolResult's text is a string, not {type(returned.text).__name__}.")
             text = printed if returned.text is None else keep_head(returned.text)
             if returned.error and returned.error not in ERROR_CODES:  # It was taken for the place of a message.
-                return replace(returned, text=failure("", str(returned.error), text).text, error="tool_error")
+                return replace(returned, text=text, error="tool_error", message=returned.message or returned.error)
             return replace(returned, text=text, error=returned.error or None)
         case Image():
             return ToolResult(printed, images=[returned])

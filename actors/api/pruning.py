@@ -114,8 +114,8 @@ class _Pruning:
                         if keys.is_id(found, "t"):
                             unread.append(found)
 
-    async def _take_tasks(self, tasks: Sequence[Any]) -> int:
-        finished = [each for each in tasks if each.status == "terminal"]
+    async def _take_tasks(self, records: Sequence[Any]) -> int:
+        finished = [each for each in records if each.status == "terminal"]
         if self._idle_since is not None:
             self._needed.update(each.conversation for each in finished if each.ended >= self._idle_since)
         if self._tasks_before is None:

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import math
 import random
 from dataclasses import dataclass, field
 
@@ -10,9 +11,11 @@ from repertory.actors import (
     ConversationDeleted,
     Document,
     Extension,
+    HarnessClosed,
     HarnessPoisoned,
     NotFound,
     Sleep,
+    StorageRejected,
     Task,
     ToolContext,
     Unanswered,
@@ -265,6 +268,57 @@ async def test_a_long_conversation_goes_in_short_commits_and_a_restart_finishes_
         while len(await rows_of(store)) > 1:
             assert await verify(store) == []
     assert max(map(len, store.batches[mark:])) <= 201
+
+
+async def test_a_deletion_that_is_cut_short_is_finished_later(caplog):
+    store = RecordingStorage()
+    async with Model().harness(store) as harness:
+        chats = [await harness.conversation() for _ in range(3)]
+        for chat in chats:
+            await chat.commit(lambda tx: [tx.append("line") for _ in range(1000)])
+        store.fail("reject", times=math.inf, when=lambda batch: any(key.startswith("entry/") for key in batch))
+        with pytest.raises(StorageRejected):
+            await chats[0].delete()
+        store.heal()
+        await chats[1].delete()
+        assert len(await rows_of(store)) == 1002
+        caplog.clear()
+        deleted = asyncio.Event()
+        harness.subscribe(lambda event: deleted.set())
+        deleting = asyncio.ensure_future(chats[2].delete())
+        await deleted.wait()
+    with pytest.raises(HarnessClosed):
+        await deleting
+    async with harness:
+        await chats[2].delete()
+        assert (list(await rows_of(store)), caplog.records) == (["clock"], [])
+
+
+async def test_work_that_waits_for_resume_or_for_a_place_is_deleted_too():
+    gate, store = Gate(), RecordingStorage()
+    async with Model(lambda request: gate.wait()).harness(store, max_active_runs=1) as harness:
+        for name in ("running", "capped", "held"):
+            await (await harness.conversation(name)).submit("hello")
+        await gate.reached.wait()
+        await (await harness.conversation("capped")).delete()
+        store.kill()
+    async with (model := Model()).harness(store, resume=False) as harness:
+        for name in ("running", "held"):
+            await (await harness.conversation(name)).delete()
+        await harness.resume()
+        assert (list(await rows_of(store)), model.requests) == (["clock"], [])
+
+
+@pytest.mark.parametrize("watch", ["watch", "events", "watch_tasks", "watch_document"])
+async def test_watchers_learn_of_a_deletion(watch):
+    async with Model().harness() as harness:
+        await note(chat := await harness.root(), "line")
+        frames = aiter(getattr(chat, watch)(*[PAST] * (watch == "watch_document")))
+        await anext(frames)
+        await chat.delete()
+        with pytest.raises(NotFound):
+            async for _ in frames:
+                pass
 
 
 async def test_a_damaged_conversation_can_be_deleted():

@@ -183,3 +183,21 @@ async def test_the_command_only_counts_beside_a_live_harness(tmp_path):
 def test_the_command_explains_a_mistake_and_creates_nothing(options, message, tmp_path):
     result = CliRunner().invoke(app, ["prune", str(tmp_path / "typo.db"), *options])
     assert (result.exit_code, message in result.output, list(tmp_path.iterdir())) == (2, True, [])
+
+
+async def test_pruning_beside_running_work_disturbs_none_of_it(postgres_url):
+    store, reports = storage_for(postgres_url), []
+    async with Model().harness(store, tools=[delegate], on_report=reports.append) as harness:
+
+        async def client():
+            chat = await harness.conversation()
+            return [(await chat.ask("delegate delegate")).text for _ in range(5)]
+
+        clients = asyncio.gather(*(client() for _ in range(4)))
+        removed = 0
+        while not clients.done():
+            removed += (await harness.prune(tasks=0)).tasks
+        assert (await clients, reports) == ([["got: re: job"] * 5] * 4, [])
+        assert removed + (await harness.prune(tasks=0)).tasks == 4 * 5 * 5
+        assert await harness.prune(conversations=0) == Pruned(0, 4 * 11)
+        assert list(await rows_of(store)) == ["clock"]

@@ -32,7 +32,8 @@ async def result_of(function, call=None, **options):
     """The result entry of one call, after which the run must go on."""
     model = Model(in_turn(call or Call("subject"), "ok"))
     async with model.harness(tools=[tool(function, name="subject", **options)]) as harness:
-        assert (await (chat := await harness.root()).ask("go")).text == "ok"
+        chat = await harness.root()
+        assert (await chat.ask("go")).text == "ok"
         (result,) = [each async for each in chat.entries() if each.kind == "tool_result"]
         return result
 
