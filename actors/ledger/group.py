@@ -46,12 +46,15 @@ class Group:
 
 
 def _seldom_read(value: object) -> bool:
-    """Index rows are only scanned, model contexts hold the transcript, and few ask how a finished call ended."""
+    """Model contexts hold the transcript, few ask how a finished call ended, and index rows are only scanned.
+
+    The pieces of a stream, which are tuples, are read back only after it is cut off.
+    """
     if type(value) is Entry:
         return value.kind != "assistant" or "calls" in value.data
     if type(value) is TaskRecord:
         return value.status == "terminal" and value.kind.startswith("repertory.")
-    return value is True
+    return value is True or type(value) is tuple
 
 
 async def store_group(line: Line, commits: Sequence[Commit]) -> Group:
