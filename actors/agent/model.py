@@ -114,6 +114,11 @@ class Response:
     truncated: bool = False
     """The model was stopped by the output limit."""
 
+    def __post_init__(self) -> None:
+        sound_calls = all(isinstance(each, Call) and isinstance(each.name, str) for each in self.calls)
+        if not (isinstance(self.text, str) and isinstance(self.thinking, str) and sound_calls):
+            raise TypeError('A Response has strings for text and thinking ("" for none), and a list of named Calls.')
+
 
 @dataclass(frozen=True, slots=True)
 class Deferred:
@@ -121,6 +126,10 @@ class Deferred:
 
     handle: Json
     poll_after: float = 2.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.poll_after < 1e9:
+            raise ValueError(f"poll_after is a number of seconds, not {self.poll_after!r}.")
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from ...storage import Entry, Json, keys, search_entries
 from ...storage.records import ConversationRecord, Lane
 from ...storage.values import freeze
 from ..agent.compaction import start_compaction
-from ..agent.config import Agent
+from ..agent.config import Agent, require_number
 from ..agent.conversations import AGENT, create_conversation, lineage, stored_agent
 from ..agent.inbox import queued
 from ..agent.transcripts import entry_ranges, read_entries
@@ -75,6 +75,7 @@ class Conversation:
         timeout: float | None = None,
     ) -> Answer:
         """Submits and waits. Raises `Unanswered` if there is no answer."""
+        require_number("A timeout", timeout, 0, optional=True)
         if (turn := self._access.waiting_turn()) is not None:
             await self._access.kernel().line.read(lambda tx: refuse_self_wait(tx, turn.task.id, self.id))
         submission = await self.submit(content, request_id=request_id, when_busy=when_busy, metadata=metadata)

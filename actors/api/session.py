@@ -111,7 +111,8 @@ class Session:
     def add_tasks(self, extension: Extension) -> None:
         for definition in extension.tasks:
             self.kernel.tree.kinds[definition.name] = UserTasks(self.kernel, definition, self._options.deps)
-        self.tell(KindsChanged())
+        blocked, self._runtime.blocked = self._runtime.blocked, set()
+        self.tell(KindsChanged(blocked))
 
     def resume(self) -> None:
         self.tell(Resume())

@@ -86,6 +86,7 @@ def _run(line: Line, group: Group, commit: Commit) -> Verdict | Miss:
     draft = line.draft(group.view, group.seq + 1)
     try:
         result = commit.change(draft)
+        draft.index_tasks()
     except Miss as miss:
         return miss.with_traceback(None)
     except (StopIteration, asyncio.CancelledError, SystemExit) as error:
@@ -97,7 +98,6 @@ def _run(line: Line, group: Group, commit: Commit) -> Verdict | Miss:
         return Verdict(commit, error=error)
     if not draft.writes:
         return Verdict(commit, result)
-    draft.index_tasks()
     group.view.writes.update(draft.writes)
     group.seq += 1
     return Verdict(commit, result, None, draft)

@@ -33,8 +33,10 @@ class Resume:
     pass
 
 
+@dataclass(slots=True)
 class KindsChanged:
-    pass
+    blocked: set[str]
+    """The tasks that were blocked when it happened."""
 
 
 @dataclass(slots=True)
@@ -89,7 +91,7 @@ class RootSupervisor(Actor):
                 self._resume()
             case KindsChanged():
                 blocked, self._runtime.blocked = self._runtime.blocked, set()
-                self._consider_all(sorted(blocked))
+                self._consider_all(sorted(blocked | message.blocked))
             case Close():
                 self._closing = message
                 self._runtime.tree.starting = False
