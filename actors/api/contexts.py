@@ -8,7 +8,7 @@ from typing import Any, Final, Generic
 
 from typing_extensions import TypeVar
 
-from ...storage import Json, keys
+from ...storage import Entry, Json, keys
 from ...storage.values import FrozenDict, freeze
 from ..agent.config import Agent
 from ..agent.conversations import create_conversation, images_in, stored_agent
@@ -88,11 +88,21 @@ class Context(Generic[Deps]):
         return self._scope.kernel.line.clock.now()
 
     async def commit(self, change: Callable[[Transaction], Value], *, key: str | None = None) -> Value:
-        """Runs `change(tx)` as one commit. With a `key`, its result must be JSON data, and a rerun gets it back."""
+        """Runs `change(tx)` as one commit. With a `key`, a rerun gets its result back: JSON data or an entry."""
         run = as_change(self._scope.kernel, change, self.conversation_id, self.task_id)
         if key is None:
             return await self._turn.commit(run, kernel=True)
-        result: Value = await self._once("commit", key, lambda tx: freeze(run(tx), "The result of a keyed commit"))
+
+        def keep(tx: Draft) -> Json:
+            result = run(tx)
+            # Wrapped, so that no data of the app's can pass for an entry.
+            if isinstance(result, Entry):
+                return {"entry": result.id}
+            return {"data": freeze(result, "The result of a keyed commit")}
+
+        kept = await self._once("commit", key, keep)
+        line = self._scope.kernel.line
+        result: Value = kept["data"] if "data" in kept else await line.read(lambda tx: tx.entry(kept["entry"]))
         return result
 
     async def memo(self, key: str, value: Json = _ONLY_READ) -> Json:
