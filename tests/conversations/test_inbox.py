@@ -276,6 +276,7 @@ def nested(depth):
         (LimitExceeded, lambda chat: chat.submit("hi", request_id="x" * 1001)),
         (NotStorable, lambda chat: chat.write(data={"when": object()})),
         (InvalidInput, lambda chat: chat.submit(" \n")),
+        (InvalidInput, lambda chat: chat.ask("hi", timeout="5")),
         (InvalidInput, lambda chat: chat.submit({"role": "user"})),
         (InvalidInput, lambda chat: chat.submit("hi", when_busy="queue")),
         (InvalidInput, lambda chat: chat.submit("hi", request_id=7)),

@@ -5,7 +5,19 @@ import json
 
 import pytest
 
-from repertory.actors import Call, Document, Entry, Extension, Response, Sleep, Streamed, ToolContext, ToolResult, tool
+from repertory.actors import (
+    Call,
+    Deferred,
+    Document,
+    Entry,
+    Extension,
+    Response,
+    Sleep,
+    Streamed,
+    ToolContext,
+    ToolResult,
+    tool,
+)
 from repertory.storage import MemoryStorage, storage_for, verify
 from support.agents import transcript
 from support.conversations import Model, in_skipped_time, in_turn
@@ -135,3 +147,19 @@ async def test_arguments_that_cannot_be_read_run_nothing_and_leave_valid_json(re
         assert (removed, (await transcript(chat))[2][2]) == ([], "invalid_arguments")
     assert json.dumps(model.requests[-1].messages[1].calls[0].arguments) == "{}"
     assert "were not used" in model.saw()[-1]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        lambda request: Response(None),
+        lambda request: Call(None),
+        lambda request: Deferred("handle", float("nan")),
+        lambda request: "x" * 40_000_000,
+    ],
+)
+async def test_a_reply_that_cannot_be_stored_fails_its_own_run_only(reply):
+    async with (model := Model(in_turn(reply, "ok"))).harness() as harness:
+        chat = await harness.root()
+        assert (await (await chat.submit("one")).wait()).reason == "model_error"
+        assert ((await (await chat.fork()).ask("two")).text, model.saw()) == ("ok", ["one", "two"])
