@@ -1,4 +1,4 @@
-"""What a store holds. A record's body is a msgpack map of the fields that differ from their defaults.
+"""What a store holds. A record's body is a msgpack map of its fields, which may leave out those at their defaults.
 
 A committed record is never changed: a commit edits a copy. Field values are JSON data, and are replaced, never mutated.
 """
@@ -6,7 +6,7 @@ A committed record is never changed: a commit edits a copy. Field values are JSO
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from itertools import compress
-from operator import attrgetter, ne
+from operator import attrgetter, is_not
 from typing import Any, Final, Literal, TypeVar
 
 from . import keys
@@ -238,7 +238,8 @@ def _encoder(record_type: type[Any]) -> Callable[[Any], bytes]:
 
     def encode_record(record: object) -> bytes:
         values = values_of(record)
-        return pack(dict(compress(zip(names, values, strict=False), map(ne, values, defaults))))
+        # Identity is several times quicker than equality, and at worst stores a field that it could have left out.
+        return pack(dict(compress(zip(names, values, strict=False), map(is_not, values, defaults))))
 
     return encode_record
 

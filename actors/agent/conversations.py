@@ -109,8 +109,8 @@ def ancestors(tx: Draft, conversation: ConversationRecord) -> list[ConversationR
     return [tx.conversation(each) for each in tx.walk([conversation.parent], above)] if conversation.parent else []
 
 
-def usage_data(usage: Usage) -> Mapping[str, float]:
-    return FrozenDict({name: value for name in _USAGE_FIELDS if (value := getattr(usage, name))})
+def usage_data(usage: Usage, **counted: int) -> Mapping[str, float]:
+    return FrozenDict({name: value for name in _USAGE_FIELDS if (value := getattr(usage, name))}, **counted)
 
 
 def sum_usage(first: Mapping[str, float], second: Mapping[str, float]) -> Mapping[str, float]:

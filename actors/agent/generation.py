@@ -6,7 +6,6 @@ Its state holds the `inputs` that it will settle, and its `turns` so far. Betwee
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Final
 
 from ...storage import Json, RepertoryError
@@ -165,7 +164,7 @@ class Runs(TaskKind):
         return lambda tx, task: self._tree.decide(tx, task, "failed", reason, clean_text(detail))
 
     async def _responded(self, scope: Scope, response: Response) -> Decision:
-        text, usage = freeze(response.text, "The answer"), usage_data(replace(response.usage, turns=1))
+        text, usage = freeze(response.text, "The answer"), usage_data(response.usage, turns=1)
         data: dict[str, Json] = {"model": scope.setup.agent.model, "usage": usage}
         if response.thinking:
             data["thinking"] = freeze(response.thinking, "The thinking")

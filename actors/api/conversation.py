@@ -214,7 +214,8 @@ class Conversation:
     async def submission(self, request_id: str) -> Submission:
         """Finds a submission by its request id, or raises `NotFound`."""
         key = keys.request(self.id, inputs.checked_name(request_id, "A request id"))
-        if (found := await self._read(lambda tx: tx.conversation(self.id) and tx.get(key))) is None:
+        _, found = await self._read(lambda tx: (tx.conversation(self.id), tx.get(key)))
+        if found is None:
             raise NotFound(
                 f"The conversation {self.name or self.id} has no submission with the request id {request_id!r}."
             )
