@@ -16,18 +16,19 @@ def main():
     parser.add_argument("--crashes", type=int, default=100_000, help="stop after this many crash points")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--seed", type=int, help="replay one seed, with its traceback")
+    parser.add_argument("--rate", type=float, help="the share of commits that crash; by default it varies by seed")
     parser.add_argument("--everywhere", action="store_true", help="crash each seed at every commit, one to a trial")
     parser.add_argument("--failures", type=int, default=1, help="stop after this many failed seeds")
     arguments = parser.parse_args()
     logging.getLogger("repertory").setLevel(logging.CRITICAL)  # Planned faults are many; the oracle reads the reports.
     covered, failed, started = Coverage(), [], time.monotonic()
     for seed in itertools.count(arguments.first_seed) if arguments.seed is None else [arguments.seed]:
-        before = covered
+        before, rate = covered, RATES[seed % len(RATES)] if arguments.rate is None else arguments.rate
         try:
             if arguments.everywhere:
                 covered += crash_everywhere(simulation, seed=seed, slow=seed % 2 == 1)
             else:
-                covered += crash_randomly(simulation, seeds=[seed], rate=RATES[seed % len(RATES)])
+                covered += crash_randomly(simulation, seeds=[seed], rate=rate)
         except TrialFailed as failure:
             failed.append(seed)
             print(f"Seed {seed}: {failure}" if arguments.seed is None else traceback.format_exc(), flush=True)

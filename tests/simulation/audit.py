@@ -7,6 +7,8 @@ from repertory.actors import Entry, NotFound, Streamed
 from .trees import Planned
 from .world import TALLY
 
+PERMANENT_ACTORS = ["Ledger", "RootSupervisor", "Timers"]
+
 
 def watch(world, harness):
     """Notes what subscribers are shown."""
@@ -60,13 +62,16 @@ def check_acknowledged(world):
             assert f"submission/{submission_id}" in world.rows, f"{text} was lost"
 
 
-def check_at_rest(world, harness):
-    """With all work parked or over, no conversation or task has an actor."""
-    session = harness._session
-    cells = list(session._actors._top_level)
+def actor_cells(harness):
+    cells = list(harness._session._actors._top_level)
     for cell in cells:
         cells.extend(cell.children)
-    assert sorted(type(cell.actor).__name__ for cell in cells) == ["Ledger", "RootSupervisor", "Timers"]
+    return cells
+
+
+def check_at_rest(world, harness):
+    """With all work parked or over, no conversation or task has an actor."""
+    assert sorted(type(cell.actor).__name__ for cell in actor_cells(harness)) == PERMANENT_ACTORS
     world.exercised["at rest"] += 1
 
 
@@ -157,6 +162,9 @@ def check_tasks(world, own):
             planned = "so planned" in (row.get("result"), row.get("error"))
             assert (row["id"] in ended) == planned, f"The last step of {row} and its writes were parted"
             assert row["outcome"] != "aborted" or row["id"] in world.handled_aborts, f"{row} never cleaned up"
+        for task_id, value in world.signals_delivered:
+            if task_id == row["id"] and row["outcome"] == "completed":
+                assert value in world.signals_heard, f"{value} was delivered to {task_id}, which never heard it"
         if "owner" in row:
             assert row["ended"] <= world.rows[f"task/{row['owner']}"]["ended"], f"{row} outlived its owner"
 

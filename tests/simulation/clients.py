@@ -9,11 +9,14 @@ from repertory.actors import (
     ConversationBusy,
     InboxStalled,
     NotFound,
+    RepertoryError,
     RequestConflict,
     StorageRejected,
 )
 
-from .trees import deliver, node, random_tree
+from .audit import PERMANENT_ACTORS, actor_cells
+from .screens import Screen
+from .trees import Planned, deliver, node, random_tree
 from .world import SIGNAL, STARTED, tally
 
 
@@ -48,6 +51,10 @@ class Client:
             except NotFound:
                 if not world.condemned:
                     raise
+            except RepertoryError as error:
+                if "Try again" not in str(error):
+                    raise
+                continue
             world.exercised[f"action: {action}"] += 1
             del self.script[0]
 
@@ -96,6 +103,9 @@ class Client:
             with contextlib.suppress(TimeoutError, InboxStalled):
                 answer = await (await harness.submission(submission_id)).wait(timeout=20)
                 assert self.world.rows[f"submission/{submission_id}"]["status"] == answer.status
+
+    async def watch(self, harness, chat, tag, number):
+        self.world.screens.append(Screen(self.world, harness, chat))
 
     async def withdraw(self, harness, chat, tag, number):
         if queued := await chat.inbox():
@@ -150,8 +160,15 @@ class Client:
     async def crash(self, harness, chat, tag, number):
         """Unlike the others, this crash falls between commits."""
         del self.script[0]
+        self.world.exercised["action: crash"] += 1
         self.world.trial.crash()
         await asyncio.Event().wait()
+
+    async def break_actor(self, harness, chat, tag, number):
+        """As if a bug made a conversation's or a task's handler raise."""
+        if cells := [each for each in actor_cells(harness) if type(each.actor).__name__ not in PERMANENT_ACTORS]:
+            cell = self.world.luck.choice(cells)
+            cell.base._fail(cell, None, Planned())
 
     async def abort(self, harness, chat, tag, number):
         await chat.abort(wait=number % 2 == 0)
@@ -169,11 +186,13 @@ class Client:
 
 ACTIONS = {"resend": 1, "wait": 2, "withdraw": 1.5, "write": 1.5, "reset": 0.7, "retry": 0.7, "compact": 1}
 ACTIONS |= {"configure": 0.5, "edit": 1, "start": 3, "abort": 1.5, "abort_task": 2, "signal": 3, "close": 1}
-ACTIONS |= {"delete": 0.7, "crash": 0.5}
+ACTIONS |= {"delete": 0.7, "crash": 0.5, "break_actor": 1.5, "watch": 2}
 
 
 async def send_signal(world, harness, task_id, value):
     world.signals_sent.add((task_id, value))
     result = await harness.signal(task_id, SIGNAL, value, request_id=value)
     world.exercised[f"signal: {result}"] += 1
+    if result == "delivered":
+        world.signals_delivered.add((task_id, value))
     return result

@@ -50,6 +50,8 @@ async def serve(world, clients, harness):
     if harness not in world.watched:  # The app also starts again on the same harness, after a rejection.
         world.watched.append(harness)
         audit.watch(world, harness)
+        for screen in world.screens:
+            screen.attach(harness)
     await world.dawdle()
     await harness.resume()
     acting = [asyncio.create_task(each.act(harness)) for each in clients]
@@ -74,6 +76,8 @@ async def run_out(world, harness):
         live = await harness.inspect()
         if await is_at_rest(world):
             audit.check_at_rest(world, harness)
+            for screen in world.screens:
+                await screen.check(harness)
         for task in (each.task for each in live):
             if task.sleep and task.sleep.get("signal") == SIGNAL:
                 await send_signal(world, harness, task.id, world.unique("signal"))

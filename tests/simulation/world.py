@@ -51,6 +51,7 @@ class World:
         self.deliveries = set()
         self.marks = []
         self.signals_sent = set()
+        self.signals_delivered = set()
         self.signals_heard = {}
         self.handled_aborts = set()
         self.condemned = {}
@@ -58,6 +59,7 @@ class World:
         self.forks = set()
         self.erased = False
         self.watched = []
+        self.screens = []
         self._numbers = itertools.count(1)
         self._busy = defaultdict(Counter)
 

@@ -1,0 +1,112 @@
+"""A short run of the simulation, and proof that it can fail."""
+
+import logging
+from dataclasses import replace
+
+import pytest
+
+from repertory.actors.agent.tool_call import ToolCalls
+from repertory.actors.ledger import group
+from repertory.actors.ledger.feed import Feed
+from repertory.actors.supervision.tree import Tree
+from repertory.extensions.testing import BrokenPromise, TrialFailed, crash_everywhere, crash_randomly
+
+from .clients import ACTIONS
+from .scenario import EXERCISED, RATES, simulation
+
+MUST_BE_REACHED = {
+    *(f"action: {each}" for each in ACTIONS),
+    *(f"wake: {each}" for each in ("signal", "deadline", "submission", "tasks")),
+    *(f"signal: {each}" for each in ("delivered", "stored", "duplicate", "late")),
+    *(f"task: node {each}" for each in ("completed", "failed", "aborted", "faulted")),
+    *(f"entry: tool_result {each}" for each in ("aborted", "blocked", "interrupted", "timeout", "tool_error")),
+    *(f"entry: {each}" for each in ("assistant aborted", "compaction", "reset", "delivered")),
+    *(f"submission: {each}" for each in ("done", "aborted", "model_error", "budget_exceeded", "restart_limit")),
+    "at rest",
+    "screen compared",
+    "withdrawn",
+}
+
+
+@pytest.fixture(autouse=True)
+def without_logs_of_planned_faults(caplog):
+    caplog.set_level(logging.CRITICAL, "repertory")
+
+
+def test_no_promise_is_broken_under_crash_upon_crash():
+    EXERCISED.clear()
+    covered = [crash_randomly(simulation, seeds=[seed], rate=RATES[seed % 3]) for seed in range(75)]
+    assert sum(each.crashes for each in covered) > 500
+    assert MUST_BE_REACHED - set(EXERCISED) == set()
+
+
+def test_no_promise_is_broken_by_a_crash_at_any_commit():
+    assert crash_everywhere(simulation, seed=2, slow=True).crashes > 30
+
+
+def test_a_seed_repeats_exactly():
+    def history(seed):
+        seen = []
+
+        async def recorded(trial):
+            await simulation(trial)
+            rows = trial._witness.rows
+            seen.extend([trial.crashes, {key: row for key, row in rows.items() if key.startswith("entry/")}])
+
+        crash_randomly(recorded, seeds=[seed])
+        return seen
+
+    assert history(5) == history(5) != history(6)
+
+
+def effect_before_intent(monkeypatch):
+    check = ToolCalls._check
+
+    async def check_and_run(self, scope, call, output):
+        decision = await check(self, scope, call, output)
+        if decision.__name__ != "commit_intent":
+            return decision
+        uncommitted = {"replay": scope.setup.tools[call.name].replay}
+        scope.turn.task = replace(scope.turn.task, state=uncommitted, interrupted=False, wake=None)
+        return await self._execute(scope, call, output)
+
+    monkeypatch.setattr(ToolCalls, "_check", check_and_run)
+
+
+def publish_before_store(monkeypatch):
+    run, publish = group._run, Feed.publish
+
+    def run_and_publish(line, *arguments):
+        verdict = run(line, *arguments)
+        if getattr(verdict, "draft", None) is not None:
+            publish(line.feed, verdict.draft)
+        return verdict
+
+    monkeypatch.setattr(group, "_run", run_and_publish)
+    monkeypatch.setattr(Feed, "publish", lambda *arguments: None)
+
+
+def parent_handler_first(monkeypatch):
+    begin = Tree._begin_abort_handler
+
+    def begin_regardless(self, tx, task):
+        live, task.live = task.live, 0
+        begin(self, tx, task)
+        task.live = live
+
+    monkeypatch.setattr(Tree, "_begin_abort_handler", begin_regardless)
+
+
+@pytest.mark.parametrize(
+    ("plant", "complaint"),
+    [
+        (effect_before_intent, "started before its intent was stored"),
+        (publish_before_store, "Published before it was stored"),
+        (parent_handler_first, "began before its child .* had ended"),
+    ],
+)
+def test_a_planted_bug_is_caught(monkeypatch, plant, complaint):
+    plant(monkeypatch)
+    with pytest.raises(TrialFailed, match=complaint) as failed:
+        crash_randomly(simulation, seeds=range(50))
+    assert isinstance(failed.value.__cause__, BrokenPromise)
