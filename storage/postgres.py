@@ -5,12 +5,13 @@ commit is one statement that writes only if that epoch still stands, so a former
 """
 
 import asyncio
+import copy
 import hashlib
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from itertools import accumulate, islice
-from typing import Any, Final
+from typing import Any, Final, Self
 
 from .backend import Backend, checksum
 from .errors import StorageError, StorageLocked, StorageRejected
@@ -64,18 +65,24 @@ _TABLES: Final = """
 SELECT relname::text FROM pg_namespace LEFT JOIN pg_class ON relnamespace = pg_namespace.oid WHERE nspname = $1
 """
 
+UNIQUE_NAMES: Final = "unique_names"
+"""The index that keeps a conversation's name to one partition of a cluster's store."""
+
 Query = Callable[[str, Sequence[Any]], Awaitable[list[Any]]]
 
 
 class PostgresStorage(Backend):
-    """`schema` may also be given in the URL, as `?schema=NAME`. `timeout` bounds each wait for the server."""
+    """`schema` may also be given in the URL, as `?schema=NAME`. `timeout` bounds each wait for the server.
+
+    With no `partition` it is partition 0, which it refuses to write if the store is a cluster's.
+    """
 
     def __init__(
         self,
         url: str,
         *,
         schema: str = "repertory",
-        partition: int = 0,
+        partition: int | None = None,
         durability: Durability = "process",
         lock_timeout: float = 0,
         read_only: bool = False,
@@ -85,18 +92,28 @@ class PostgresStorage(Backend):
         self.schema = schema if schema_in_url is None else schema_in_url
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,63}", self.schema):
             raise ValueError("A schema's name must be 1 to 63 ASCII letters, digits, hyphens or underscores.")
-        if not (isinstance(partition, int) and 0 <= partition < 100_000):
+        if partition is not None and not (isinstance(partition, int) and 0 <= partition < 100_000):
             raise ValueError(f"partition must be a whole number from 0 to 99,999, not {partition!r}.")
         if not timeout > 0:
             raise ValueError(f"timeout must be more than zero seconds, not {timeout!r}.")
         host, port, database = (self._parameters.get(part, "") for part in ("host", "port", "dbname"))
-        name = f"postgresql://{host}{port and ':'}{port}/{database}?schema={self.schema}"
+        self._address = name = f"postgresql://{host}{port and ':'}{port}/{database}?schema={self.schema}"
         super().__init__(f"{name} (partition {partition})" if partition else name, durability, lock_timeout, read_only)
-        self.partition = partition
+        self.partition = partition or 0
+        self._whole = partition is None
         self.timeout = timeout
         self._commit_sql = self._sql(_COMMIT)
         self._rows = _Rows(self, self._read)
         self._resources: AsyncExitStack | None = None
+
+    def sibling(self, partition: int, *, holder: str, timeout: float) -> Self:
+        """A partition of the same store, not yet open. Its connections show `holder` as their application's name."""
+        other = copy.copy(self)
+        other.name, other.partition, other._whole = f"{self._address} (partition {partition})", partition, False
+        other._parameters = {**self._parameters, "application_name": holder}
+        other.timeout, other.lock_timeout = timeout, 0
+        other._rows, other._resources = _Rows(other, other._read), None
+        return other
 
     async def open(self) -> None:
         if self._resources is not None:
@@ -118,6 +135,12 @@ class PostgresStorage(Backend):
         resources, self._resources = self._resources, None
         if resources is not None:
             await asyncio.shield(resources.aclose())
+
+    def cut(self) -> None:
+        """Drops a writer's connections without waiting for the server, which may be out of reach."""
+        if self._resources is not None:
+            self._writing.cut()
+            self._reading.cut()
 
     async def commit(self, batch: Batch) -> None:
         self._require_open()
@@ -190,10 +213,24 @@ class PostgresStorage(Backend):
         async def try_lock() -> bool:
             return await link.run("SELECT pg_try_advisory_lock($1)", [self._lock_key(self.partition)]) == [(True,)]
 
+        await self._check_partition(link)  # Before the wait too, since a cluster never lets go.
         await self._wait_for_lock(try_lock)
         await self._migrate(link)
+        await self._check_partition(link)
         [(self._epoch,)] = await link.run(self._sql(_CLAIM), [self.partition])
         return link
+
+    async def _check_partition(self, link: Link) -> None:
+        if ("cluster",) not in await link.run(_TABLES, [self.schema]) or not await self._format(link):
+            return
+        [(count,)] = await link.run(self._sql("SELECT partitions FROM {schema}.cluster"))
+        if self._whole:
+            raise StorageError(
+                f"{self.name} is a cluster's store, with {count} partitions, and one harness would see only a part. "
+                f"Start a member with `repertory serve --partitions {count}`, or reach one through a Client."
+            )
+        if self.partition >= count:
+            raise StorageError(f"{self._address} has no partition {self.partition}. Give one from 0 to {count - 1}.")
 
     async def _migrate(self, link: Link) -> None:
         """All the steps are one transaction. If it fails, closing the link rolls it back."""
@@ -254,6 +291,11 @@ class PostgresStorage(Backend):
             yield
         except DatabaseError as error:
             cause = error.diag.message_primary or str(error).strip().partition("\n")[0]
+            if in_commit and error.diag.constraint_name == UNIQUE_NAMES:
+                raise StorageRejected(
+                    "A conversation in another partition has this name, so nothing was stored. "
+                    "Look the name up through any host, or choose another."
+                ) from error
             if in_commit and surely_rolled_back(error):
                 raise StorageRejected(f"{self.name} refused a commit ({cause}), and stored none of it.") from error
             raise StorageError(

@@ -98,7 +98,7 @@ class Link:
         """One round trip. Unless `patient`, the connection is cut if it takes longer than the timeout."""
         async with self._one_at_a_time:
             # Cancelling would not do: that asks the server, and waits for its answer.
-            watchdog = None if patient else asyncio.get_running_loop().call_later(self._timeout, self._cut)
+            watchdog = None if patient else asyncio.get_running_loop().call_later(self._timeout, self._time_out)
             try:
                 cursor = await self._connection.execute(sql.encode(), parameters, binary=parameters is not None)
                 return await cursor.fetchall() if cursor.rownumber is not None else []
@@ -114,8 +114,12 @@ class Link:
         async with self._one_at_a_time:
             await self._connection.close()
 
-    def _cut(self) -> None:
+    def _time_out(self) -> None:
         self._timed_out = True
+        self.cut()
+
+    def cut(self) -> None:
+        """Fails the statement under way, and all later ones, at once."""
         with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(self._connection.fileno())) as line:
             line.shutdown(socket.SHUT_RDWR)
 
