@@ -18,7 +18,7 @@ def storage_for(
     durability: Durability = "process",
     lock_timeout: float = 0,
     read_only: bool = False,
-    partition: int = 0,
+    partition: int | None = None,
 ) -> Storage:
     """The back end for an address, not yet opened. A Storage is handed back as it is."""
     if not isinstance(store, str | os.PathLike):

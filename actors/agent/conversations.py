@@ -33,7 +33,7 @@ def create_conversation(
     """`fork` is a conversation, and the last entry to inherit from it; by default, its newest."""
     source = tx.conversation(fork[0]) if fork else None
     last = _fork_point(tx, source, fork[1]) if fork and source else None
-    record = ConversationRecord(keys.conversation_id(tx.partition, next(tx.numbers)), tx.now, name, metadata)
+    record = ConversationRecord(keys.conversation_id(tx.partition or 0, next(tx.numbers)), tx.now, name, metadata)
     record.fork, record.parent, record.owner = last.id if last else None, parent, owner
     if parent is not None:
         record.depth = tx.conversation(parent).depth + 1

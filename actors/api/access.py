@@ -30,8 +30,12 @@ class Access:
         needs: Sequence[str] = (),
         new_work: bool = False,
         conversation_id: str | None = None,
+        refusable: bool = False,
     ) -> "asyncio.Future[Result]":
-        """With a `conversation_id`, the change goes through that conversation's mailbox, which keeps its order."""
+        """With a `conversation_id`, the change goes through that conversation's mailbox, which keeps its order.
+
+        If storage rejects a turn's change, it is tried again, unless it is `refusable`.
+        """
         kernel, turn = self.kernel(), self.turn
 
         def fenced(tx: Draft) -> Result:
@@ -45,7 +49,7 @@ class Access:
         return kernel.line.commit(
             change if turn is None else fenced,
             needs=needs,
-            kernel=turn is not None,
+            kernel=turn is not None and not refusable,
             new_work=new_work and turn is None,
             via=post if conversation_id else None,
         )

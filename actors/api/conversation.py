@@ -308,4 +308,5 @@ async def find_or_create(
         record = (named(tx, name) if name else None) or create_conversation(tx, name, data, tags, fork=fork)
         return Conversation(access, record.id, record.name)
 
-    return await access.commit(change, needs=[keys.name(name)] if name else (), new_work=True)
+    # A cluster's store rejects a name that another partition has.
+    return await access.commit(change, needs=[keys.name(name)] if name else (), new_work=True, refusable=bool(name))

@@ -59,6 +59,11 @@ class Document(Generic[Value]):
 
     def _owner(self, tx: Draft, conversation_id: str | None, task_id: str | None) -> str:
         if self.scope == "harness":
+            if tx.partition is not None:
+                raise InvalidInput(
+                    f"The document {self.name} is harness-wide, and no commit spans a cluster's partitions. "
+                    "Give it to a conversation, or keep the value in your own database."
+                )
             return HARNESS
         if self.scope == "conversation" and conversation_id is not None:
             return tx.conversation(conversation_id).id

@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Mapping
 from types import TracebackType
-from typing import Any, Final, Generic, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Final, Generic, Self, TypeAlias
 
 from typing_extensions import TypeVar
 
@@ -39,6 +39,9 @@ from .session import Options, Session
 from .snapshots import ConversationInfo, TaskInfo
 from .tasks import Task
 from .transaction import Transaction, as_change
+
+if TYPE_CHECKING:
+    from .siblings import Siblings
 
 Deps = TypeVar("Deps", default=Any)
 Value = TypeVar("Value", default=Any)
@@ -94,7 +97,7 @@ class Harness(Generic[Deps]):
         on_report: Callable[[Report], object] | None = None,
         clock: Clock | None = None,
         cache_bytes: int = 32 * 1024 * 1024,
-        partition: int = 0,
+        partition: int | None = None,
     ) -> None:
         require_number("max_active_runs", max_active_runs, 1, whole=True, optional=True)
         require_number("restart_limit", restart_limit, 1, whole=True)
@@ -125,6 +128,7 @@ class Harness(Generic[Deps]):
         self._resume_on_open = resume
         self._close_grace = close_grace
         self._session: Session | None = None
+        self._siblings: Siblings | None = None
         self._opening = False
         self._access = Access(self._kernel)
         self._subscribers: tuple[Callable[[Event], object], ...] = ()
@@ -142,7 +146,7 @@ class Harness(Generic[Deps]):
 
     async def open(self) -> None:
         """Takes the store's lock, and resumes unfinished work. A closed or poisoned harness can be opened again."""
-        if self._opening or self.is_open:
+        if self._opening or self.is_open or self._siblings:
             raise InvalidInput("This harness is open already. Open it once, and share it.")
         self._opening = True
         try:
@@ -198,14 +202,14 @@ class Harness(Generic[Deps]):
         for each in extension.tasks:
             if not isinstance(each, Task) or not each._phases:
                 raise DefinitionError(f"Extension {extension.name}: {each!r} is not a task with a phase. Use @task.")
-        session = self._session if self.is_open else None
+        session = self._session if self.is_open else self._siblings
 
         def register() -> None:
             self._options.registry.install(extension)
             if session is not None:
                 session.add_tasks(extension)
 
-        async def open_first(session: Session) -> None:
+        async def open_first(session: "Session | Siblings") -> None:
             await self._open_extension(session, extension)
             register()
 
@@ -341,12 +345,17 @@ class Harness(Generic[Deps]):
                 except Exception:
                     log.exception("A subscriber raised")
 
-    async def _open_extension(self, session: Session, extension: Extension) -> None:
+    async def _open_extension(self, session: "Session | Siblings", extension: Extension) -> None:
         if extension not in session.opened_extensions:
             session.opened_extensions.append(extension)
             await extension.open(self)
 
     def _kernel(self) -> Kernel:
+        if self._siblings is not None:
+            raise InvalidInput(
+                "This harness is a member of a cluster, whose conversations are spread over its hosts. "
+                "Reach them through a Client, or from a tool, hook or task through its context."
+            )
         if self._session is None:
             raise HarnessClosed("The harness is not open. Use it inside `async with harness:`.")
         return self._session.kernel

@@ -57,13 +57,14 @@ class Options:
     registry: Registry
     settings: Settings
     clock: Clock
-    partition: int
+    partition: int | None
     cache_bytes: int
     restart_limit: int
     on_report: Callable[[Report], object] | None
     environment: EnvironmentFactory | None
     deps: Callable[[], Any]
     workers: Workers
+    closes_providers: bool = True
 
 
 class Session:
@@ -150,7 +151,7 @@ class Session:
         closers = [each.close for each in reversed(self.opened_extensions)]
         # First, so that no isolated call outlives the store's lock.
         workers = [] if self._pool is None else [self._pool.leave]
-        closers += [each.close for each in options.settings.providers.values()]
+        closers += [each.close for each in options.settings.providers.values() if options.closes_providers]
         try:
             for close in (*workers, self.kernel.sweeper.close, options.storage.close, *closers):
                 try:

@@ -21,7 +21,7 @@ class Draft:
 
     __slots__ = ("_indexed", "events", "now", "numbers", "partition", "seq", "tasks", "topics", "view", "writes")
 
-    def __init__(self, view: View, seq: int, now: float, partition: int, numbers: Iterator[int]) -> None:
+    def __init__(self, view: View, seq: int, now: float, partition: int | None, numbers: Iterator[int]) -> None:
         self.view = view
         self.seq = seq
         self.now = now

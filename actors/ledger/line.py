@@ -27,7 +27,7 @@ class Line:
     ledger: ActorAddress
 
     def __init__(
-        self, storage: Storage, clock: Clock, partition: int, cache_bytes: int, on_poison: Callable[[], None]
+        self, storage: Storage, clock: Clock, partition: int | None, cache_bytes: int, on_poison: Callable[[], None]
     ) -> None:
         self.storage = storage
         self.clock = clock

@@ -54,7 +54,9 @@ def approve_command(
         async with reading(source, partition) as onlooker:  # Opening to write would create a store at a wrong address.
             await onlooker.task(call)
         try:
-            async with Harness(source, resume=False, partition=partition or 0) as harness:
+            async with Harness(source, resume=False, partition=partition) as harness:
+                # As while closing, the woken call stays pending. This harness has none of its tools.
+                harness._kernel().tree.starting = False
                 return await decide(harness, call, allow=not deny, reason=reason, arguments=edited)
         except StorageLocked:
             raise InvalidInput(

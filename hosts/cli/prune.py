@@ -48,7 +48,7 @@ def prune_command(
                 return await prune_store(
                     source, tasks=tasks, conversations=conversations, dry_run=True, progress=progress
                 )
-        async with opened(storage_for(store, partition=partition or 0)) as target:
+        async with opened(storage_for(store, partition=partition)) as target:
             return await prune_store(target, tasks=tasks, conversations=conversations, progress=progress)
 
     pruned = _run("Pruning", work)

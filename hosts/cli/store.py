@@ -115,7 +115,7 @@ async def _source(address: str, partition: int | None) -> AsyncIterator[Storage]
 def _target(address: str, partition: int | None) -> Storage:
     """A partition goes to its own number in PostgreSQL, and elsewhere to a store of its own."""
     holds_partitions = hasattr(storage_for(address), "partitions")
-    return storage_for(address, durability="power", partition=(partition or 0) if holds_partitions else 0)
+    return storage_for(address, durability="power", partition=partition if holds_partitions else None)
 
 
 def _run(label: str, work: Callable[[Progress], Coroutine[None, None, Result]]) -> Result:
