@@ -66,16 +66,15 @@ class Timers(Actor):
         line, start, upcoming = self._runtime.line, keys.TIMERS, math.inf
         while rows := await line.scan(start, keys.end_of(keys.TIMERS), _PAGE):
             end_of_due = keys.end_of(keys.timer(line.clock.now()))
-            due = [keys.last_part(key) for key, _ in rows if key < end_of_due]
-            upcoming = min([upcoming, *await asyncio.gather(*map(self._wake, due))])
-            if len(due) < len(rows):
-                return min(upcoming, await self._deadline_of(rows[len(due)][0]))
-            start = rows[-1][0] + " "
+            # The index is only as fine as a millisecond, so the first task beyond those due is asked for its deadline.
+            asked = [key for key, _ in rows[: 1 + sum(key < end_of_due for key, _ in rows)]]
+            deadlines = await asyncio.gather(*(self._wake(keys.last_part(key)) for key in asked))
+            upcoming = min(upcoming, *deadlines)
+            # If that one has woken or moved on since the scan, it says nothing of those behind it.
+            if asked[-1] >= end_of_due and deadlines[-1] < math.inf and asked[-1].startswith(keys.timer(deadlines[-1])):
+                break
+            start = asked[-1] + " "
         return upcoming
-
-    async def _deadline_of(self, key: str) -> float:
-        # The index is only as fine as a millisecond, and an alarm that is early by less would ring again and again.
-        return min(await self._wake(keys.last_part(key)), (keys.from_ordinal(key.split("/")[1]) + 1.5) / 1000)
 
     async def _wake(self, task_id: str) -> float:
         """Returns the task's deadline if that is still to come."""

@@ -3,11 +3,13 @@ import json
 
 import pytest
 
-from repertory.actors import Agent, Call, DefinitionError, ModelError, Sleep, ToolContext, task, tool
+from repertory.actors import Agent, Call, DefinitionError, Extension, ModelError, Sleep, ToolContext, task, tool
+from repertory.extensions import Scripted
 from repertory.extensions.approvals import Approvals
 from repertory.extensions.subagents import Role, Subagents
+from repertory.extensions.testing import crash_everywhere
 from support.agents import Gate, make_harness, transcript
-from support.watching import sleepers, until
+from support.watching import at_rest, sleepers
 
 
 def do(*calls):
@@ -51,13 +53,6 @@ PARK = do(("park", {}))
 def team(store="memory:", subagents=None, *, reply=obeys, tools=(park, effect), extensions=(), **options):
     extensions = [subagents or Subagents(), *extensions]
     return make_harness(store, reply, tools=tools, extensions=extensions, deps=[], **options)
-
-
-async def at_rest(harness):
-    async def look():
-        return not await harness.inspect()
-
-    await until(harness, look)
 
 
 async def release(harness, count=1):
@@ -258,6 +253,32 @@ async def test_a_tree_of_subagents_finishes_under_a_cap_of_one_run():
         job = do(*[delegate(do(*[delegate(do(("effect", {})))] * 3))] * 3)
         await asyncio.gather(*[(await harness.conversation()).ask(job) for _ in range(3)])
         assert len(set(harness.deps)) == 27
+
+
+def test_no_crash_doubles_or_loses_a_subagent_a_report_or_an_approved_effect():
+    async def app(harness):
+        chat = await harness.root()
+        await chat.submit(do(spawn("scout", do(("effect", {}))), delegate("x")), request_id="r")
+        await asyncio.sleep(1)  # The test kit moves time on only when all work has parked.
+        for each in await Approvals.pending(harness, chat):
+            await Approvals.allow(harness, each)
+        await asyncio.sleep(1)
+        children = [each async for each in harness.conversations(parent=chat)]
+        return len(children), await reports(chat), sorted(await results(chat))
+
+    async def scenario(trial):
+        acts = []
+        children, reported, (started, delegated) = await trial.run(
+            app,
+            providers={"test": Scripted(obeys)},
+            extensions=[Subagents(max_children=2), Extension("tools", tools=[effect]), Approvals([effect])],
+            agent=Agent(model="test/model"),
+            deps=acts,
+        )
+        assert (children, started[0][:13], delegated, len(reported)) == (2, "Started scout", ("re: x",), 1)
+        assert len(acts) == 1 if reported == ["acted"] else len(acts) <= 1 and "interrupted" in reported[0]
+
+    assert crash_everywhere(scenario).crashes > 30
 
 
 @pytest.mark.parametrize(

@@ -32,3 +32,27 @@ async def sleepers(harness, signal, count=1):
         return found if len(found) == count else None
 
     return await until(harness, look)
+
+
+async def at_rest(harness):
+    async def look():
+        return not await harness.inspect()
+
+    await until(harness, look)
+
+
+class Reports(list):
+    """An `on_report` that keeps what it gets."""
+
+    def __init__(self):
+        self._arrived = asyncio.Event()
+
+    def __call__(self, report):
+        self.append(report)
+        self._arrived.set()
+
+    async def first(self, kind):
+        while not (found := [each for each in self if each.kind == kind]):
+            self._arrived.clear()
+            await self._arrived.wait()
+        return found[0]
