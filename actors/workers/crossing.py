@@ -7,7 +7,7 @@ stand-ins. Definitions that came from the host go back as references: a copy of 
 import io
 import pickle
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import AsyncGeneratorType
 from typing import Any, Final
@@ -22,6 +22,7 @@ from ..api.handles import Submission, TaskHandle
 from ..api.harness import Harness
 from ..api.tasks import Task
 from ..errors import describe
+from ..supervision.steps import KEEP
 from ..views.watch import Watch
 from .link import MAX_FRAME
 
@@ -29,11 +30,14 @@ STREAMS: Final = (Watch, AsyncGeneratorType)
 _HANDLES: Final = (Conversation, Submission, TaskHandle)
 _STAYING: Final = (Context, *_HANDLES, *STREAMS)
 _DEFINITIONS: Final = (type, Document, Task, Tool)
+_SENTINELS: Final[Mapping[int, object]] = {0: KEEP}
+"""Both sides have their own, which a copy would not be."""
 
 
 class HostSide:
     def __init__(self) -> None:
-        self.originals: dict[int, Any] = {}
+        self.originals: dict[int, Any] = dict(_SENTINELS)
+        self._numbers = {id(each): number for number, each in _SENTINELS.items()}
         self._handles: dict[object, object] = {}
 
     def dumps(self, value: object) -> bytes:
@@ -43,7 +47,7 @@ class HostSide:
             if isinstance(each, Harness):
                 raise TypeError("it holds the harness, which only its own process can use")
             if not isinstance(each, _STAYING):
-                return id(each) if id(each) in self.originals else None
+                return id(each) if id(each) in self.originals else self._numbers.get(id(each))
             if isinstance(each, _HANDLES):  # Equal handles get the same stand-in.
                 each = self._handles.setdefault(each, each)
             self.originals[id(each)] = each
@@ -67,8 +71,8 @@ class HostSide:
 class RunnerSide:
     def __init__(self, stand_in: Callable[[int, type], object]) -> None:
         self._stand_in = stand_in
-        self._known: dict[int, object] = {}
-        self._numbers: dict[int, int] = {}
+        self._known = dict(_SENTINELS)
+        self._numbers = {id(each): number for number, each in _SENTINELS.items()}
 
     def dumps(self, value: object) -> bytes:
         pickler = _Pickler(lambda each: self._numbers.get(id(each)), lambda each, by_value: None)

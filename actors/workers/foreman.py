@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import json
 import os
+import select
 import signal
 import socket
 import sys
+import threading
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -44,7 +46,7 @@ class Foreman(Actor):  # type: ignore[misc]
         match message:
             case Begin():
                 self.notifyOnSystemRegistrationChanges(True)
-                _report({})
+                self.send(sender, (os.getpid(), os.getppid()))
             case Hire():
                 self.send(self.createActor(Keeper, {"member": message.member}), message)
             case ActorSystemConventionUpdate():
@@ -94,9 +96,22 @@ def main() -> None:
         _control.recv(1)
         return
     foreman = system.createActor(Foreman)
-    system.tell(foreman, Begin())
+    _end_with_any(system.ask(foreman, Begin()))
+    _report({})
     for order in orders:
         system.tell(foreman, Hire(**order))
+
+
+def _end_with_any(pids: Iterable[int]) -> None:
+    """Without its foreman or its admin the system is of no use. The host starts another when this process has ended."""
+
+    def watch(handles: list[int]) -> None:
+        select.select(handles, [], [])
+        os._exit(1)
+
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # Where there are no such handles, the next hire times out instead.
+            threading.Thread(target=watch, args=([os.pidfd_open(pid) for pid in pids],), daemon=True).start()
 
 
 @contextlib.contextmanager

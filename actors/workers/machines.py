@@ -86,7 +86,8 @@ class Machine:
         return worker
 
     def take_back(self, worker: Worker) -> None:
-        if worker.listener is not None or len(self._idle) >= self.processes:
+        # Twice the places, since a call that awaits another keeps its worker.
+        if worker.listener is not None or len(self._idle) >= 2 * self.processes:
             worker.drop()
         elif not worker.lost:
             self._idle.append(worker)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from ..agent.extension import Tool
 from ..agent.model import Call
+from ..errors import Superseded
 from ..supervision.turn import Turn
 from .call import IsolatedCall
 from .config import Workers
@@ -52,15 +53,13 @@ class Pool:
     @contextlib.asynccontextmanager
     async def lease(self, tool: Tool, turn: Turn) -> AsyncIterator[Callable[[Any, Call], Awaitable[Any]]]:
         """Waits for a worker, and gives the function that runs the tool on it."""
-        lease = _Lease(self, tool)
+        lease = _Lease(self, tool, turn)
         try:
             lease.request()
-            if lease.worker is None:
-                with _shown(turn, lambda: self._why_waiting(lease)):
-                    async with turn.awaiting(lambda tx: None):
-                        await lease.fill()
+            await lease.fill()
             yield lease.run
         finally:
+            lease.over = True
             lease.release()
 
     def enqueue(self, lease: "_Lease") -> None:
@@ -88,7 +87,7 @@ class Pool:
         machines: list[Machine] = [self._local, *(self._leader.members.values() if self._leader else ())]
         return [each for each in machines if each.processes and requires <= each.capabilities]
 
-    def _why_waiting(self, lease: "_Lease") -> str:
+    def why_waiting(self, lease: "_Lease") -> str:
         if lease.machine is not None:
             return "It waits for its worker process to start."
         wanted = f" with {', '.join(sorted(lease.requires))}" if lease.requires else ""
@@ -103,12 +102,13 @@ class Pool:
 class _Lease:
     """A call's place on a machine, and the worker that fills it."""
 
-    def __init__(self, pool: Pool, tool: Tool) -> None:
-        self._pool, self._tool = pool, tool
+    def __init__(self, pool: Pool, tool: Tool, turn: Turn) -> None:
+        self._pool, self._tool, self._turn = pool, tool, turn
         self.requires = frozenset(tool.requires)
         self.since = asyncio.get_running_loop().time()
         self.machine: Machine | None = None
         self.worker: Worker | None = None
+        self.over = False
         self._granted = asyncio.Event()
         self._one_at_a_time = asyncio.Lock()
         self._waits = 0
@@ -124,20 +124,22 @@ class _Lease:
         self._granted.set()
 
     async def fill(self) -> None:
+        """Meanwhile the call holds no run's place, and is not blamed for a crash."""
         while self.worker is None or self.worker.lost:
-            if self.worker is None:
-                await self._granted.wait()
-            assert self.machine is not None
-            with contextlib.suppress(MachineLost):
-                self.worker = self.worker or await self.machine.hire()
+            with _shown(self._turn, lambda: self._pool.why_waiting(self)):
+                async with self._turn.awaiting(lambda tx: None):
+                    await self._granted.wait()
+                    assert self.machine is not None
+                    with contextlib.suppress(MachineLost):
+                        self.worker = self.worker or await self.machine.hire()
             if self.worker is None or self.worker.lost:
                 self.release()
                 self.request()
 
     async def run(self, ctx: Any, call: Call) -> Any:
         async with self._one_at_a_time:  # A wrapper may proceed more than once.
-            if self.worker is None:
-                raise RuntimeError("A wrapper called proceed() after it had returned.")
+            if self.over:
+                raise Superseded(f"A wrapper of {self._tool.name} called proceed() after it had returned.")
             await self.fill()
             return await IsolatedCall(self.worker, self._tool, ctx, self._lent).run(call)
 
