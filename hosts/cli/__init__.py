@@ -8,7 +8,7 @@ from typing import Annotated, Final
 import typer
 
 COMMANDS: Final = {
-    "demo": ("demo", "Watch agents outlive a kill -9, offline."),
+    "demo": ("demo", "Kill many agents in mid-turn, and watch them finish."),
     "run": ("talk", "Send one prompt, and print the answer."),
     "chat": ("talk", "Talk to an agent. Started again, it picks up where it was."),
     "serve": ("serve", "Serve a harness over HTTP, with its console."),

@@ -55,9 +55,12 @@ class Screen(logging.Handler):
         self._input = TextArea(prompt="> ", dont_extend_height=True)
         unfinished = Window(FormattedTextControl(self._unfinished), wrap_lines=True, dont_extend_height=True)
         status = Window(FormattedTextControl(self._status), wrap_lines=True, dont_extend_height=True)
-        rows = [ConditionalContainer(unfinished, Condition(lambda: bool(self._unfinished()))), status, self._input]
+        if_any = ConditionalContainer(unfinished, Condition(lambda: bool(self._unfinished())))
         self._app: Application[None] = Application(
-            Layout(HSplit(rows), self._input), key_bindings=self._keys(), erase_when_done=True, min_redraw_interval=0.02
+            Layout(HSplit([if_any, status, self._input]), self._input),
+            key_bindings=self._keys(),
+            erase_when_done=True,
+            min_redraw_interval=0.02,
         )
         self._app.ttimeoutlen = self._app.timeoutlen = 0.1  # How long Esc may yet turn out to start another key.
 
@@ -197,8 +200,9 @@ class Screen(logging.Handler):
 
     async def _abort(self) -> None:
         withdrawn = [each["text"] for each in self._view["inbox"] if each["lane"] != "write"]
+        if self._view["streaming"] is None:  # Otherwise the answer's own entry says so.
+            self._print(styled("[aborted]", _QUIET))
         await self._chat.abort(wait=False)
-        self._print(styled("[aborted]", _QUIET))
         for text in withdrawn:
             self._print(styled(f"[not sent] {text}", _QUIET))
 

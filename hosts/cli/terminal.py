@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import re
 from collections.abc import Coroutine, Sequence
 from dataclasses import fields, is_dataclass
@@ -53,6 +54,8 @@ def complain(text: str) -> None:
 
 def execute(work: Coroutine[Any, Any, Result]) -> Result:
     """Runs a command. What the user can mend ends it with one line, and the status 2."""
+    if logging.lastResort is not None:  # It is used only if the app has not set up logging itself.
+        logging.lastResort.setFormatter(_OneLine())
     try:
         return asyncio.run(work)
     except BrokenPipeError:
@@ -60,6 +63,11 @@ def execute(work: Coroutine[Any, Any, Result]) -> Result:
     except (RepertoryError, ValueError, ImportError, OSError) as error:
         complain(str(error))
         raise typer.Exit(2) from error
+
+
+class _OneLine(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return one_line(record.getMessage())
 
 
 def _as_data(value: Any) -> dict[str, Any]:

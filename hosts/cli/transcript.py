@@ -21,7 +21,7 @@ def call_text(name: str, arguments: Mapping[str, Json]) -> str:
 
 def lines_of(entry: Entry, *, full: bool = False, skip: int = 0) -> list[str]:
     """`skip` is how much of an answer has been printed. Without `full`, calls, results and summaries are cut short."""
-    images = " [image]" * len(entry.data.get("images", ()))
+    images = " [image]" * len(entry.data.get("images", ())) if entry.kind in ("user", "tool_result") else ""
     match entry.kind:
         case "user":
             return ["", *(styled(f"> {line}", "cyan", bold=True) for line in _split(entry.text + images))]
@@ -39,6 +39,9 @@ def lines_of(entry: Entry, *, full: bool = False, skip: int = 0) -> list[str]:
         case "tool_result":
             label = entry.data["name"] + (f" [{entry.error}]" if entry.error else "")
             return _indented(f"└ {label}: {entry.text}{images}", "red" if entry.error else _QUIET, full)
+        case "approval_request" | "approval_decision":
+            reason = f" ({entry.data['reason']})" if entry.data.get("reason") else ""
+            return _indented(entry.text + reason, "magenta", full)
         case "system":
             sections = entry.data.get("sections", {}).items() if full else ()
             return [styled(f"[system: {name}] {'(gone)' if text is None else text}", _QUIET) for name, text in sections]

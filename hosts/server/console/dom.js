@@ -6,7 +6,7 @@ export const $ = (id) => document.getElementById(id);
 export function element(selector, properties, ...children) {
   const [tag, ...classes] = selector.split(".");
   const node = Object.assign(document.createElement(tag), properties);
-  node.classList.add(...classes);
+  if (classes.length) node.classList.add(...classes);
   for (const child of children.flat()) if (child) node.append(child);
   return node;
 }

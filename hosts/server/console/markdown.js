@@ -121,5 +121,7 @@ function span(source, { escaped, code, label, target, angled, bare, mark, marked
 function link(target, content) {
   if (!/^(https?:\/\/|mailto:)/i.test(target) || !URL.canParse(target)) return null;
   const { href } = new URL(target);
-  return element("a", { href, title: href, target: "_blank", rel: "noopener noreferrer" }, content);
+  const node = element("a", { href, title: href, target: "_blank", rel: "noopener noreferrer" }, content);
+  for (const nested of node.querySelectorAll("a")) nested.replaceWith(...nested.childNodes);
+  return node;
 }

@@ -1,0 +1,28 @@
+import asyncio
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from repertory.hosts.cli import app
+from support.porter import write_app
+from support.servers import TOKEN
+
+
+@pytest.fixture
+def repertory(tmp_path, monkeypatch):
+    """Runs a command in a thread, in a folder that has app.py."""
+    write_app(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("REPERTORY_TOKEN", TOKEN)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    async def invoke(*arguments, status=0, **options):
+        try:
+            result = await asyncio.to_thread(CliRunner().invoke, app, arguments, catch_exceptions=False, **options)
+        finally:
+            sys.modules.pop("app", None)
+        assert result.exit_code == status, result.output
+        return result
+
+    return invoke

@@ -1,0 +1,62 @@
+import os
+import shutil
+
+import pytest
+import pytest_asyncio
+from playwright.async_api import async_playwright, expect
+
+from support.porter import porter
+from support.servers import TOKEN, serving
+
+QUIET = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if path is None:
+        (pytest.fail if os.environ.get("REPERTORY_REQUIRE_SERVICES") == "1" else pytest.skip)("No chromium on PATH.")
+    expect.set_options(timeout=60_000)
+    async with async_playwright() as playwright:
+        launched = await playwright.chromium.launch(executable_path=path, args=QUIET)
+        yield launched
+        await launched.close()
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def visit(browser):
+    """Opens a page. The test fails if one throws, breaks the content policy, or asks for anything from elsewhere."""
+    contexts, faults = [], []
+
+    async def open_page(url, name=None, token=TOKEN, **options):
+        contexts.append(context := await browser.new_context(**options))
+        context.set_default_timeout(60_000)
+        page = await context.new_page()
+        page.on("pageerror", faults.append)
+        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+        page.on("request", lambda request: request.url.startswith((url, "data:")) or faults.append(request.url))
+        await page.goto(f"{url}/#token={token}" if token else f"{url}/")
+        if name is not None:
+            await expect(page.locator("#app")).to_be_visible()
+            await page.get_by_role("link", name=name).click()
+            await expect(page.locator("#title")).to_have_text(name)
+        return page
+
+    yield open_page
+    for context in contexts:
+        await context.close()
+    assert faults == []
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def served(tmp_path):
+    async with serving(porter(tmp_path, "memory:", close_grace=0)) as server:
+        yield server
