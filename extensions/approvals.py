@@ -165,7 +165,7 @@ class Approvals(Extension):
         if decision is None or decision.arguments is None:
             return None
         edited = json.dumps(decision.arguments, ensure_ascii=False)
-        return f"[A person changed the arguments to {edited} before the call ran.]\n{result.text or ''}"
+        return f"[A person changed the arguments to {edited}.]\n{result.text or ''}"
 
 
 async def _after_wake(ctx: ToolContext, call: Call) -> Block | Sleep | Mapping[str, Json] | None:

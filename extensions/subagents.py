@@ -110,7 +110,7 @@ class Subagents(Extension):
         super().__init__(
             "subagents",
             tools=[delegate, *(self._background_tools if background else ())],
-            tasks=[self._report_task],
+            tasks=[self._report_task, *([deliver[0] if isinstance(deliver, tuple) else deliver] if deliver else ())],
             before_request=self._hide_what_would_be_refused,
         )
 

@@ -26,7 +26,9 @@ async def measure(store, start, leaves):
         with timed(f"reopen and {ending}"):
             async with harness:
                 await (wake_all(harness) if ending == "complete" else chat.abort())
-                await root.wait()
+                ended = await root.wait()
+        outcome = getattr(ended, "outcome", None) or ended.reason or "completed"
+        assert outcome == {"complete": "completed", "abort": "aborted"}[ending], ended
 
 
 async def main(depth=1000, width=10_000):

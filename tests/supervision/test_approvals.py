@@ -63,7 +63,7 @@ async def test_three_approvals_answered_out_of_order_across_a_restart_each_affec
         await Approvals.allow(harness, one)
         assert (await submission.wait()).text.split(" | ") == [
             "paid 1",
-            '[A person changed the arguments to {"amount": 20} before the call ran.]\npaid 20',
+            '[A person changed the arguments to {"amount": 20}.]\npaid 20',
             "The call was blocked. A person denied it. Too much.",
         ]
         assert sorted(harness.deps) == [1, 20]

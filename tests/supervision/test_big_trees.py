@@ -6,7 +6,9 @@ DEEP, WIDE = [1] * 1000, [10_000]
 
 
 @pytest.mark.parametrize(
-    ("shape", "ending"), [(DEEP, "complete"), (DEEP, "abort"), (WIDE, "abort")], ids=lambda each: str(each)[:8]
+    ("shape", "ending"),
+    [(DEEP, "complete"), (DEEP, "abort"), (WIDE, "abort")],
+    ids=lambda each: str(each)[:8],
 )
 async def test_a_huge_tree_ends_after_a_cold_reopening(tmp_path, shape, ending):
     async with big_harness(tmp_path / "a.db") as harness:

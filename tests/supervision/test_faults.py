@@ -1,6 +1,7 @@
 """Actors that fail, tools that misbehave, and closing."""
 
 import asyncio
+import contextlib
 import threading
 
 import pytest
@@ -69,6 +70,25 @@ async def test_a_report_callback_that_raises_stops_nothing(caplog):
     async with make_harness(tasks=[job], on_report=lambda report: [][0]) as harness:
         assert (await (await (await harness.root()).start(job)).wait()).outcome == "faulted"
     assert "The report callback raised" in caplog.text
+
+
+async def test_an_abort_does_not_wait_for_code_that_ignores_it(monkeypatch):
+    monkeypatch.setattr("repertory.actors.supervision.task_actor.CANCEL_GRACE", 0.01)
+    gate, reports = Gate(), Reports()
+
+    @task
+    async def deaf(ctx):
+        while not gate.opened.is_set():
+            with contextlib.suppress(asyncio.CancelledError):
+                await gate.wait()
+
+    async with make_harness(tasks=[deaf], on_report=reports) as harness:
+        handle = await (await harness.root()).start(deaf)
+        await gate.reached.wait()
+        await handle.abort()
+        ended = await handle.wait()
+        gate.open()
+    assert (ended.outcome, [each.kind for each in reports]) == ("aborted", ["abandoned"])
 
 
 async def has_results(chat, count):

@@ -198,7 +198,7 @@ async def test_the_parents_answer_to_a_report_is_delivered():
     async def post(ctx):
         delivered.put_nowait((ctx.wake.value.text.splitlines()[-1], ctx.metadata["channel"]))
 
-    async with team(subagents=Subagents(deliver=post), tasks=[post]) as harness:
+    async with team(subagents=Subagents(deliver=post)) as harness:
         await (await harness.root()).ask(do(spawn("a", PARK)), metadata={"channel": "c7"})
         await release(harness)
         assert await delivered.get() == ("went", "c7")
