@@ -99,9 +99,9 @@ def _show_recovery(console: Console, found: Audit) -> None:
         (errors["assistant", "aborted"], "partial answers kept, and asked for again"),
     ]
     _rows(console, rows)
-    for stop in ("charge_card", "answer"):
-        if (order := next((each for each in found.orders if each.stop == stop), None)) is not None:
-            _show_transcript(console, order)
+    first = {order.stop: order for order in reversed(found.orders)}
+    for stop in [each for each in ("charge_card", "answer", "check_stock") if each in first][:2]:
+        _show_transcript(console, first[stop])
 
 
 def _show_transcript(console: Console, order: Order) -> None:

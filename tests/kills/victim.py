@@ -26,7 +26,8 @@ def note(*fact):
 
 
 def pause():
-    return asyncio.sleep(random.uniform(0, 0.03))
+    """Some pauses last until the kill, so that however slow the store, kills find every kind of work stored."""
+    return asyncio.sleep(60 if is_doomed() and random.random() < 0.08 else random.uniform(0, 0.03))
 
 
 @tool
@@ -97,7 +98,8 @@ def main(store, seed):
         newest = min(CONVERSATIONS, (life + 2) * CONVERSATIONS // KILLS)
         numbers = range(newest - 1, max(0, newest - 40) - 1 if life < KILLS else -1, -1)
         size = os.fstat(log).st_size
-        process = multiprocessing.get_context("fork").Process(target=live, args=(store, numbers, life < KILLS))
+        process = multiprocessing.get_context("fork").Process(target=live, args=(store, numbers))
+        process.name = "doomed" if life < KILLS else "last"
         process.start()
         if life < KILLS:
             # Counting the work done, rather than the time, keeps the kills in mid-turn on a machine of any speed.
@@ -114,9 +116,13 @@ def main(store, seed):
         os.write(log, b"\n")  # A kill can tear a line.
 
 
-def live(store, numbers, doomed):
+def is_doomed():
+    return multiprocessing.current_process().name == "doomed"
+
+
+def live(store, numbers):
     asyncio.run(serve(store, numbers))
-    if doomed:
+    if is_doomed():
         time.sleep(60)
 
 

@@ -109,6 +109,7 @@ class Stage:
                 self._stored.pop(streamer).set()
 
     async def _reply(self, request):
+        await asyncio.sleep(0.01)  # No real model answers before the step after a `submit` is taken.
         everything = markers(" ".join([request.system, *(each.text for each in request.messages)])).split()
         if "@summarize" in everything:
             key, seen = "summary", sorted(set(everything))
