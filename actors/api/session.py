@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Final
 
 from thespian.actors import ActorSystem
 
@@ -48,6 +48,11 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("repertory")
 
+_LOOP_ENDED: Final = (
+    "The harness stopped when its event loop's tasks were cancelled, as they are at the end of asyncio.run(). "
+    "Unfinished work is stored. Open it in the loop that uses it: `async with harness:`."
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Options:
@@ -68,6 +73,8 @@ class Options:
 
 
 class Session:
+    _life: "asyncio.Task[None]"
+
     def __init__(self, options: Options) -> None:
         self._options = options
         line = self._line = Line(
@@ -87,12 +94,14 @@ class Session:
         self.opened_extensions: list[Extension] = []
         self._pool: Pool | None = None
         self._quiet = asyncio.Event()
-        self._ending: asyncio.Task[None] | None = None
+        self._grace: asyncio.Future[float] = line.loop.create_future()
+        """Set to begin the end."""
         self.ended = asyncio.Event()
 
     async def begin(self) -> None:
         """Takes the lock and reconciles the store. No task runs yet."""
         await self._options.storage.open()
+        self._life = self._line.loop.create_task(self._live(), context=contextvars.Context())
         try:
             await require_complete(self._options.storage)
             await self._line.restore_counters()
@@ -124,27 +133,36 @@ class Session:
 
     async def end(self, grace: float) -> None:
         """Goes on to the end even if the caller is cancelled."""
-        await asyncio.shield(self._start_ending(grace))
+        if not self._life.done():
+            self._line.require_own_loop()
+            self._start_ending(grace)
+            await asyncio.shield(self._life)
 
-    def _start_ending(self, grace: float) -> "asyncio.Task[None]":
-        if self._ending is None:
-            self._ending = self._line.loop.create_task(self._end(grace), context=contextvars.Context())
-        return self._ending
+    def _start_ending(self, grace: float) -> None:
+        if not self._grace.done():
+            self._grace.set_result(grace)
 
-    async def _end(self, grace: float) -> None:
-        line = self._line
+    async def _live(self) -> None:
+        """A task as long as the session, which so hears when all of the loop's tasks are cancelled."""
         try:
-            if not line.poisoned:
-                self.tell(Close(grace, self._quiet))
-                await self._quiet.wait()
-            if not line.poisoned:
-                line.end(HarnessClosed("The harness was closed. Unfinished work is stored, and resumes when it opens."))
-                drain = Drain(asyncio.Event())
-                line.system.tell(line.ledger, drain)
-                await drain.done.wait()
-        finally:
-            self._actors.shutdown()
-            await self._release()
+            await self._wind_down(await self._grace)
+        except asyncio.CancelledError:
+            # Models and tools were cancelled too. That is the program's end, and must not be stored as their failure.
+            if self._line.error is None:
+                self._line.end(HarnessClosed(_LOOP_ENDED))
+        self._actors.shutdown()
+        await self._release()
+
+    async def _wind_down(self, grace: float) -> None:
+        line = self._line
+        if not line.poisoned:
+            self.tell(Close(grace, self._quiet))
+            await self._quiet.wait()
+        if not line.poisoned:
+            line.end(HarnessClosed("The harness was closed. Unfinished work is stored, and resumes when it opens."))
+            drain = Drain(asyncio.Event())
+            line.system.tell(line.ledger, drain)
+            await drain.done.wait()
 
     async def _release(self) -> None:
         options = self._options

@@ -9,7 +9,7 @@ from thespian.actors import ActorAddress, ActorSystem
 
 from ...storage import RepertoryError, Row, Storage, StorageCorrupt, keys
 from ...storage.records import decode
-from ..errors import HarnessPoisoned, describe
+from ..errors import HarnessPoisoned, InvalidInput, describe
 from ..system.clock import Clock
 from .cache import Cache
 from .draft import Draft
@@ -107,6 +107,14 @@ class Line:
     def check(self) -> None:
         if self.error is not None:
             raise self.failure()
+        self.require_own_loop()
+
+    def require_own_loop(self) -> None:
+        if asyncio.get_running_loop() is not self.loop:
+            raise InvalidInput(
+                "A harness is used only on the event loop that opened it. In a plain tool or hook, write "
+                "ctx.blocking(call). From a thread of your own, use asyncio.run_coroutine_threadsafe(call, that_loop)."
+            )
 
     def failure(self) -> RepertoryError:
         """The error anew, since one instance raised in many places would collect all their tracebacks."""
