@@ -17,7 +17,8 @@ from .model import Image, Usage
 AGENT: Final = "repertory.agent"
 """The document that holds a conversation's agent."""
 
-_USAGE_FIELDS: Final = tuple(each.name for each in fields(Usage))
+_USAGE_FIELDS: Final = tuple((each.name, float if each.name == "cost" else int) for each in fields(Usage))
+"""With the type that each is stored as, since price lists give a `Decimal`."""
 
 
 def create_conversation(
@@ -110,7 +111,7 @@ def ancestors(tx: Draft, conversation: ConversationRecord) -> list[ConversationR
 
 
 def usage_data(usage: Usage, **counted: int) -> Mapping[str, float]:
-    return FrozenDict({name: value for name in _USAGE_FIELDS if (value := getattr(usage, name))}, **counted)
+    return FrozenDict({name: kind(value) for name, kind in _USAGE_FIELDS if (value := getattr(usage, name))}, **counted)
 
 
 def sum_usage(first: Mapping[str, float], second: Mapping[str, float]) -> Mapping[str, float]:

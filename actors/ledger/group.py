@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...storage import StorageCorrupt, StorageRejected, keys
+from ...storage import NotStorable, StorageCorrupt, StorageRejected, keys
 from ...storage.records import Entry, TaskRecord, encode
 from .draft import Draft
 from .line import Line
@@ -57,13 +57,13 @@ def _seldom_read(value: object) -> bool:
     return value is True or type(value) is tuple
 
 
-async def store_group(line: Line, commits: Sequence[Commit]) -> Group:
+async def store_group(line: Line, commits: Sequence[Commit], *, wary: bool = False) -> Group:
     """Runs the changes in order, each seeing those before, and stores what they wrote. Raising poisons the line."""
     group = Group(View(line.storage, line.cache), line.seq)
     with contextlib.suppress(StorageCorrupt):  # The change that reads the damaged row will get the error.
         await group.view.load(key for commit in commits for key in commit.needs)
     for commit in commits:
-        while isinstance(verdict := _run(line, group, commit), Miss):
+        while isinstance(verdict := _run(line, group, commit, wary), Miss):
             try:
                 await verdict.load(group.view)
             except StorageCorrupt as error:
@@ -71,7 +71,13 @@ async def store_group(line: Line, commits: Sequence[Commit]) -> Group:
                 break
         group.verdicts.append(verdict)
     if group.view.writes:
-        group.batch = {key: None if value is None else encode(value) for key, value in group.view.writes.items()}
+        try:
+            group.batch = _encoded(group.view.writes)
+        except NotStorable:
+            if wary:
+                raise
+            # Encoding each change by itself costs more, but fails only the one that is to blame.
+            return await store_group(line, commits, wary=True)
         group.batch[keys.CLOCK] = encode({"seq": group.seq, "next": next(line.numbers)})
         next_turn = line.loop.call_soon(setattr, group, "waited", True)
         try:
@@ -82,19 +88,30 @@ async def store_group(line: Line, commits: Sequence[Commit]) -> Group:
     return group
 
 
-def _run(line: Line, group: Group, commit: Commit) -> Verdict | Miss:
+def _encoded(writes: Mapping[str, Any]) -> dict[str, bytes | None]:
+    try:
+        return {key: None if value is None else encode(value) for key, value in writes.items()}
+    except (TypeError, ValueError, OverflowError) as error:
+        raise NotStorable(f"The change holds a value that is not JSON data, and nothing was stored: {error}") from None
+
+
+def _run(line: Line, group: Group, commit: Commit, wary: bool) -> Verdict | Miss:
     draft = line.draft(group.view, group.seq + 1)
     try:
         result = commit.change(draft)
         draft.index_tasks()
+        if wary:
+            _encoded(draft.writes)
     except Miss as miss:
         return miss.with_traceback(None)
-    except (StopIteration, asyncio.CancelledError, SystemExit) as error:
+    except (StopIteration, asyncio.CancelledError, SystemExit, GeneratorExit) as error:
         # A future cannot carry these to the caller as they are.
         wrapped = RuntimeError(f"The change raised {type(error).__name__}")
         wrapped.__cause__ = error
         return Verdict(commit, error=wrapped)
-    except Exception as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
         return Verdict(commit, error=error)
     if not draft.writes:
         return Verdict(commit, result)

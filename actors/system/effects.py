@@ -41,7 +41,9 @@ class Effect:
         task = self._task = asyncio.current_task()
         try:
             ended = EffectEnded(self, None if self.cancelled else await work(), None)
-        except (Exception, asyncio.CancelledError, SystemExit) as error:
+        except (KeyboardInterrupt, GeneratorExit):
+            raise  # The program is ending.
+        except BaseException as error:
             ended = EffectEnded(self, None, error)
         finally:
             self._task = None
