@@ -73,8 +73,10 @@ async def test_a_piped_chat_takes_a_message_a_line(repertory):
     assert talk.stdout == "\n> one\nHeard: one\n\n> two\nHeard: two\n"
 
 
-@pytest.mark.parametrize("store", ["agents.db", "jsonl:agents"])
-async def test_reading_a_store_in_use_disturbs_nothing(repertory, tmp_path, store):
+@pytest.mark.parametrize("store", ["agents.db", "jsonl:agents", "postgres"])
+async def test_reading_a_store_in_use_disturbs_nothing(repertory, tmp_path, store, request):
+    store = request.getfixturevalue("postgres_url") if store == "postgres" else store
+
     @task
     async def remind(ctx):
         return Sleep(signal="bell")
