@@ -58,11 +58,16 @@ def _fork_point(tx: Draft, source: ConversationRecord, entry_id: str | None) -> 
     if entry_id is None:
         newest = source.last or source.fork
         return tx.entry(newest) if newest else None
-    if not any(keys.conversation_of(entry_id) == author and entry_id <= last for author, last in lineage(tx, source)):
+    if not in_transcript(tx, source, entry_id):
         raise InvalidInput(
             f"{entry_id} is not in the transcript of {source.name or source.id}. Use one of its entries."
         )
     return tx.entry(entry_id)
+
+
+def in_transcript(tx: Draft, conversation: ConversationRecord, entry_id: str) -> bool:
+    wrote = keys.conversation_of(entry_id)
+    return any(author == wrote and entry_id <= last for author, last in lineage(tx, conversation))
 
 
 def lineage(tx: Draft, conversation: ConversationRecord) -> Iterator[tuple[str, str]]:

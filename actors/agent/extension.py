@@ -3,7 +3,7 @@
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Final, Literal, TypeAlias
+from typing import Any, Final, Literal, TypeAlias, TypeVar
 
 from ...storage import Json
 from ...storage.values import freeze, thaw
@@ -12,6 +12,7 @@ from .config import require_number
 from .model import Image, Message
 from .schemas import schema_checker
 
+Item = TypeVar("Item")
 Replay: TypeAlias = Literal["safe", "unsafe"]
 Hook: TypeAlias = Callable[..., Any]
 Hooks: TypeAlias = Hook | Iterable[Hook]
@@ -168,12 +169,15 @@ class Extension:
         if not isinstance(name, str) or not name:
             raise DefinitionError(f'An extension needs a name first, as in Extension("travel", ...), not {name!r}.')
         self.name = name
-        self.tools: Sequence[Tool] = tuple(tools)
-        self.sections = dict(sections or {})
-        self.tasks = tuple(tasks)
-        self.wrap_tool = dict(wrap_tool or {})
+        self.tools: Sequence[Tool] = listed(f"Extension {name}: tools", tools)
+        self.sections = _by_name(f"Extension {name}: sections", sections, '{"tone": "Be brief."}')
+        self.tasks = listed(f"Extension {name}: tasks", tasks)
+        self.wrap_tool = _by_name(f"Extension {name}: wrap_tool", wrap_tool, '{"*": wrapper}')
         given = (before_request, after_response, on_yield, before_tool, after_tool, before_compaction, wrap_request)
-        self.hooks = {hook: (each,) if callable(each) else tuple(each) for hook, each in zip(HOOKS, given, strict=True)}
+        self.hooks = {
+            hook: (each,) if callable(each) else listed(f"Extension {name}: {hook}", each)
+            for hook, each in zip(HOOKS, given, strict=True)
+        }
         self._check()
 
     async def open(self, harness: Any) -> None:
@@ -199,3 +203,15 @@ class Extension:
         for section, text in self.sections.items():
             if not (isinstance(text, str) or callable(text)):
                 raise DefinitionError(f"Extension {self.name}: the section {section} must be a string or a function.")
+
+
+def listed(what: str, items: Iterable[Item] | None) -> tuple[Item, ...]:
+    if isinstance(items, str) or not isinstance(items, Iterable | None):
+        raise DefinitionError(f"{what} takes a list. Write [{items!r:.80}].")
+    return tuple(items or ())
+
+
+def _by_name(what: str, items: Mapping[str, Item] | None, example: str) -> dict[str, Item]:
+    if not (isinstance(items, Mapping | None) and all(isinstance(name, str) for name in items or ())):
+        raise DefinitionError(f"{what} takes a dict by name, as in {example}, not {items!r:.80}.")
+    return dict(items or {})

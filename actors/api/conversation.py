@@ -1,6 +1,7 @@
 """The handle of a conversation."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -9,7 +10,7 @@ from ...storage.records import ConversationRecord, Lane
 from ...storage.values import freeze
 from ..agent.compaction import start_compaction
 from ..agent.config import Agent, require_number
-from ..agent.conversations import AGENT, create_conversation, lineage, stored_agent
+from ..agent.conversations import AGENT, create_conversation, in_transcript, stored_agent
 from ..agent.inbox import queued
 from ..agent.transcripts import entry_ranges, read_entries
 from ..errors import InvalidInput, NotFound, Unanswered
@@ -166,9 +167,15 @@ class Conversation:
         agent: Agent | None = None,
         metadata: Mapping[str, Json] | None = None,
     ) -> "Conversation":
-        """A conversation that sees this one's entries up to `at` (by default, all) and shares nothing later."""
-        fork = (self.id, None if at is None else checked_id(at, "e"))
-        return await find_or_create(self._access, name, agent, metadata, fork)
+        """A conversation that sees this one's entries up to `at` (by default, all) and shares nothing later.
+
+        Making a named fork again finds it as it is. A name that another conversation has raises `InvalidInput`.
+        """
+        point = (self.id, None if at is None else checked_id(at, "e"))
+        fork = await find_or_create(self._access, name, agent, metadata, point)
+        if name is not None and not await self._has_fork(fork):
+            raise InvalidInput(f"The conversation {name!r} exists, and is no fork of this one. Choose another name.")
+        return fork
 
     async def configure(self, **changes: Any) -> None:
         """Changes fields of the stored `Agent`, from the next request on. None goes back to the harness's default."""
@@ -200,8 +207,7 @@ class Conversation:
             if as_of is None:
                 return document._read(tx, owner)
             entry = tx.entry(checked_id(as_of, "e"))
-            stretches = lineage(tx, tx.conversation(self.id))
-            if not any(author == entry.conversation_id and entry.id <= last for author, last in stretches):
+            if not in_transcript(tx, tx.conversation(self.id), entry.id):
                 raise NotFound(f"{entry.id} is not in the transcript of {self.name or self.id}.")
             return document._read(tx, entry.conversation_id if owner == self.id else owner, entry.seq)
 
@@ -255,6 +261,16 @@ class Conversation:
         """Its live tasks and those of its subagents, and then each change."""
         return frames_of(TasksView(self._access.kernel(), self.id))
 
+    async def _has_fork(self, other: "Conversation") -> bool:
+        if other.id == self.id:
+            return False
+        if (last := (await other.info()).fork) is not None:
+            return await self._read(lambda tx: in_transcript(tx, tx.conversation(self.id), last))
+        # It inherits nothing, and so does a fork that was made before this conversation's first entry.
+        async with aclosing(self.entries()) as entries:
+            first = await anext(entries, None)
+        return _number(self.id) < _number(other.id) and (first is None or _number(other.id) < _number(first.id))
+
     async def _read(self, query: Callable[[Draft], Value]) -> Value:
         return await self._access.kernel().line.read(query, [keys.conversation(self.id)])
 
@@ -277,6 +293,11 @@ class Conversation:
 
         admitted = await self._access.commit(admit, needs=needs, new_work=True, conversation_id=self.id)
         return Submission(self._access, admitted)
+
+
+def _number(any_id: str) -> str:
+    """It sorts in the order of creation."""
+    return any_id.rpartition("_")[2]
 
 
 def named(tx: Draft, name: str) -> ConversationRecord | None:
@@ -305,6 +326,8 @@ async def find_or_create(
     data, tags = inputs.agent_data(agent), inputs.checked_metadata(metadata)
 
     def change(tx: Draft) -> Conversation:
+        if name and keys.is_id(name, "c") and tx.get(keys.conversation(name)) is None:
+            raise NotFound(f"No conversation has the id {name}, and none can be named like an id. Add a prefix.")
         record = (named(tx, name) if name else None) or create_conversation(tx, name, data, tags, fork=fork)
         return Conversation(access, record.id, record.name)
 

@@ -13,7 +13,7 @@ from ...storage.transfer import Progress
 from ..agent.config import Agent, CompactionPolicy, RetryPolicy, require_number
 from ..agent.environment import EnvironmentFactory
 from ..agent.events import ConversationCreated, ConversationDeleted, RunEnded, RunStarted, Streamed, ToolStarted
-from ..agent.extension import Extension
+from ..agent.extension import Extension, listed
 from ..agent.kernel import Kernel, Settings
 from ..agent.model import Provider
 from ..agent.registry import Registry
@@ -103,13 +103,14 @@ class Harness(Generic[Deps]):
         require_number("restart_limit", restart_limit, 1, whole=True)
         require_number("close_grace", close_grace, 0)
         require_number("cache_bytes", cache_bytes, 0, whole=True)
-        for name, provider in (providers or {}).items():
-            if not isinstance(provider, Provider) or "/" in name:
-                raise InvalidInput(
-                    f'providers= maps names without "/" to Providers, and has {name!r}: {provider!r:.80}.'
-                )
-        if not isinstance(workers, Workers):
-            raise InvalidInput(f"workers= takes settings, as in Workers(processes=8), not {workers!r:.80}.")
+        require_number("lock_timeout", lock_timeout, 0)
+        inputs.require_providers(providers)
+        inputs.require_type("workers=", workers, Workers, "Workers(processes=8)")
+        inputs.require_type("retry=", retry, RetryPolicy, "RetryPolicy(retries=0)")
+        inputs.require_type("compaction=", compaction, CompactionPolicy, "CompactionPolicy(automatic=False)")
+        for what, function in (("environment=", environment), ("on_report=", on_report)):
+            if function is not None:
+                inputs.require_plain_function(what, function)
         inputs.agent_data(agent)
         self.deps = deps
         self._options = Options(
@@ -132,7 +133,7 @@ class Harness(Generic[Deps]):
         self._opening = False
         self._access = Access(self._kernel)
         self._subscribers: tuple[Callable[[Event], object], ...] = ()
-        for extension in extensions:
+        for extension in listed("extensions=", extensions):
             self.install(extension)
 
     async def __aenter__(self) -> Self:
@@ -169,6 +170,7 @@ class Harness(Generic[Deps]):
 
     async def close(self, grace: float | None = None) -> None:
         """Starts nothing new, gives running tools `grace` seconds, and leaves the rest to resume. It is no abort."""
+        require_number("grace", grace, 0, optional=True)
         if self._session is not None:
             await self._session.end(self._close_grace if grace is None else grace)
 
@@ -330,6 +332,7 @@ class Harness(Generic[Deps]):
 
         The callback runs on the commit line, so it must be quick. It stays subscribed when the harness is reopened.
         """
+        inputs.require_plain_function("subscribe()", callback)
 
         def unsubscribe() -> None:
             self._subscribers = tuple(each for each in self._subscribers if each is not callback)

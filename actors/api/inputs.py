@@ -10,9 +10,10 @@ from ...storage.values import EMPTY, FrozenDict, freeze, pack
 from ..agent.config import Agent
 from ..agent.conversations import images_data
 from ..agent.kernel import Kernel
-from ..agent.model import Image
+from ..agent.model import Image, Provider
 from ..errors import DefinitionError, InvalidInput, NotFound
 from ..supervision.steps import HasId, id_of
+from ..system.effects import is_async
 from .tasks import Task
 
 Content: TypeAlias = str | Image | Sequence[str | Image]
@@ -60,6 +61,23 @@ def agent_data(agent: Agent | None) -> Mapping[str, Json]:
     if not isinstance(agent, Agent | None):
         raise InvalidInput(f'agent= takes an Agent, as in Agent(model="provider/model"), not {agent!r:.80}.')
     return EMPTY if agent is None else agent.to_data()
+
+
+def require_providers(providers: object) -> None:
+    require_type("providers=", providers or {}, Mapping, '{"local": OpenAIChat(...)}')
+    for name, provider in providers.items() if isinstance(providers, Mapping) else ():
+        if not (isinstance(provider, Provider) and isinstance(name, str) and "/" not in name):
+            raise InvalidInput(f'providers= maps names without "/" to Providers, and has {name!r}: {provider!r:.80}.')
+
+
+def require_type(what: str, value: object, wanted: type, example: str) -> None:
+    if not isinstance(value, wanted):
+        raise InvalidInput(f"{what} is written as in {example}, not {value!r:.80}.")
+
+
+def require_plain_function(what: str, function: object) -> None:
+    if not callable(function) or is_async(function):
+        raise InvalidInput(f"{what} takes a plain function, which is never awaited, and not {function!r:.80}.")
 
 
 def lane_for(when_busy: WhenBusy) -> Lane:
