@@ -11,10 +11,9 @@ import asyncio
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any, Final
+from typing import Final
 
-from ...storage import Json, RepertoryError
+from ...storage import Json
 from ...storage.records import TaskRecord
 from ...storage.values import EMPTY, freeze
 from ..errors import ToolError, describe
@@ -23,17 +22,16 @@ from ..supervision.kinds import Claim, Decision, EffectLost, TaskKind
 from ..supervision.recovery import RESTART_LIMIT
 from ..supervision.runtime import Report
 from ..supervision.steps import KEEP, Sleep
-from ..supervision.task_actor import CANCEL_GRACE
 from ..supervision.turn import Turn
 from ..supervision.waits import sleep
-from ..system.effects import call_user_code
 from .events import ToolStarted
 from .extension import Block, InvalidArguments, Tool, ToolResult
-from .kernel import Kernel, RunTool, Scope, checked_hook, wrapped
+from .invocation import TimedOut, invoke
+from .kernel import Kernel, Scope, checked_hook
 from .model import Call
 from .progress import ToolOutput, clear_streamed, keep_tail, streamed
 from .registry import Setup
-from .tool_results import append_result, as_result, failure, result_data
+from .tool_results import append_result, failure, result_data, storable
 
 TOOL_CALL: Final = "repertory.tool"
 
@@ -224,19 +222,19 @@ class ToolCalls(TaskKind):
             await scope.turn.commit(lambda tx: clear_streamed(tx, tx.edit_task(task.id)), kernel=True)
         ctx = await self._kernel.surface.tool_context(scope, call, output, None)
         try:
-            returned = await self._invoke(scope, tool, ctx, call)
+            returned = await invoke(scope, tool, ctx, call)
             if isinstance(returned, Sleep):
                 if not safe:
                     raise ToolError(f'The tool {call.name} returned Sleep, which needs @tool(replay="safe").')
                 return self._sleep(scope, returned, call, task.state)
-            result = _storable(call, returned, output.text())
+            result = storable(call, returned, output.text())
         except EffectLost as lost:
             if safe:
                 raise
             message = f"The tool {call.name} was interrupted, and may have run in part or in full. {lost}."
             self._kernel.runtime.report(Report("interrupted", f"Task {task.id}: {message}", task.id, lost))
             return failure("interrupted", message, output.text())
-        except _TimedOut:
+        except TimedOut:
             message = f"The tool {call.name} timed out after {tool.timeout:g} s, and may have run in part."
             result = failure("timeout", message, output.text())
         except InvalidArguments as error:
@@ -247,34 +245,13 @@ class ToolCalls(TaskKind):
             result = failure("tool_error", message, output.text())
         return result
 
-    async def _invoke(self, scope: Scope, tool: Tool, ctx: Any, call: Call) -> Any:
-        if tool.isolation is None:
-            return await self._start(scope, tool, ctx, call, partial(_run_in_process, tool))
-        async with self._kernel.surface.worker_for(tool, scope.turn) as run:
-            return await self._start(scope, tool, ctx, call, run)
-
-    async def _start(self, scope: Scope, tool: Tool, ctx: Any, call: Call, run: RunTool) -> Any:
-        task = scope.turn.task
-
-        def leave_queue(tx: Draft) -> None:
-            tx.edit_task(task.id).state = {"replay": task.state["replay"]}
-
-        async def limited(call: Call) -> Any:
-            return await _within(tool.timeout, run(ctx, call)) if tool.timeout else await run(ctx, call)
-
-        if "queued" in task.state:
-            await scope.turn.commit(leave_queue, kernel=True)
-
-        wrappers = [wrapper for name, wrapper in scope.setup.tool_wrappers if name in (tool.name, "*")]
-        return await wrapped(wrappers, ctx, limited)(call)
-
     async def _after(self, scope: Scope, call: Call, output: ToolOutput, result: ToolResult) -> ToolResult:
         for label, hook in scope.setup.hooks["after_tool"].items():
             ctx = await self._kernel.surface.tool_context(scope, call, output, f"after {label}")
             answer = await scope.ask_hook(f"after_tool {label}", hook, ctx, call, result, expect=(ToolResult, str))
             if answer is not None:
                 changed = replace(result, text=answer) if isinstance(answer, str) else answer
-                result = _storable(call, changed, result.text or "")
+                result = storable(call, changed, result.text or "")
         return result
 
     def _finish(self, result: ToolResult) -> Decision:
@@ -311,46 +288,5 @@ def _aborted(tx: Draft, task: TaskRecord) -> ToolResult:
     return failure("aborted", f"The tool {task.input['name']} was aborted.", _output_of(tx, task))
 
 
-async def _run_in_process(tool: Tool, ctx: Any, call: Call) -> Any:
-    assert not isinstance(call.arguments, str)
-    return await call_user_code(tool.function, **tool.bind(ctx, call.arguments))
-
-
 def _output_of(tx: Draft, task: TaskRecord) -> str:
     return keep_tail(streamed(tx, task).get("output", ""))
-
-
-def _storable(call: Call, returned: object, printed: str) -> ToolResult:
-    if type(returned) is str:
-        return as_result(returned, printed)
-    try:
-        result = as_result(returned, printed)
-        result_data(result)
-    except (RepertoryError, TypeError, ValueError, RecursionError) as error:
-        return failure("tool_error", f"The tool {call.name} ran, but its result cannot be stored: {error}", printed)
-    return result
-
-
-class _TimedOut(TimeoutError):
-    pass
-
-
-async def _within(seconds: float, work: Any) -> Any:
-    """Unlike `asyncio.timeout`, it also gives up on code that swallows its cancellation."""
-
-    async def contained() -> Any:
-        try:
-            return await work
-        except SystemExit as error:  # From a task of its own, it would end the event loop.
-            raise ToolError(f"The tool raised {describe(error)}") from error
-
-    running = asyncio.ensure_future(contained())
-    try:
-        await asyncio.wait([running], timeout=seconds)
-        if running.done():
-            return running.result()
-    finally:
-        if running.cancel():
-            running.add_done_callback(lambda done: done.cancelled() or done.exception())
-            await asyncio.wait([running], timeout=CANCEL_GRACE)
-    raise _TimedOut

@@ -7,12 +7,12 @@ from typing import Final
 
 from pydantic_core import to_jsonable_python
 
-from ...storage import Json
+from ...storage import Json, RepertoryError
 from ...storage.values import FrozenDict, freeze
 from ..ledger.draft import Draft
 from .conversations import append_entry, images_data
 from .extension import ToolResult
-from .model import Image
+from .model import Call, Image
 from .progress import keep_head
 
 ERROR_CODES: Final = (
@@ -32,7 +32,19 @@ def failure(code: str, message: str, output: str = "") -> ToolResult:
     return ToolResult(output, error=code, message=message)
 
 
-def as_result(returned: object, printed: str) -> ToolResult:
+def storable(call: Call, returned: object, printed: str) -> ToolResult:
+    """What a tool returned as a result, or else a failure that says why it cannot be stored."""
+    if type(returned) is str:
+        return _as_result(returned, printed)
+    try:
+        result = _as_result(returned, printed)
+        result_data(result)
+    except (RepertoryError, TypeError, ValueError, RecursionError) as error:
+        return failure("tool_error", f"The tool {call.name} ran, but its result cannot be stored: {error}", printed)
+    return result
+
+
+def _as_result(returned: object, printed: str) -> ToolResult:
     """A result whose text is clean and within the limits."""
     match returned:
         case str():
