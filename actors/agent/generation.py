@@ -26,6 +26,7 @@ from .model import Call, Deferred, ModelError, Provider, Request, Response, Unkn
 from .progress import PartialAnswer, clear_streamed, streamed
 from .request import (
     build_request,
+    cancel_deferred,
     estimate,
     exhausted_budget,
     parse_arguments,
@@ -76,6 +77,10 @@ class Runs(TaskKind):
             await record_prompt(scope, context.sections)
             context = await kernel.contexts.get(scope.conversation.id)
         return await self._ask(scope, provider, context)
+
+    async def abort(self, turn: Turn) -> None:
+        if "deferred" in turn.task.state:
+            await cancel_deferred(await self._kernel.enter(turn), *turn.task.state["deferred"])
 
     async def _ask(self, scope: Scope, provider: Provider, context: ModelContext) -> Decision:
         state = scope.turn.task.state

@@ -168,5 +168,8 @@ class Provider(ABC):
         """What is known of a model. Called before every request, so it must be quick."""
         return ModelInfo()
 
+    async def cancel(self, handle: Json) -> None:  # noqa: B027
+        """Stops the job behind a `Deferred` reply whose run was aborted. After a crash, it may be called again."""
+
     async def close(self) -> None:  # noqa: B027
         """Frees connections when the harness closes. The provider may be used again afterwards, on another loop."""

@@ -1,5 +1,6 @@
 """One model request: its prompt, its budget, and the hooks and wrappers around it."""
 
+import asyncio
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,6 +10,7 @@ from ...storage.records import ConversationRecord
 from ...storage.values import EMPTY, FrozenDict, clean_text, freeze
 from ..errors import describe
 from ..ledger.draft import Draft
+from ..supervision.task_actor import CANCEL_GRACE
 from .context import CHARACTERS_PER_TOKEN, ModelContext, render_prompt
 from .conversations import ancestors, append_entry, stored_agent, sum_usage
 from .kernel import Scope, checked_hook, wrapped
@@ -34,8 +36,8 @@ def exhausted_budget(tx: Draft, conversation: ConversationRecord, default: Mappi
     return None
 
 
-async def record_prompt(scope: Scope, recorded: Mapping[str, str]) -> bool:
-    """Rebuilds the sections, and commits how they differ from those in the transcript. Returns whether they did."""
+async def record_prompt(scope: Scope, recorded: Mapping[str, str]) -> None:
+    """Rebuilds the sections, and commits how they differ from those in the transcript."""
     sections: dict[str, str] = {}
     for name, source in scope.setup.sections.items():
         if text := source if isinstance(source, str) else await _build_section(scope, name, source, recorded):
@@ -48,7 +50,6 @@ async def record_prompt(scope: Scope, recorded: Mapping[str, str]) -> bool:
         await scope.turn.commit(
             lambda tx: append_entry(tx, scope.conversation.id, "system", "", None, data), kernel=True
         )
-    return bool(changes)
 
 
 async def _build_section(scope: Scope, name: str, source: Json, recorded: Mapping[str, str]) -> str | None:
@@ -131,6 +132,17 @@ async def send(scope: Scope, provider: Provider, request: Request, emit: Emit) -
     if not isinstance(reply, Response | Deferred):
         raise ModelError(f"The provider {request.provider}, or a wrapper, gave {type(reply).__name__} for a Response.")
     return reply
+
+
+async def cancel_deferred(scope: Scope, model: str | None, handle: Json) -> None:
+    """An abort goes on whatever comes of this. `model` is the one that was asked, which may since have changed."""
+    name = (model or "").partition("/")[0]
+    if (provider := scope.kernel.settings.providers.get(name)) is not None:
+        try:
+            async with asyncio.timeout(CANCEL_GRACE):
+                await provider.cancel(handle)
+        except Exception as error:
+            scope.hook_failed(f"cancel of provider {name}", error)
 
 
 def parse_arguments(arguments: Mapping[str, Json] | str, *, cut_off: bool) -> Mapping[str, Json] | str:
