@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Coroutine, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Final, Generic
 
 from typing_extensions import TypeVar
@@ -101,8 +101,9 @@ class Context(Generic[Deps]):
             return {"data": freeze(result, "The result of a keyed commit")}
 
         kept = await self._once("commit", key, keep)
-        line = self._scope.kernel.line
-        result: Value = kept["data"] if "data" in kept else await line.read(lambda tx: tx.entry(kept["entry"]))
+        if "entry" in kept:
+            kept = {"data": await self._scope.kernel.line.read(partial(Draft.entry, entry_id=kept["entry"]))}
+        result: Value = kept["data"]
         return result
 
     async def memo(self, key: str, value: Json = _ONLY_READ) -> Json:

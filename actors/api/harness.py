@@ -62,7 +62,7 @@ class Harness(Generic[Deps]):
         agent: The default for whatever a conversation's own agent leaves open.
         deps: The app's own objects, handed on as `ctx.deps` and never stored. Also an attribute, to set at start-up.
         durability: "power" makes every commit survive a power cut, and not only the death of the process.
-        resume: With False, interrupted work and timers wait for `resume()`. New or signalled work still runs.
+        resume: With False, unfinished work waits for `resume()`, unless it is signalled. New work runs.
         environment: Builds `ctx.environment` from an agent's directory.
         workers: Where tools with `isolation="process"` run. By default, in a few processes on this machine.
         continue_after_failure: Whether queued inputs go on after a failed run, rather than wait for `retry()`.

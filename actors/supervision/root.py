@@ -67,6 +67,7 @@ class RootSupervisor(Actor):
         self._reclaims: dict[str, list[asyncio.Event]] = {}
         self._probation = Probation(runtime, ())
         self._timers: ActorAddress = None
+        self._resumed = False
         self._closing: Close | None = None
 
     def receiveMessage(self, message: object, sender: ActorAddress) -> None:
@@ -84,10 +85,11 @@ class RootSupervisor(Actor):
             case ChildActorFailed():
                 self._child_failed(message)
             case Begin():
+                self._timers = self.createActor(partial(Timers, self._runtime))
                 self._dormant = {task.id: task for task in message.tasks}
                 self._runtime.holds.update(dict.fromkeys(self._dormant, "It waits for harness.resume()."))
                 self.send(self._runtime.line.ledger, Subscribe())
-            case Resume() if self._timers is None:
+            case Resume() if not self._resumed:
                 self._resume()
             case KindsChanged():
                 blocked, self._runtime.blocked = self._runtime.blocked, set()
@@ -106,7 +108,7 @@ class RootSupervisor(Actor):
             self._closing.done.set()
 
     def _resume(self) -> None:
-        self._timers = self.createActor(partial(Timers, self._runtime))
+        self._resumed = True
         self.send(self._timers, Deadline(0))
         tasks, self._dormant = list(self._dormant.values()), {}
         self._probation = Probation(self._runtime, tasks)
@@ -160,8 +162,8 @@ class RootSupervisor(Actor):
         self._probation.held.discard(task.id)
         if task.status == "completing" and not task.live:
             self._commit(task, self._finish)
-        elif task.sleep is not None and "until" in task.sleep and self._timers is not None:
-            self.send(self._timers, Deadline(task.sleep["until"]))
+        elif task.sleep is not None and "until" in task.sleep:
+            self.send(self._timers, Deadline(task.sleep["until"], task.id))
 
     def _consider_all(self, task_ids: Sequence[str]) -> None:
         for task_id in task_ids:

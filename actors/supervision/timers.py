@@ -10,6 +10,7 @@ from typing import Final
 from thespian.actors import ActorAddress, ActorExitRequest
 
 from ...storage import StorageCorrupt, keys
+from ..errors import NotFound
 from ..system.base import Actor
 from ..system.effects import Effect, EffectEnded
 from .runtime import Runtime
@@ -20,9 +21,10 @@ _PAGE: Final = 200
 
 @dataclass(slots=True)
 class Deadline:
-    """Some task sleeps until this time."""
+    """A task sleeps until this time. With no task, the harness has resumed, and all that is due may wake."""
 
     when: float
+    task_id: str | None = None
 
 
 class _Alarm:
@@ -35,12 +37,19 @@ class Timers(Actor):
         self._next = math.inf
         self._cancel_alarm: Callable[[], None] = lambda: None
         self._sweep: Effect | None = None
+        self._only: set[str] | None = set()
+        """Until the harness resumes: the tasks that fell asleep since it opened."""
 
     def receiveMessage(self, message: object, sender: ActorAddress) -> None:
         match message:
-            case Deadline(when) if when < self._next:
-                self._next = when
-                self._set_alarm()
+            case Deadline(when, task_id):
+                if task_id is None:
+                    self._only = None
+                elif self._only is not None:
+                    self._only.add(task_id)
+                if when < self._next:
+                    self._next = when
+                    self._set_alarm()
             case _Alarm() if self._sweep is None:
                 self._next = math.inf
                 self._sweep = Effect(self, self._wake_due)
@@ -63,6 +72,8 @@ class Timers(Actor):
 
     async def _wake_due(self) -> float:
         """Returns the next deadline."""
+        if self._only is not None:
+            return min(await asyncio.gather(*map(self._wake, self._only)), default=math.inf)
         line, start, upcoming = self._runtime.line, keys.TIMERS, math.inf
         while rows := await line.scan(start, keys.end_of(keys.TIMERS), _PAGE):
             end_of_due = keys.end_of(keys.timer(line.clock.now()))
@@ -83,4 +94,6 @@ class Timers(Actor):
             return await self._runtime.line.commit(change, needs=[keys.task(task_id)], kernel=True) or math.inf
         except StorageCorrupt as error:
             self._runtime.give_up(keys.conversation_of(task_id), task_id, error)
+            return math.inf
+        except NotFound:  # It was deleted since it was listed.
             return math.inf
