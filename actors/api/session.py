@@ -101,7 +101,7 @@ class Session:
     async def begin(self) -> None:
         """Takes the lock and reconciles the store. No task runs yet."""
         await self._options.storage.open()
-        self._life = self._line.loop.create_task(self._live(), context=contextvars.Context())
+        self._start_living()
         try:
             await require_complete(self._options.storage)
             await self._line.restore_counters()
@@ -115,6 +115,8 @@ class Session:
             self.kernel.tree.starting = True
             await asyncio.sleep(0)
         except BaseException:
+            if self._life.cancelled() and not self.ended.is_set():  # Before its first step, so it freed nothing.
+                self._start_living()
             await self.end(0)
             raise
 
@@ -137,6 +139,9 @@ class Session:
             self._line.require_own_loop()
             self._start_ending(grace)
             await asyncio.shield(self._life)
+
+    def _start_living(self) -> None:
+        self._life = self._line.loop.create_task(self._live(), context=contextvars.Context())
 
     def _start_ending(self, grace: float) -> None:
         if not self._grace.done():

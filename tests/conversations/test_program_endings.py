@@ -48,6 +48,19 @@ def test_cancelling_every_task_leaves_the_work_to_resume(tmp_path, busy_in):
     assert asyncio.run(second_life()).text == "got: seen"
 
 
+@pytest.mark.parametrize("turns", range(1, 5))
+async def test_cancelling_every_task_of_an_opening_frees_the_store(turns):
+    harness, older = make_harness(), asyncio.all_tasks()
+    opening = asyncio.create_task(harness.open())
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    for each in (cancelled := asyncio.all_tasks() - older):
+        each.cancel()
+    await asyncio.wait({opening, *cancelled})
+    async with harness:
+        assert (await (await harness.root()).ask("hi")).text == "re: hi"
+
+
 def test_a_harness_left_open_closes_with_its_loop(tmp_path):
     harness = make_harness(tmp_path / "store.db")
     asyncio.run(harness.open())
