@@ -82,6 +82,8 @@ class ConversationRecord:
     """For each lane in use: its first slot, the slot after its last, and how many of them are filled."""
     usage: Mapping[str, float] = field(default_factory=_empty)
     usage_below: Mapping[str, float] = field(default_factory=_empty)
+    strays: Sequence[str] = ()
+    """Foreground subagents below it that are busy again after their owner's end. An abort reaches them too."""
     deleted: bool = False
     """Gone for users. Its entries and document history stay while a fork reaches them."""
 

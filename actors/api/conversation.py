@@ -126,7 +126,8 @@ class Conversation:
 
         def mark(tx: Draft) -> list[str]:
             kernel.inbox.withdraw_inputs(tx, self.id)
-            return [each for each in kernel.tree.abort(tx, [self.id]) if keys.conversation_of(each) == self.id]
+            tops = {self.id, *tx.conversation(self.id).strays}
+            return [each for each in kernel.tree.abort(tx, [self.id]) if keys.conversation_of(each) in tops]
 
         marked = await self._access.commit(mark, conversation_id=self.id)
         for task_id in marked if wait else ():

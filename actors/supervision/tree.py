@@ -4,11 +4,11 @@ A conversation owns tasks; a task owns tasks and conversations. Each owner count
 healthy run has to look at its siblings. Methods that take a task want the copy from `Draft.edit_task`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, TypeAlias
 
 from ...storage import Json, keys
-from ...storage.records import Outcome, TaskRecord
+from ...storage.records import ConversationRecord, Outcome, TaskRecord
 from ...storage.values import EMPTY, clean_text
 from ..ledger.draft import Draft
 from .kinds import TaskKind
@@ -121,7 +121,7 @@ class Tree:
 
         Returns the tasks that it reached, with any that were marked before.
         """
-        reached = tx.walk(work, _unmarked_below)
+        reached = list(dict.fromkeys(tx.walk(work, _unmarked_below)))
         ordered = _newest_branch_first(tx, reached)
         tasks = [tx.edit_task(each) for each in ordered if each[0] == "t" and _can_mark(tx.task(each))]
         for task in tasks:
@@ -178,10 +178,15 @@ class Tree:
     def _conversation_gained(self, tx: Draft, conversation_id: str) -> None:
         conversation = tx.edit_conversation(conversation_id)
         conversation.live += 1
-        if conversation.live == 1 and conversation.owner is not None and _is_live(tx, conversation.owner):
+        if conversation.live > 1 or conversation.owner is None:
+            return
+        if _is_live(tx, conversation.owner):
             conversation.holds_owner = True
             tx.edit_task(conversation.owner).live += 1
             tx.put(keys.live(conversation.owner) + conversation_id, True)
+        else:
+            for above in _foreground_ancestors(tx, conversation.owner):
+                above.strays = (*above.strays, conversation_id)
 
     def _conversation_lost(self, tx: Draft, conversation_id: str) -> None:
         conversation = tx.edit_conversation(conversation_id)
@@ -189,7 +194,10 @@ class Tree:
         if conversation.live:
             return
         tx.topics.append(idle_topic(conversation_id))
-        if conversation.holds_owner and conversation.owner is not None:
+        if conversation.owner is not None and not conversation.holds_owner:
+            for above in _foreground_ancestors(tx, conversation.owner):
+                above.strays = tuple(each for each in above.strays if each != conversation_id)
+        elif conversation.owner is not None:
             conversation.holds_owner = False
             tx.delete(keys.live(conversation.owner) + conversation_id)
             owner = tx.edit_task(conversation.owner)
@@ -208,6 +216,21 @@ def is_stopping(tx: Draft, task_id: str | None) -> bool:
 def _is_live(tx: Draft, task_id: str) -> bool:
     task: TaskRecord | None = tx.get(keys.task(task_id))
     return task is not None and task.status != "terminal"
+
+
+def _foreground_ancestors(tx: Draft, task_id: str) -> Iterator[ConversationRecord]:
+    """The conversations above a task, up to the first background boundary, to edit."""
+    holder: str | None = task_id
+    while holder is not None and (task := tx.get(keys.task(holder))) is not None and not task.background:
+        if (holder := task.owner) is None:
+            yield (conversation := tx.edit_conversation(task.conversation))
+            holder = conversation.owner
+
+
+def _busy_strays(tx: Draft, conversation: ConversationRecord) -> list[str]:
+    # One stays listed if the way up from it was pruned while it was busy.
+    found = tx.get_many([keys.conversation(each) for each in conversation.strays])
+    return [each.id for each in found if each is not None and each.live]
 
 
 def _can_mark(task: TaskRecord) -> bool:
@@ -245,7 +268,8 @@ def _newest_branch_first(tx: Draft, reached: Sequence[str]) -> list[str]:
 
 def _unmarked_below(tx: Draft, node: str) -> Sequence[str]:
     if node[0] == "c":
-        return _owned_work(tx, node) if tx.conversation(node).live else ()
+        conversation = tx.conversation(node)
+        return [*(_owned_work(tx, node) if conversation.live else ()), *_busy_strays(tx, conversation)]
     task = tx.task(node)
     tx.conversation(task.conversation)  # Kinds look at it when they are marked; loading it here spares a rerun each.
     # Below a marked task, all is marked already or is the work of its abort handler.
