@@ -24,7 +24,7 @@ from .extension import Block, Compacting
 from .inbox import is_stale
 from .kernel import Kernel, Scope
 from .model import Deferred, Message, ModelError, Request, Usage
-from .request import send
+from .request import cancel_deferred, send
 
 COMPACTION: Final = "repertory.compaction"
 COMPACTED: Final = "repertory.compacted"
@@ -117,6 +117,11 @@ class Compactions(TaskKind):
         if not reply.text.strip():
             return self._request_failed(ModelError("The model wrote an empty summary.", retryable=True), state)
         return self._place(reply.text, through, reply.usage)
+
+    async def abort(self, turn: Turn) -> None:
+        if (handle := (turn.task.state or EMPTY).get("deferred")) is not None:
+            scope = await self._kernel.enter(turn)
+            await cancel_deferred(scope, scope.setup.agent.model, handle)
 
     def decided(self, tx: Draft, task: TaskRecord) -> None:
         conversation = tx.edit_conversation(task.conversation)

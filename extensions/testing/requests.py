@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
-from ...actors import Deferred, Emit, ModelInfo, Provider, Request, Response
+from ...actors import Deferred, Emit, Json, ModelInfo, Provider, Request, Response
 
 
 def request_problems(request: Request) -> Iterator[str]:
@@ -44,6 +44,9 @@ class WatchedProvider(Provider):
 
     def describe(self, model: str) -> ModelInfo:
         return self._inner.describe(model)
+
+    async def cancel(self, handle: Json) -> None:
+        await self._inner.cancel(handle)
 
     async def close(self) -> None:
         await self._inner.close()

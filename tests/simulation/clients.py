@@ -63,7 +63,7 @@ class Client:
         if name == "fork":
             source = await self._chat(harness, 0)
             entries = [each async for each in source.entries()]
-            chat = await source.fork(name, at=self.world.luck.choice([None, *entries]))
+            chat = await harness.conversation(name, fork=source, at=self.world.luck.choice([None, *entries]))
             self.world.forks.add(chat.id)
         else:
             chat = await harness.conversation(name, agent=Agent(budget=Budget(turns=3)) if name == "thrifty" else None)
