@@ -141,6 +141,7 @@ class _Lease:
             if self.over:
                 raise Superseded(f"A wrapper of {self._tool.name} called proceed() after it had returned.")
             await self.fill()
+            assert self.worker is not None
             return await IsolatedCall(self.worker, self._tool, ctx, self._lent).run(call)
 
     def release(self) -> None:
