@@ -1,0 +1,5 @@
+"""Several hosts on one PostgreSQL."""
+
+from .member import Member
+
+__all__ = ["Member"]

@@ -1,7 +1,5 @@
 """The ASGI app."""
 
-import asyncio
-import logging
 import re
 import sys
 import time
@@ -22,8 +20,9 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import FileResponse, JSONResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ...actors import Harness, HarnessPoisoned, InvalidInput, NotFound, RepertoryError
+from ...actors import Harness, InvalidInput, NotFound, RepertoryError
 from ...actors.agent.config import require_number
+from ..reopening import keep_open
 from . import conversations, errors, views, work
 from .bodies import Error
 from .callers import Authenticate, Authorize, Caller, Tokens
@@ -32,11 +31,7 @@ from .metrics import Metrics
 from .streams import Streams
 from .visit import Visit, Visiting
 
-log = logging.getLogger("repertory")
-
 CONSOLE: Final = Path(__file__).with_name("console")
-REOPEN_DELAYS: Final = (0.1, 30.0)
-"""The first and the longest wait before a poisoned harness is opened again."""
 
 _CONSOLE_FILE: Final = re.compile(r"/([\w-]{1,64}\.(?:html|js|css|svg|png|ico))?")
 _SAFETY_HEADERS: Final = {
@@ -101,13 +96,8 @@ class Server:
     @asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
         """Keeps the harness open, also after it is poisoned. An app that mounts this one passes it as `lifespan=`."""
-        async with self.harness:
-            keeper = asyncio.create_task(self._reopen_when_poisoned())
-            try:
-                yield
-            finally:
-                keeper.cancel()
-                await asyncio.wait([keeper])
+        async with keep_open(self.harness, on_reopen=self.metrics.reopenings.inc):
+            yield
 
     def is_healthy(self) -> bool:
         return self.harness.is_open
@@ -199,21 +189,3 @@ class Server:
             return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
         return api
-
-    async def _reopen_when_poisoned(self) -> None:
-        first, longest = REOPEN_DELAYS
-        delay = first
-        while True:
-            opened = time.monotonic()
-            with suppress(HarnessPoisoned):
-                return await self.harness.wait_closed()
-            delay = first if time.monotonic() - opened > longest else delay
-            while not self.harness.is_open:
-                await asyncio.sleep(delay)
-                delay = min(2 * delay, longest)
-                try:
-                    await self.harness.open()
-                except Exception as error:
-                    log.error("The harness cannot be opened again yet: %s", error)
-            self.metrics.reopenings.inc()
-            log.warning("The harness is open again.")

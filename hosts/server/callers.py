@@ -5,6 +5,7 @@ import inspect
 import os
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias, TypeVar
 
@@ -12,6 +13,9 @@ from ...actors import ConversationInfo, InvalidInput, Json
 from ..wire import Unauthorized
 
 Result = TypeVar("Result")
+
+kept_token: ContextVar[str | None] = ContextVar("kept_token", default=None)
+"""Stands in for a generated token. A supervisor keeps it, so that it outlasts a restart."""
 
 Action: TypeAlias = Literal[
     "read",
@@ -60,7 +64,7 @@ class Tokens:
         if token is None:
             token = os.environ.get("REPERTORY_TOKEN", "").strip() or None
         self.generated = token is None and not others and authenticate is None
-        self.token = secrets.token_urlsafe(24) if self.generated else token
+        self.token = (kept_token.get() or secrets.token_urlsafe(24)) if self.generated else token
         callers = dict(others)
         if self.token is not None:
             callers.setdefault(self.token, Caller("owner"))

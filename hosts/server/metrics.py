@@ -13,12 +13,12 @@ _TOKEN_KINDS: Final = ("input", "output", "cache_read", "cache_write")
 class Metrics:
     def __init__(self, streams: Streams) -> None:
         self.registry = CollectorRegistry()
-        self._harnesses: list[Harness[Any]] = []
+        self.harnesses: list[Harness[Any]] = []
         ours: dict[str, Any] = {"namespace": "repertory", "registry": self.registry}
         ProcessCollector(registry=self.registry)
         Gauge("watchers", "Open streams.", **ours).set_function(lambda: streams.open)
         Gauge("open_harnesses", "Harnesses that hold their store.", **ours).set_function(
-            lambda: sum(each.is_open for each in self._harnesses)
+            lambda: sum(each.is_open for each in self.harnesses)
         )
         self.reopenings = Counter("reopenings", "Times that a poisoned harness was opened again.", **ours)
         self.requests = Counter("http_requests", "Requests answered.", ["operation", "status"], **ours)
@@ -31,7 +31,7 @@ class Metrics:
         self._cost = Counter("cost_dollars", "Cost of the models' responses, where it is known.", **ours)
 
     def follow(self, harness: Harness[Any]) -> None:
-        self._harnesses.append(harness)
+        self.harnesses.append(harness)
         harness.subscribe(self._count)
 
     def _count(self, event: Event) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Final
 
 import uvicorn
 
-from ...actors import RepertoryError
+from ..listening import listen, url_of
 from ..wire import PORT
 from .app import Server
 
@@ -22,13 +22,17 @@ async def serve(
     *,
     host: str = "127.0.0.1",
     port: int = PORT,
+    listener: socket.socket | None = None,
     on_ready: Callable[[str], object] | None = None,
     stop: asyncio.Event | None = None,
 ) -> None:
-    """Serves until `stop` is set or, without one, until SIGTERM or SIGINT. `on_ready` gets the server's URL."""
+    """Serves until `stop` is set or, without one, until SIGTERM or SIGINT. `on_ready` gets the server's URL.
+
+    A `listener` stands in for `host` and `port`.
+    """
     with ExitStack() as stack:
         # The port comes first, so that no work is resumed by a server that then cannot start.
-        listener = stack.enter_context(_listen(host, port))
+        listener = stack.enter_context(listener or listen(host, port))
         stop = stop or stack.enter_context(_set_by_signals())
         config = uvicorn.Config(
             server, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=_LAST_RESPONSES
@@ -41,8 +45,7 @@ async def serve(
                 serving = asyncio.create_task(web.serve([listener]))
                 serving.add_done_callback(lambda _: stop.set())
                 if on_ready is not None:
-                    address, port = listener.getsockname()[:2]
-                    on_ready(f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}")
+                    on_ready(url_of(listener))
                 await stop.wait()
         finally:
             web.should_exit = True
@@ -53,18 +56,6 @@ async def serve(
 class _Uvicorn(uvicorn.Server):
     def capture_signals(self) -> Any:
         return nullcontext()
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=2048)
-    except OSError as error:
-        raise RepertoryError(
-            f"The server cannot listen on {host}:{port} ({error.strerror}). Choose another --port or --host."
-        ) from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
-    return listener
 
 
 @contextmanager

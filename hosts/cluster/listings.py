@@ -1,0 +1,59 @@
+"""The listings that span partitions."""
+
+import asyncio
+import heapq
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Final
+
+from ...actors import InvalidInput
+from ...storage import keys
+
+Page = dict[str, Any]
+Fetch = Callable[[int, Mapping[str, str]], Awaitable[Page]]
+"""Gets a partition's page, with these parameters over the request's own."""
+
+_CURSOR: Final = "from."
+
+
+async def whole(fetch: Fetch, partitions: int, order: str | None = None) -> Page:
+    """For listings that come in one page."""
+    pages = await _all([fetch(each, {}) for each in range(partitions)])
+    items = [item for page in pages for item in page["items"]]
+    return {"items": sorted(items, key=lambda item: item[order]) if order else items, "next": None}
+
+
+async def conversations(fetch: Fetch, partitions: int, after: str | None, limit: int, *, reverse: bool) -> Page:
+    """Merged by the time of creation. The cursor holds the last id that was passed in each partition."""
+    passed = _positions(after, partitions)
+    pages = await _all([fetch(each, {"after": passed[each]} if passed[each] else {}) for each in range(partitions)])
+    left = [len(page["items"]) for page in pages]
+    items: list[Page] = []
+    for item in heapq.merge(*(page["items"] for page in pages), key=lambda item: item["created"], reverse=reverse):
+        # What a partition has beyond its page may come before this item.
+        if len(items) == limit or any(page["next"] and not count for page, count in zip(pages, left, strict=True)):
+            break
+        items.append(item)
+        passed[partition := keys.partition_of(item["id"])] = item["id"]
+        left[partition] -= 1
+    for partition, page in enumerate(pages):
+        if page["next"] and not left[partition]:
+            passed[partition] = page["next"]
+    more = any(left) or any(page["next"] for page in pages)
+    return {"items": items, "next": _CURSOR + ".".join(filter(None, passed)) if more else None}
+
+
+def _positions(after: str | None, partitions: int) -> list[str]:
+    ids = [each for each in (after or "").removeprefix(_CURSOR).split(".") if each]
+    if after is not None and not (after.startswith(_CURSOR) and all(keys.is_id(each, "c") for each in ids)):
+        raise InvalidInput("In a cluster, a listing goes on only from a page's `next`. Pass that as `after`.")
+    known = {keys.partition_of(each): each for each in ids}
+    return [known.get(partition, "") for partition in range(partitions)]
+
+
+async def _all(fetches: list[Awaitable[Page]]) -> list[Page]:
+    tasks = list(map(asyncio.ensure_future, fetches))
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -1,0 +1,269 @@
+"""A server that owns some partitions of a store, and answers for all of them."""
+
+import asyncio
+import json
+import random
+import zlib
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any, Final
+from urllib.parse import quote, unquote, urlencode, urlsplit
+
+from pydantic import TypeAdapter, ValidationError
+from starlette.datastructures import Headers, QueryParams
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from ...actors import Harness, HarnessClosed, InvalidInput, RepertoryError
+from ...actors.agent.config import require_number
+from ...actors.api.inputs import checked_name
+from ...storage import StorageError, keys
+from ...storage.postgres import PostgresStorage
+from ..server import Caller, Server
+from ..server.bodies import NewConversation, NewFork
+from ..server.errors import error_response
+from ..server.gate import route_of
+from ..server.visit import Visiting
+from . import listings
+from .forwarding import PARTITION_HEADER
+from .ownership import Ownership
+from .routing import MISDIRECTED, Router
+
+MOST_PARTITIONS: Final = 256
+
+
+@dataclass(frozen=True, slots=True)
+class _Call:
+    caller: Caller
+    scope: Scope
+    body: bytes
+
+    def as_get(self, route: str, query: Mapping[str, str]) -> "_Call":
+        """Another request by the same caller."""
+        place = {"root_path": "", "path": route, "raw_path": route.encode(), "query_string": urlencode(query).encode()}
+        return replace(self, scope={**self.scope, **place, "method": "GET"}, body=b"")
+
+
+class _Refused(Exception):
+    """A partition's error, which stands for the whole request."""
+
+    def __init__(self, response: Response) -> None:
+        self.response = response
+
+
+class Member(Server):
+    """One host of a cluster. It takes the options of `Server` too, which must be the same on every host.
+
+    Args:
+        partitions: How many the store has. The first member fixes it for good.
+        advertise: The URL at which the other members reach this one. `repertory serve` sets it.
+        lease: The seconds of silence after which the others take this member's partitions.
+    """
+
+    def __init__(
+        self, harness: Harness[Any], *, partitions: int, advertise: str | None = None, lease: float = 10, **options: Any
+    ) -> None:
+        require_number("partitions", partitions, 1, whole=True)
+        require_number("lease", lease, 1)
+        if partitions > MOST_PARTITIONS:
+            raise InvalidInput(f"A cluster has at most {MOST_PARTITIONS} partitions: each takes two connections.")
+        super().__init__(harness, **options)
+        if not isinstance(store := harness._options.storage, PostgresStorage):
+            raise InvalidInput('A cluster needs PostgreSQL. Give the harness a "postgresql://…" store.')
+        if self.token_is_generated:
+            raise InvalidInput(
+                "A generated token would be wrong on the other members. Set REPERTORY_TOKEN on them all."
+            )
+        self.partitions, self.advertise = partitions, advertise
+        self._ownership = Ownership(harness, store, partitions, lease)
+        self._router = Router(self._ownership)
+        self.metrics.harnesses += self._ownership.harnesses
+        self.api.get("/v1/cluster", name="read_cluster")(self._describe)
+
+    @asynccontextmanager
+    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
+        """Joins the cluster, and at the end hands its partitions over."""
+        try:
+            async with self._ownership.running(_checked_url(self.advertise)):
+                yield
+        finally:
+            await self._router.peers.close()
+
+    def is_healthy(self) -> bool:
+        return self._ownership.has_lease and not self._ownership.draining
+
+    async def dispatch(self, caller: Caller, scope: Scope, receive: Receive, send: Send) -> None:
+        call = _Call(caller, scope, await Request(scope, receive).body())
+        answering, hang_up = asyncio.create_task(self._respond(call, send)), asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([answering, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            if answering.done() or scope["method"] != "GET":  # A change goes on without its caller, as on one host.
+                await answering
+        finally:
+            hang_up.cancel()
+            answering.cancel()
+
+    async def _respond(self, call: _Call, send: Send) -> None:
+        try:
+            if (forwarded := Headers(scope=call.scope).get(PARTITION_HEADER)) is None:
+                response = await self._route(call, send)
+            elif (harness := self._ownership.local(self._number(forwarded))) is not None:
+                await self._answer(harness, call, send)
+                return
+            else:
+                response = error_response(HarnessClosed(f"Partition {forwarded} is not on this host."), MISDIRECTED)
+        except _Refused as refusal:
+            response = refusal.response
+        except RepertoryError as error:
+            response = error_response(error)
+        if response is not None:
+            await response(call.scope, _replay(b""), send)
+
+    async def _route(self, call: _Call, send: Send) -> Response | None:
+        """Returns a response if it has sent none."""
+        route, query = route_of(call.scope), QueryParams(call.scope["query_string"])
+        match call.scope["method"], *route.split("/")[1:]:
+            case "GET", "v1", "conversations" if "parent" in query:
+                partition = await self._home(query["parent"])
+            case ("GET", "v1", "conversations" | "tasks" | "approvals") | ("GET", "v1", "tasks", "watch") if (
+                "partition" in query
+            ):
+                partition = self._number(query["partition"])
+            case "GET", "v1", "conversations" | "tasks" | "approvals" as what:
+                return Response(json.dumps(await self._list(call, what, query)), media_type="application/json")
+            case "GET", "v1", "tasks", "watch":
+                raise InvalidInput(
+                    "No stream spans a cluster's partitions. Watch one conversation's tasks, "
+                    f"or one partition's with ?partition=N, from 0 to {self.partitions - 1}."
+                )
+            case _, "v1", "documents", *_:
+                raise InvalidInput("A cluster has no harness-wide documents, since no commit spans its partitions.")
+            case "POST", "v1", "conversations":
+                name = _name_in(call.body, NewConversation)
+                partition = random.randrange(self.partitions) if name is None else await self._home(name)
+            case "POST", "v1", "conversations", source, "fork":
+                partition, name = await self._home(unquote(source)), _name_in(call.body, NewFork)
+                if name is not None and (taken := await self._find(name)) not in (None, partition):
+                    # As on one host, a name that is taken gives the conversation that has it.
+                    await self._fetch(partition, call.as_get(f"/v1/conversations/{source}", {}))
+                    call, partition = call.as_get(f"/v1/conversations/{quote(name, safe='')}", {}), taken or 0
+            case _, "v1", "conversations", name, *_:
+                partition = await self._home(unquote(name))
+            case _, "v1", "submissions" | "tasks" | "approvals", some_id, *_:
+                partition = self._of_id(some_id) or 0  # Any partition can say that there is no such thing.
+            case _:
+                await self._answer(self.harness, call, send)
+                return None
+        await self._deliver(partition, call, send)
+        return None
+
+    async def _list(self, call: _Call, what: str, query: QueryParams) -> listings.Page:
+        async def fetch(partition: int, own: Mapping[str, str]) -> listings.Page:
+            shared = {name: value for name, value in query.items() if name != "after"}
+            return await self._fetch(partition, call.as_get(f"/v1/{what}", {**shared, **own}))
+
+        if what != "conversations":
+            return await listings.whole(fetch, self.partitions, "requested" if what == "approvals" else None)
+        limit, reverse = 100, False
+        with suppress(ValidationError):  # The partitions say what is wrong.
+            limit, reverse = _PAGING.validate_python((query.get("limit", limit), query.get("reverse", reverse)))
+        return await listings.conversations(fetch, self.partitions, query.get("after"), limit, reverse=reverse)
+
+    async def _fetch(self, partition: int, call: _Call) -> listings.Page:
+        messages: list[Message] = []
+
+        async def keep(message: Message) -> None:
+            messages.append(message)
+
+        await self._deliver(partition, call, keep)
+        status, body = messages[0]["status"], b"".join(each.get("body", b"") for each in messages)
+        if status != 200:
+            raise _Refused(Response(body, status, media_type="application/json"))
+        page: listings.Page = json.loads(body)
+        return page
+
+    async def _deliver(self, partition: int, call: _Call, send: Send) -> None:
+        await self._router.deliver(
+            partition, call.scope, call.body, send, lambda harness, reply: self._answer(harness, call, reply)
+        )
+
+    async def _answer(self, harness: Harness[Any], call: _Call, send: Send) -> None:
+        scope = dict(call.scope)  # Each try starts from the request as it came.
+
+        async def send_named(message: Message) -> None:
+            call.scope["route"] = scope.get("route")  # For the metrics.
+            await send(message)
+
+        await self.answer(harness, call.caller, scope, _replay(call.body), send_named)
+
+    async def _home(self, name: str) -> int:
+        """Where a conversation lives, or would be created. A fork lives with its source, whatever its name."""
+        name = checked_name(name, "A conversation's name")
+        found = await self._find(name)
+        return zlib.crc32(name.encode()) % self.partitions if found is None else found
+
+    async def _find(self, name: str) -> int | None:
+        if keys.is_id(name, "c"):
+            return self._of_id(name)
+        try:
+            return await self._ownership.roster.find(name)
+        except StorageError as error:
+            raise HarnessClosed(f"This host cannot look names up just now. Try again. {error}") from error
+
+    def _of_id(self, text: str) -> int | None:
+        if any(keys.is_id(text, kind) for kind in ("c", "s", "t")) and keys.partition_of(text) < self.partitions:
+            return keys.partition_of(text)
+        return None
+
+    def _number(self, text: str) -> int:
+        if text not in map(str, range(self.partitions)):
+            raise InvalidInput(f"A partition is a number from 0 to {self.partitions - 1}, not {text!r:.40}.")
+        return int(text)
+
+    async def _describe(self, visit: Visiting) -> dict[str, Any]:
+        """The members with their partitions, as this host last saw them."""
+        await visit.require("read")
+        survey = self._ownership.survey
+        members = [
+            {
+                "url": peer.url,
+                "draining": peer.draining,
+                "partitions": sorted(number for number, holder in survey.holders.items() if holder == peer.name),
+            }
+            for peer in survey.members.values()
+        ]
+        unowned = [each for each in range(self.partitions) if survey.holders.get(each) not in survey.members]
+        return {"partitions": self.partitions, "members": members, "unowned": unowned}
+
+
+_PAGING: Final = TypeAdapter(tuple[int, bool])
+
+
+def _name_in(body: bytes, model: type[NewConversation]) -> str | None:
+    """None also for a body that is wrong, which any partition can explain."""
+    try:
+        return checked_name(model.model_validate(json.loads(body)).name, "A name")
+    except (ValueError, RecursionError, RepertoryError):
+        return None
+
+
+def _replay(body: bytes) -> Receive:
+    """It never reports a hang-up: `dispatch` cancels the answer instead."""
+    unread: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def receive() -> Message:
+        return unread.pop() if unread else await asyncio.Future[Message]()
+
+    return receive
+
+
+def _checked_url(url: str | None) -> str:
+    with suppress(ValueError):
+        place = urlsplit((url or "").strip())
+        if place.scheme in ("http", "https") and place.hostname not in (None, "0.0.0.0", "::") and place.port != 0:
+            return place.geturl()
+    raise InvalidInput(
+        f"The other members cannot reach this one at {url!r:.80}. Give its URL, as in --advertise http://10.0.0.5:8420."
+    )

@@ -1,0 +1,156 @@
+"""Who is in a cluster, and who holds which partition, as PostgreSQL sees it.
+
+A member is alive while its row's lease runs, by the server's clock, and the connection that wrote the row lasts. A
+partition's holder is whoever has its advisory lock. All of a member's connections carry its name, by which they are
+ended once it is not alive. None of this guards the data: the lock and the epoch do.
+"""
+
+import secrets
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, Final
+
+from . import keys
+from .errors import StorageError
+from .postgres import UNIQUE_NAMES, PostgresStorage
+from .postgres_link import Link
+
+_MEMBER: Final = "repertory member "
+_IS_NAME: Final = "key >= 'name/' AND key < 'name0'"
+_FORM: Final = f"""
+CREATE TABLE {{schema}}.cluster (partitions integer NOT NULL);
+CREATE UNLOGGED TABLE {{schema}}.members (
+    name text PRIMARY KEY, url text NOT NULL, pid integer NOT NULL, joined timestamptz NOT NULL,
+    expires timestamptz NOT NULL, draining boolean NOT NULL
+);
+CREATE UNIQUE INDEX {UNIQUE_NAMES} ON {{schema}}.rows (key) WHERE {_IS_NAME}
+"""
+_ALIVE: Final = """(
+    expires > now() AND EXISTS (SELECT FROM pg_stat_activity WHERE pid = members.pid AND application_name = name)
+)"""
+_JOIN: Final = """
+INSERT INTO {schema}.members VALUES ($1, $2, pg_backend_pid(), now(), now() + $3::float8 * interval '1 second', false)
+"""
+_RENEW: Final = """
+UPDATE {schema}.members SET expires = now() + $2::float8 * interval '1 second', draining = $3
+WHERE name = $1 AND pid = pg_backend_pid() RETURNING true
+"""
+_MEMBERS: Final = f"SELECT name, url, draining, {_ALIVE} FROM {{schema}}.members ORDER BY joined, name"
+_LOCKS: Final = """
+SELECT classid::bigint << 32 | objid::bigint, application_name, pid FROM pg_locks JOIN pg_stat_activity USING (pid)
+WHERE locktype = 'advisory' AND granted AND objsubid = 1 AND datname = current_database()
+"""
+_STRIKE: Final = f"DELETE FROM {{schema}}.members WHERE name = $1 AND NOT {_ALIVE}"
+_DISCONNECT: Final = """
+SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+WHERE application_name = $1 AND pid <> pg_backend_pid() AND NOT EXISTS (SELECT FROM {schema}.members WHERE name = $1)
+"""
+_FIND: Final = f"SELECT partition FROM {{schema}}.rows WHERE key = $1 AND {_IS_NAME}"
+
+
+class WrongPartitionCount(StorageError):
+    """The store's partitions are not those that a member was told of."""
+
+
+@dataclass(frozen=True, slots=True)
+class Peer:
+    name: str
+    url: str
+    draining: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    members: Mapping[str, Peer]
+    """Those alive, by name, from the oldest on."""
+    holders: Mapping[int, str]
+    """The name of each partition's holder, which may be a writer from outside the cluster."""
+
+
+class Roster:
+    """One member's place in the cluster of `store`."""
+
+    def __init__(self, store: PostgresStorage, partitions: int, lease: float) -> None:
+        self.name = _MEMBER + secrets.token_hex(8)
+        self._store = store.sibling(0, holder=self.name, timeout=lease)
+        self._partitions, self._lease = partitions, lease
+        self._by_lock = {store._lock_key(partition): partition for partition in range(partitions)}
+        self._link: Link | None = None
+        self._finding: Link | None = None
+
+    @asynccontextmanager
+    async def joined(self, url: str) -> AsyncIterator[None]:
+        """Forms the cluster, if this is its first member."""
+        links: list[Link] = []
+        try:
+            with self._store._errors():
+                self._link = link = await self._store._connect()
+                links.append(link)
+                await self._store._migrate(link)
+                await self._form(link)
+                # What is left of this member's last stay would hold its locks.
+                await self._run("DELETE FROM {schema}.members WHERE name = $1", self.name)
+                await self._run(_DISCONNECT, self.name)
+                await self._run(_JOIN, self.name, url, self._lease)
+                self._finding = await self._store._connect()  # Its own, so that no burst of requests delays the lease.
+                links.append(self._finding)
+            yield
+        finally:
+            self._link = self._finding = None
+            for link in links:
+                link.cut()
+                await link.close()
+
+    async def renew(self, *, draining: bool) -> None:
+        if not await self._run(_RENEW, self.name, self._lease, draining):
+            raise StorageError(f"The lease of {self._lease:g} s ran out, and the other members took over.")
+        if self._finding is not None and self._finding.lost:
+            raise StorageError(f"A connection to {self._store._address} was lost.")
+
+    async def survey(self) -> Survey:
+        """Also evicts the members that are not alive, which frees their partitions."""
+        locks = await self._run(_LOCKS)
+        holders = {self._by_lock[lock]: name for lock, name, _ in locks if lock in self._by_lock}
+        rows = await self._run(_MEMBERS)
+        members = {name: Peer(name, url, draining) for name, url, draining, alive in rows if alive}
+        for name in {*(row[0] for row in rows), *holders.values()} - members.keys():
+            if name.startswith(_MEMBER):
+                await self._run(_STRIKE, name)
+                await self._run(_DISCONNECT, name)
+        return Survey(members, holders)
+
+    async def unlock(self, partition: int) -> None:
+        """Ends a connection of this member's that it has given up, and the server has not."""
+        sql = (
+            f"SELECT pg_terminate_backend(pid) FROM ({_LOCKS}) AS held (lock, name, pid) WHERE lock = $1 AND name = $2"
+        )
+        await self._run(sql, self._store._lock_key(partition), self.name)
+
+    async def find(self, name: str) -> int | None:
+        """The partition of the conversation with this name."""
+        found = await self._run(_FIND, keys.name(name), finding=True)
+        return int(found[0][0]) if found else None
+
+    async def _form(self, link: Link) -> None:
+        store = self._store
+        await link.run(f"BEGIN; SELECT pg_advisory_xact_lock({store._lock_key('migration')})", patient=True)
+        if await self._run("SELECT to_regclass('{schema}.cluster') IS NULL") == [(True,)]:
+            [(used,)] = await self._run("SELECT coalesce(max(partition), 0) FROM {schema}.writers")
+            if used >= self._partitions:
+                raise WrongPartitionCount(f"{store._address} has a partition {used}. Give --partitions above that.")
+            await link.run(store._sql(_FORM), patient=True)
+            await self._run("INSERT INTO {schema}.cluster VALUES ($1)", self._partitions)
+        [(stored,)] = await self._run("SELECT partitions FROM {schema}.cluster")
+        await link.run("COMMIT")
+        if stored != self._partitions:
+            raise WrongPartitionCount(
+                f"{store._address} has {stored} partitions, not {self._partitions}, and the number is fixed. "
+                f"Start every member with --partitions {stored}."
+            )
+
+    async def _run(self, sql: str, *parameters: object, finding: bool = False) -> Sequence[Any]:
+        if (link := self._finding if finding else self._link) is None:
+            raise StorageError(f"This member is not connected to {self._store._address}.")
+        with self._store._errors():
+            return await link.run(self._store._sql(sql), parameters)

@@ -1,0 +1,68 @@
+import asyncio
+import re
+import signal
+from pathlib import Path
+
+import pytest
+
+from repertory.hosts.client import Client
+from support.clinic import APP, starts_in
+from support.clusters import until
+from support.process_groups import until_ended
+from support.servers import TOKEN, ServerProcess
+
+
+def supervised(folder, *arguments, app=APP, **options):
+    (folder / "app.py").write_text(app)
+    return ServerProcess(folder, "--supervise", *arguments, **options)
+
+
+async def test_a_host_that_crashes_or_hangs_comes_back_with_its_port_and_token(tmp_path):
+    async with supervised(tmp_path, "--hang-timeout=1.5", env={"REPERTORY_TOKEN": ""}) as server:
+        [token] = re.findall(r"token is: (\S+)", server.errors)
+        async with Client(server.url, token=token) as client:
+            chat = await client.conversation("chat")
+            assert (await chat.ask("wreck segfault")).text == "wreck segfault: cut off"
+            assert (await chat.ask("wreck hang")).text == "wreck hang: cut off"
+            starts = starts_in(tmp_path)
+            assert len(starts) == 2
+            await until_ended([pid for child, _, host in starts for pid in (child, host)])
+            assert "Segmentation fault" in server.errors
+            assert re.search(r"stopped answering.*line \d+ in wreck", server.errors, re.DOTALL)
+
+            slow = [await (await client.conversation()).submit(f"{name} gate") for name in ("block", "linger")]
+            await until(lambda: len(starts_in(tmp_path)) == 4)
+            await asyncio.sleep(2)  # Longer than the hang timeout.
+            server.process.send_signal(signal.SIGTERM)
+            (tmp_path / "gate").touch()
+            assert await server.process.wait() == 0
+        assert server.errors.count("It starts again") == 2
+
+        await server.start()
+        async with Client(server.url, token=re.findall(r"token is: (\S+)", server.errors)[-1]) as client:
+            answers = [await (await client.submission(each.id)).wait() for each in slow]
+        assert [each.text for each in answers] == ["block gate: ok", "linger gate: ok"]
+        assert len(starts_in(tmp_path)) == 4
+
+
+async def test_signals_reach_the_host_and_nothing_outlives_a_killed_supervisor(tmp_path):
+    app = APP + "import signal\nsignal.signal(signal.SIGUSR1, lambda *_: open('signalled', 'w').close())"
+    async with supervised(tmp_path, app=app) as server, Client(server.url, token=TOKEN) as client:
+        server.process.send_signal(signal.SIGUSR1)
+        await until(Path(tmp_path, "signalled").exists)
+        assert (await (await client.conversation()).ask("wreck nothing")).text == "wreck nothing: ok"
+        await server.kill()
+        [(child, _, host)] = starts_in(tmp_path)
+        await until_ended([child, host])
+
+
+@pytest.mark.parametrize(
+    ("app", "status", "restarts", "message"),
+    [("import os; os._exit(7)", 1, 2, "Giving up after 2 restarts"), ("", 2, 0, "app has no 'harness'")],
+)
+async def test_it_gives_up_on_a_restart_storm_and_on_wrong_settings(app, status, restarts, message, tmp_path):
+    server = supervised(tmp_path, "--max-restarts=2", app=app)
+    with pytest.raises(AssertionError, match=message):
+        await server.start()
+    assert await server.process.wait() == status
+    assert re.findall(r"starts again in (\S+) s", server.errors) == ["0.1", "0.2"][:restarts]
