@@ -26,7 +26,7 @@ class Namespace:
         self.holder = self._holder.pid
         self._path = f"/proc/{self.holder}/ns/net"
         self._identity = os.readlink(self._path)
-        assert self._identity != os.readlink(f"/proc/{os.getppid()}/ns/net")
+        assert self._identity != os.readlink("/proc/thread-self/ns/net")
         self.prefix = ["nsenter", f"--net={self._path}"]
         """Put it before a command to run that here. The command keeps the process id."""
         self._started = []

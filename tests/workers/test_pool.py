@@ -1,5 +1,7 @@
 import asyncio
+import mmap
 import os
+import resource
 import subprocess
 import sys
 import time
@@ -13,17 +15,26 @@ from support.isolation import Printed, descriptors, last_result, marked_processe
 from support.process_groups import until_ended
 
 
-async def test_two_cpu_bound_tools_run_at_once_in_their_own_processes(tmp_path):
-    @tool(isolation="process")
-    def meet() -> int:
-        (tmp_path / str(os.getpid())).touch()
-        while len(os.listdir(tmp_path)) < 2:
-            pass
-        return os.getpid()
+@pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="It needs two cores.")
+async def test_two_cpu_bound_tools_use_two_cores(tmp_path):
+    (tmp_path / "ball").write_bytes(b"\0")
 
-    async with make_harness(tools=[meet]) as harness:
-        results = await asyncio.gather(result_of(harness, "meet"), result_of(harness, "meet"))
-    assert len({os.getpid(), *(int(each.text) for each in results)}) == 3
+    def player(side):
+        def play() -> int:
+            with (tmp_path / "ball").open("r+b") as file, mmap.mmap(file.fileno(), 1) as ball:
+                for _ in range(20_000):
+                    while ball[0] != side:
+                        pass
+                    ball[0] = 1 - side
+            usage = resource.getrusage(resource.RUSAGE_SELF)
+            return usage.ru_nvcsw + usage.ru_nivcsw
+
+        return tool(play, name=f"player{side}", isolation="process")
+
+    async with make_harness(tools=[player(0), player(1)]) as harness:
+        results = await asyncio.gather(result_of(harness, "player0"), result_of(harness, "player1"))
+    # On one core, each pass of the ball would take a context switch.
+    assert max(int(each.text) for each in results) < 10_000
 
 
 async def test_a_call_waits_visibly_for_a_free_worker_and_its_timeout_starts_afterwards(tmp_path):
