@@ -74,6 +74,7 @@ class Roster:
     def __init__(self, store: PostgresStorage, partitions: int, lease: float) -> None:
         self.name = _MEMBER + secrets.token_hex(8)
         self._store = store.sibling(0, holder=self.name, timeout=lease)
+        self._store.name = store._address
         self._partitions, self._lease = partitions, lease
         self._by_lock = {store._lock_key(partition): partition for partition in range(partitions)}
         self._link: Link | None = None
@@ -106,7 +107,7 @@ class Roster:
         if not await self._run(_RENEW, self.name, self._lease, draining):
             raise StorageError(f"The lease of {self._lease:g} s ran out, and the other members took over.")
         if self._finding is not None and self._finding.lost:
-            raise StorageError(f"A connection to {self._store._address} was lost.")
+            raise StorageError(f"A connection to {self._store.name} was lost.")
 
     async def survey(self) -> Survey:
         """Also evicts the members that are not alive, which frees their partitions."""
@@ -138,19 +139,19 @@ class Roster:
         if await self._run("SELECT to_regclass('{schema}.cluster') IS NULL") == [(True,)]:
             [(used,)] = await self._run("SELECT coalesce(max(partition), 0) FROM {schema}.writers")
             if used >= self._partitions:
-                raise WrongPartitionCount(f"{store._address} has a partition {used}. Give --partitions above that.")
+                raise WrongPartitionCount(f"{store.name} has a partition {used}. Give --partitions above that.")
             await link.run(store._sql(_FORM), patient=True)
             await self._run("INSERT INTO {schema}.cluster VALUES ($1)", self._partitions)
         [(stored,)] = await self._run("SELECT partitions FROM {schema}.cluster")
         await link.run("COMMIT")
         if stored != self._partitions:
             raise WrongPartitionCount(
-                f"{store._address} has {stored} partitions, not {self._partitions}, and the number is fixed. "
+                f"{store.name} has {stored} partitions, not {self._partitions}, and the number is fixed. "
                 f"Start every member with --partitions {stored}."
             )
 
     async def _run(self, sql: str, *parameters: object, finding: bool = False) -> Sequence[Any]:
         if (link := self._finding if finding else self._link) is None:
-            raise StorageError(f"This member is not connected to {self._store._address}.")
+            raise StorageError(f"This member is not connected to {self._store.name}.")
         with self._store._errors():
             return await link.run(self._store._sql(sql), parameters)

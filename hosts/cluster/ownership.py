@@ -10,7 +10,7 @@ from typing import Any, Final
 
 from ...actors import Harness, HarnessPoisoned, RepertoryError, StorageLocked
 from ...actors.agent.tool_call import TOOL_CALL
-from ...actors.api import listing
+from ...actors.api.listing import _tasks_under
 from ...actors.api.siblings import Siblings
 from ...storage import StorageError, keys
 from ...storage.postgres import PostgresStorage
@@ -93,6 +93,7 @@ class Ownership:
         joined: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         async with self._siblings:
             staying = asyncio.create_task(self._stay(url, joined))
+            sharing = asyncio.create_task(self._keep_to_share())
             try:
                 await asyncio.wait([joined, staying], return_when=asyncio.FIRST_COMPLETED)
                 if staying.done():
@@ -104,7 +105,8 @@ class Ownership:
                     each.leaving.set()
                 await self._all_closed()
                 staying.cancel()
-                await asyncio.wait([staying])
+                sharing.cancel()
+                await asyncio.wait([staying, sharing])
 
     async def _stay(self, url: str, joined: "asyncio.Future[None]") -> None:
         backoff = Backoff(_LONGEST_REJOIN_DELAY)
@@ -120,9 +122,11 @@ class Ownership:
                 if not joined.done():
                     raise
                 unexpected = not isinstance(error, RepertoryError)
-                log.error("This member is out of the cluster, and will join again: %s", error, exc_info=unexpected)
+                log.error("This member is out of the cluster: %s", error, exc_info=unexpected)
                 for each in self._partitions:
                     each.abandon(error)
+                if self.draining:
+                    return
             finally:
                 self._lease_ends = 0
                 self._learn(_NOBODY)
@@ -146,7 +150,13 @@ class Ownership:
             if not each.taken and began >= each.not_before:
                 each.leaving = asyncio.Event()
                 each.tenure = asyncio.create_task(self._hold(each))
-        await self._give_away(shares(survey, len(self._partitions)).get(me, 0))
+
+    async def _keep_to_share(self) -> None:
+        """Apart from the lease, which must not wait for a busy partition."""
+        while not self.draining:
+            await asyncio.sleep(TICK)
+            if (share := shares(self.survey, len(self._partitions)).get(self.roster.name)) is not None:
+                await self._give_away(share)
 
     async def _give_away(self, share: int) -> None:
         """Evening out the load is no reason to cut a long tool call off, so it waits for a partition that has none."""
@@ -201,5 +211,5 @@ async def _close_when(leaving: asyncio.Event, harness: Harness[Any]) -> None:
 
 
 async def _running_calls(harness: Harness[Any]) -> frozenset[str]:
-    ready = listing._tasks_under(harness._kernel().line, keys.READY)
+    ready = _tasks_under(harness._kernel().line, keys.READY)
     return frozenset([task.id async for task in ready if task.kind == TOOL_CALL and task.status == "running"])
