@@ -55,9 +55,15 @@ class Submission:
 
         def refuse_cycle(tx: Draft, task_id: str) -> None:
             waits.refuse_self_wait(tx, task_id, conversation_id)
+            if turn is not None:
+                turn.runtime.inline_waits.refuse_circle(tx, task_id, conversation_id)
 
         topics = (self.id, stalled_topic(conversation_id))
-        return await self._access.wait(conversation_id, topics, settled, timeout, refuse_cycle)
+        turn = self._access.waiting_turn() if timeout is None else None
+        if turn is None:
+            return await self._access.wait(conversation_id, topics, settled, timeout, refuse_cycle)
+        with turn.runtime.inline_waits.recorded(turn.task.id, self.id):
+            return await self._access.wait(conversation_id, topics, settled, timeout, refuse_cycle)
 
     async def withdraw(self) -> bool:
         """Takes it back, unless it has been placed. Its request id stays taken."""

@@ -9,6 +9,7 @@ from thespian.actors import ActorAddress
 
 from ...storage import RepertoryError
 from ..ledger.line import Line
+from .circles import InlineWaits
 from .tree import Tree
 
 log = logging.getLogger("repertory")
@@ -43,6 +44,7 @@ class Runtime:
     """The tasks that were running code when the process last died."""
     damage: dict[str, RepertoryError] = field(default_factory=dict)
     """Conversations with a task that cannot be moved on. Their waiters get the error."""
+    inline_waits: InlineWaits = field(default_factory=InlineWaits)
 
     def report(self, report: Report) -> None:
         level = logging.WARNING if report.kind in ("restarted", "blocked") else logging.ERROR
