@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from ...storage import Storage
 from ..agent.extension import Extension
+from ..agent.model import Provider
 from ..errors import InvalidInput
 from ..ledger.feed import Publication, log
 from .harness import Harness
@@ -36,7 +37,9 @@ class Siblings:
     async def __aexit__(self, *exception: object) -> None:
         """Close the siblings first."""
         self._harness._siblings = None
-        for each in (*reversed(self.opened_extensions), *self._harness._options.settings.providers.values()):
+        providers = self._harness._options.settings.providers.values()
+        closing: list[Extension | Provider] = [*reversed(self.opened_extensions), *providers]
+        for each in closing:
             try:
                 await each.close()
             except Exception:

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from repertory.actors import Deferred, ModelError
+from repertory.actors import CompactionPolicy, Deferred, ModelError
 from repertory.extensions import Scripted
 from support.agents import make_harness
 from support.conversations import in_skipped_time
@@ -38,3 +38,16 @@ async def test_an_abort_cancels_the_job_at_the_provider_that_has_it(failure):
         assert (await submission.wait()).reason == "aborted"
     assert jobs.cancelled == [{"job": 7}]
     assert len(reports) == (failure is not None)
+
+
+@in_skipped_time
+async def test_an_abort_cancels_the_job_of_a_summary():
+    jobs = Jobs(None)
+    async with make_harness(providers={"test": jobs}, compaction=CompactionPolicy(keep_tokens=0)) as harness:
+        chat = await harness.root()
+        for text in ("one", "two", "three"):
+            await chat.write(text, kind="user")
+        await chat.compact()
+        await asyncio.sleep(1)
+        await chat.abort()
+    assert jobs.cancelled == [{"job": 7}]
