@@ -23,6 +23,8 @@ def flush(descriptor: int) -> None:
 
 def flush_names(folder: Path) -> None:
     """Makes the creation and renaming of a folder's files durable."""
+    if sys.platform == "win32":  # Where a folder cannot be opened.
+        return
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         flush(descriptor)

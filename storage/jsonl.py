@@ -34,7 +34,7 @@ class JsonlStorage(Backend):
         read_only: bool = False,
     ) -> None:
         super().__init__(f"jsonl:{os.fspath(directory)}", durability, lock_timeout, read_only)
-        self._folder = Path(directory).expanduser().absolute()
+        self._folder = Path(os.path.expanduser(directory)).absolute()
         self._files: Files | None = None
 
     async def open(self) -> None:

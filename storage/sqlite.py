@@ -48,7 +48,7 @@ class SqliteStorage(Backend):
         vfs: str | None = None,
     ) -> None:
         super().__init__(os.fspath(path), durability, lock_timeout, read_only)
-        self._given_path = Path(path).expanduser().absolute()
+        self._given_path = Path(os.path.expanduser(path)).absolute()
         self._vfs = vfs
         self._resources: ExitStack | None = None
         self._away: asyncio.Future[Any] | None = None
@@ -61,12 +61,8 @@ class SqliteStorage(Backend):
     async def open(self) -> None:
         if self._resources is not None:
             raise self._locked()
-        self._path = Path(os.path.realpath(self._given_path))
-        if self._path.is_dir():
-            raise StorageError(f'{self.name} is a directory. Give a file, or "jsonl:{self.name}" for a JSONL store.')
-        if self.read_only and not self._path.exists():
-            raise self._missing()
         try:
+            self._locate()
             with ExitStack() as resources:
                 if not self.read_only:
                     await asyncio.to_thread(make_folder, self._path.parent)
@@ -83,6 +79,13 @@ class SqliteStorage(Backend):
             raise self._foreign() from error
         except (apsw.Error, OSError) as error:
             raise failure(self.name, error) from error
+
+    def _locate(self) -> None:
+        self._path = Path(os.path.realpath(self._given_path))
+        if self._path.is_dir():
+            raise StorageError(f'{self.name} is a directory. Give a file, or "jsonl:{self.name}" for a JSONL store.')
+        if self.read_only and not self._path.exists():
+            raise self._missing()
 
     async def close(self) -> None:
         resources, self._resources = self._resources, None

@@ -67,14 +67,14 @@ async def backup(
     """Copies one consistent state of a store, which may be in use, into an empty one. Gives the number of rows."""
     async with snapshot_of(source) as snapshot:
         await require_complete(snapshot)
-        return await _fill(target, all_rows(snapshot, progress, on_damage))
+        return await fill(target, all_rows(snapshot, progress, on_damage))
 
 
 async def export_store(
     source: Reader, path: str | os.PathLike[str], *, progress: Progress | None = None, on_damage: OnDamage | None = None
 ) -> int:
     """Writes one consistent state of a store to a new file, which appears only once whole. Gives the number of rows."""
-    path = Path(path).expanduser()
+    path = Path(os.path.expanduser(path))
     count = 0
     with _file_errors(path):
         if os.path.lexists(path):
@@ -105,7 +105,14 @@ def _write_rows(file: BinaryIO, rows: Sequence[Row]) -> None:
 
 async def import_store(path: str | os.PathLike[str], target: Storage, *, progress: Progress | None = None) -> int:
     """Fills an empty store from an export, and gives the number of rows. After a failure, it can be run again."""
-    path = Path(path).expanduser()
+    with exported_rows(path, progress) as rows:
+        return await fill(target, rows)
+
+
+@contextmanager
+def exported_rows(path: str | os.PathLike[str], progress: Progress | None) -> Iterator[AsyncIterator[Sequence[Row]]]:
+    """The pages of an export. A file that is none is refused on entering."""
+    path = Path(os.path.expanduser(path))
 
     async def rows(file: BinaryIO) -> AsyncIterator[Sequence[Row]]:
         reading, done, size = _read_rows(path, file), 0, os.fstat(file.fileno()).st_size
@@ -117,7 +124,7 @@ async def import_store(path: str | os.PathLike[str], target: Storage, *, progres
 
     with _file_errors(path), path.open("rb") as file:
         _check_header(path, file.readline(4096))
-        return await _fill(target, rows(file))
+        yield rows(file)
 
 
 def _read_rows(path: Path, file: BinaryIO) -> Iterator[list[Row]]:
@@ -165,7 +172,8 @@ def _check_header(path: Path, line: bytes) -> None:
         )
 
 
-async def _fill(target: Storage, rows: AsyncIterator[Sequence[Row]]) -> int:
+async def fill(target: Storage, rows: AsyncIterator[Sequence[Row]]) -> int:
+    """Stores the rows in an empty store, or in one whose last filling was cut off. Gives their number."""
     if (await target.get([IMPORTING]))[0] is not None:
         await _empty(target)
     elif await target.scan("", keys.end_of(""), 1):

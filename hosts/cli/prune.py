@@ -9,7 +9,7 @@ import typer
 from ...actors import Pruned, prune_store
 from ...storage import opened, storage_for
 from ...storage.transfer import Progress
-from .store import Partition, Store, _counted, _run, _say, _source
+from .store import Partition, Store, counted, open_to_read, run_with_progress, say
 
 _UNITS: Final = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
@@ -43,7 +43,7 @@ def prune_command(
         raise typer.BadParameter("Say what to prune, as in --tasks 7d or --conversations 90d.")
 
     async def work(progress: Progress) -> Pruned:
-        async with _source(store, partition) as source:  # Opening to write would create a store at a wrong address.
+        async with open_to_read(store, partition) as source:  # A writer would create a store at a wrong address.
             if dry_run:
                 return await prune_store(
                     source, tasks=tasks, conversations=conversations, dry_run=True, progress=progress
@@ -51,6 +51,6 @@ def prune_command(
         async with opened(storage_for(store, partition=partition)) as target:
             return await prune_store(target, tasks=tasks, conversations=conversations, progress=progress)
 
-    pruned = _run("Pruning", work)
-    what = f"{_counted(pruned.tasks, 'finished task')} and {_counted(pruned.conversations, 'conversation')}"
-    _say(f"Would remove {what}." if dry_run else f"Removed {what}.")
+    pruned = run_with_progress("Pruning", work)
+    what = f"{counted(pruned.tasks, 'finished task')} and {counted(pruned.conversations, 'conversation')}"
+    say(f"Would remove {what}." if dry_run else f"Removed {what}.")

@@ -18,12 +18,11 @@ from ...storage import (
     StorageCorrupt,
     backup,
     export_store,
-    import_store,
     opened,
     storage_for,
     verify,
 )
-from ...storage.transfer import Progress
+from ...storage.transfer import Progress, exported_rows, fill, require_complete
 
 _ADDRESS = 'A SQLite file, "jsonl:DIRECTORY" or "postgresql://…".'
 
@@ -46,16 +45,16 @@ def verify_command(store: Store, partition: Partition = None) -> None:
     """Check a store, which may be in use. Exits with 1 if it is damaged, and with 2 if it cannot be checked."""
 
     async def work(progress: Progress) -> list[Problem]:
-        async with _source(store, partition) as source:
+        async with open_to_read(store, partition) as source:
             return await verify(source, progress=progress)
 
-    problems = _run("Verifying", work)
+    problems = run_with_progress("Verifying", work)
     for problem in problems:
-        _say(str(problem))
+        say(str(problem))
     if problems:
-        _say(f"The store is damaged: {_counted(len(problems), 'problem')}. Restore it from a backup.")
+        say(f"The store is damaged: {counted(len(problems), 'problem')}. Restore it from a backup.")
         raise typer.Exit(1)
-    _say("The store is sound.")
+    say("The store is sound.")
 
 
 def backup_command(
@@ -64,10 +63,12 @@ def backup_command(
     """Copy a store, which may be in use, into a new store on any back end."""
 
     async def work(progress: Progress) -> int:
-        async with _source(store, partition) as source, opened(_target(target, partition)) as copy:
-            return await backup(source, copy, progress=progress, on_damage=_note_skipped if skip_damaged else None)
+        async with open_to_read(store, partition) as source:
+            await require_complete(source)  # Before the target is made, which would pass for a sound, empty store.
+            async with opened(_target(target, partition)) as copy:
+                return await backup(source, copy, progress=progress, on_damage=_note_skipped if skip_damaged else None)
 
-    _say(f"Copied {_counted(_run('Copying', work), 'row')}.")
+    say(f"Copied {counted(run_with_progress('Copying', work), 'row')}.")
 
 
 def export_command(
@@ -79,12 +80,12 @@ def export_command(
     """Write a store, which may be in use, to one portable file."""
 
     async def work(progress: Progress) -> int:
-        async with _source(store, partition) as source:
+        async with open_to_read(store, partition) as source:
             return await export_store(
                 source, file, progress=progress, on_damage=_note_skipped if skip_damaged else None
             )
 
-    _say(f"Exported {_counted(_run('Exporting', work), 'row')} to {file}.")
+    say(f"Exported {counted(run_with_progress('Exporting', work), 'row')} to {file}.")
 
 
 def import_command(
@@ -95,14 +96,16 @@ def import_command(
     """Fill a new store from an exported file."""
 
     async def work(progress: Progress) -> int:
-        async with opened(_target(target, partition)) as store:
-            return await import_store(file, store, progress=progress)
+        with exported_rows(file, progress) as rows:  # A wrong file is refused before the target is made.
+            async with opened(_target(target, partition)) as store:
+                return await fill(store, rows)
 
-    _say(f"Imported {_counted(_run('Importing', work), 'row')}.")
+    say(f"Imported {counted(run_with_progress('Importing', work), 'row')}.")
 
 
 @asynccontextmanager
-async def _source(address: str, partition: int | None) -> AsyncIterator[Storage]:
+async def open_to_read(address: str, partition: int | None) -> AsyncIterator[Storage]:
+    _refuse_memory(address)
     async with opened(storage_for(address, read_only=True, partition=partition or 0)) as store:
         found = await store.partitions() if hasattr(store, "partitions") else [0]
         if found != [0] and partition not in found:
@@ -112,13 +115,22 @@ async def _source(address: str, partition: int | None) -> AsyncIterator[Storage]
         yield store
 
 
+_source = open_to_read
+
+
 def _target(address: str, partition: int | None) -> Storage:
     """A partition goes to its own number in PostgreSQL, and elsewhere to a store of its own."""
+    _refuse_memory(address)
     holds_partitions = hasattr(storage_for(address), "partitions")
     return storage_for(address, durability="power", partition=partition if holds_partitions else None)
 
 
-def _run(label: str, work: Callable[[Progress], Coroutine[None, None, Result]]) -> Result:
+def _refuse_memory(address: str) -> None:
+    if address.strip().lower() in ("memory:", ":memory:"):
+        raise ValueError("A store in memory ends with its process, so a command cannot use it. Give a lasting one.")
+
+
+def run_with_progress(label: str, work: Callable[[Progress], Coroutine[None, None, Result]]) -> Result:
     console = Console(stderr=True)
     columns = *ProgressBars.get_default_columns(), MofNCompleteColumn()
     try:
@@ -126,18 +138,18 @@ def _run(label: str, work: Callable[[Progress], Coroutine[None, None, Result]]) 
             bar = bars.add_task(label, total=None)
             return asyncio.run(work(lambda done, total: bars.update(bar, completed=done, total=total)))
     except (RepertoryError, ValueError, ImportError) as error:
-        _say(str(error), err=True)
+        say(str(error), err=True)
         raise typer.Exit(1 if isinstance(error, StorageCorrupt) else 2) from error
 
 
 def _note_skipped(damage: StorageCorrupt) -> None:
-    _say(f"Left out the damaged row {damage.key}.", err=True)
+    say(f"Left out the damaged row {damage.key}.", err=True)
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def _say(text: str, *, err: bool = False) -> None:
+def say(text: str, *, err: bool = False) -> None:
     """Damaged data can hold anything, so control characters are shown as escapes."""
     typer.echo("".join(each if each.isprintable() else ascii(each)[1:-1] for each in text), err=err)

@@ -187,3 +187,24 @@ async def test_a_fuzzed_database_gives_the_same_rows_or_is_found_damaged(tmp_pat
         except StorageError:
             noticed += 1
     assert noticed > 20
+
+
+def test_a_refused_source_leaves_no_target_to_pass_for_a_copy(tmp_path):
+    async def cut_off():
+        async with opened(storage_for(tmp_path / "half.db")) as store:
+            await store.commit({"importing": encode(True)})
+
+    asyncio.run(cut_off())
+    assert "not a Repertory export" in command("import", tmp_path / "half.db", tmp_path / "copy.db")[1]
+    assert "did not finish" in command("backup", tmp_path / "half.db", tmp_path / "copy.db")[1]
+    assert not list(tmp_path.glob("copy*"))
+
+
+@pytest.mark.parametrize(
+    ("address", "message"),
+    [("x" * 300, "name too long"), ("~draft.db", "no store at"), ("jsonl:~draft", "no store"), ("memory:", "lasting")],
+    ids=["long", "tilde", "tilde-jsonl", "memory"],
+)
+def test_an_unusable_address_is_not_reported_as_damage(address, message):
+    code, output = command("verify", address)
+    assert (code, message in output) == (2, True)
