@@ -14,6 +14,7 @@ import asyncio
 import io
 import random
 import shlex
+import signal
 from contextlib import aclosing
 from typing import TYPE_CHECKING
 
@@ -127,8 +128,13 @@ class EnvironmentConformance:
         assert await _run(environment, f"cat <<'END'\n{text}END") == (0, text)
 
     async def test_the_status_is_the_commands_own(self, environment: Environment) -> None:
-        for command, status in [("exit 1", 1), ("exit 255", 255), ("kill -KILL $$", 137), ("kill -INT 0", 130)]:
+        for command, status in [("exit 1", 1), ("exit 255", 255), ("kill -KILL $$", 137)]:
             assert await _run(environment, command) == (status, "")
+
+    async def test_a_command_can_be_interrupted(self, environment: Environment) -> None:
+        if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+            pytest.skip("the tests were started with SIGINT ignored, as by `&` in a script, and commands inherit that")
+        assert await _run(environment, "kill -INT 0") == (130, "")
 
     async def test_background_jobs_end_with_their_command(self, environment: Environment) -> None:
         async with asyncio.timeout(20):

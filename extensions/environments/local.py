@@ -10,19 +10,17 @@ import stat
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, Final
+from typing import BinaryIO
 
 from .commands import run_command
 from .shell import CHUNK, failure, quote
-
-_SECRET_ENDINGS: Final = ("_API_KEY", "ANTHROPIC_AUTH_TOKEN", "REPERTORY_TOKEN")
 
 
 class LocalEnvironment:
     """Files and commands of this machine, with all the rights of this process. It is no sandbox.
 
-    Commands inherit the process's variables, with `variables` on top. API keys are left out, since whatever a command
-    prints is stored and sent to the model.
+    Commands inherit the process's variables, with `variables` on top. API keys and Repertory's own secrets are left
+    out, since whatever a command prints is stored and sent to the model.
     """
 
     machine = "local"
@@ -56,9 +54,8 @@ class LocalEnvironment:
             raise
 
     async def run(self, command: str, output: Callable[[bytes], None]) -> int:
-        inherited = {name: value for name, value in os.environ.items() if not name.endswith(_SECRET_ENDINGS)}
         directory = str(self._directory)
-        return await run_command((), directory, quote(directory), command, output, {**inherited, **self._variables})
+        return await run_command((), directory, quote(directory), command, output, self._variables)
 
 
 def _expand_home(path: str) -> Path:
@@ -93,7 +90,7 @@ def _replace(path: Path, source: BinaryIO) -> None:
             shutil.copyfileobj(source, file)
             file.flush()
             if old:
-                with suppress(PermissionError):  # Only root may give a file away.
+                with suppress(OSError):  # Only root may give a file away, and only to a user that it knows.
                     os.fchown(file.fileno(), old.st_uid, old.st_gid)
                 os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
             os.fsync(file.fileno())

@@ -5,7 +5,8 @@ import os
 import posixpath
 import secrets
 import shlex
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from functools import partial
 from pathlib import PurePosixPath
 from typing import BinaryIO, Final
 
@@ -63,14 +64,22 @@ class PrefixEnvironment:
     """Does everything through a command prefix, such as `ssh build-host` or `docker exec -i box`.
 
     The far side needs `sh`, the basic file utilities, and `setsid` or `bash`. With no directory, or a relative one,
-    paths start where the prefix does.
+    paths start where the prefix does. The prefix gets the same variables as a local command, with `variables` on top.
     """
 
-    def __init__(self, prefix: str | Sequence[str], directory: str | os.PathLike[str] | None = None) -> None:
+    def __init__(
+        self,
+        prefix: str | Sequence[str],
+        directory: str | os.PathLike[str] | None = None,
+        *,
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
         self._prefix = shlex.split(prefix) if isinstance(prefix, str) else list(prefix)
         if not self._prefix:
             raise ValueError('The prefix is empty. Give one such as "ssh build-host", or use LocalEnvironment.')
         self._directory = os.fspath(directory or ".")
+        self._variables = variables
+        self._shell = partial(Shell.start, self._prefix, variables=variables)
 
     @property
     def machine(self) -> str:
@@ -86,12 +95,12 @@ class PrefixEnvironment:
 
     async def resolve(self, path: str) -> str:
         script = f'target={self._word(path)}{_RESOLVE}printf %s "${{target:-/}}"'
-        async with Shell.start(self._prefix, script, path) as shell:
+        async with self._shell(script, path) as shell:
             return posixpath.normpath(os.fsdecode(b"".join([chunk async for chunk in shell.output()])))
 
     async def read(self, path: str) -> AsyncGenerator[bytes, None]:
         script = f"target={self._word(path)}{_RESOLVE}{_REQUIRE_REGULAR}{_READ}"
-        async with Shell.start(self._prefix, script, path, cleans_up=False) as shell:
+        async with self._shell(script, path, cleans_up=False) as shell:
             async for chunk in shell.output():
                 yield chunk
 
@@ -101,7 +110,7 @@ class PrefixEnvironment:
         size = source.seek(0, os.SEEK_END) - start
         source.seek(start)
         settings = f"target={self._word(path)} size={size} draft=.repertory-{secrets.token_hex(8)}"
-        async with Shell.start(self._prefix, settings + _RESOLVE + _REQUIRE_REGULAR + _WRITE, path) as shell:
+        async with self._shell(settings + _RESOLVE + _REQUIRE_REGULAR + _WRITE, path) as shell:
             while (chunk := source.read(CHUNK)) and await shell.send(chunk):
                 pass
             shell.end_input()
@@ -109,4 +118,4 @@ class PrefixEnvironment:
                 pass
 
     async def run(self, command: str, output: Callable[[bytes], None]) -> int:
-        return await run_command(self._prefix, self._directory, self._word("."), command, output)
+        return await run_command(self._prefix, self._directory, self._word("."), command, output, self._variables)

@@ -79,12 +79,20 @@ async def test_a_command_that_cannot_start_says_why(kind, tmp_path):
         await run(environment, "echo \0")
 
 
-async def test_api_keys_stay_out_of_commands_unless_passed(tmp_path, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "secret")
+@pytest.mark.parametrize("kind", ["local", "like-docker"])
+async def test_secrets_stay_out_of_commands_unless_passed(kind, tmp_path, monkeypatch):
+    names = ["OPENAI_API_KEY", "PGPASSWORD", "REPERTORY_TOKEN", "REPERTORY_READ_TOKEN", "REPERTORY_WORKER_SECRET"]
+    for name in names:
+        monkeypatch.setenv(name, "secret")
     monkeypatch.setenv("EDITOR", "ed")
-    command = 'echo "$OPENAI_API_KEY,$EDITOR"'
-    assert await run(LocalEnvironment(tmp_path), command) == (0, ",ed\n")
-    assert await run(LocalEnvironment(tmp_path, variables={"OPENAI_API_KEY": "given"}), command) == (0, "given,ed\n")
+    command = f'echo "${"$".join(names)},$EDITOR"'
+    assert await run(FACTORIES[kind](tmp_path), command) == (0, ",ed\n")
+    assert await run(FACTORIES[kind](tmp_path, variables={"OPENAI_API_KEY": "given"}), command) == (0, "given,ed\n")
+
+
+def test_extensions_import_on_a_system_without_fork():
+    program = "import os; del os.fork, os.register_at_fork; import repertory.extensions"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
 @pytest.mark.parametrize(
