@@ -18,6 +18,8 @@ from .paging import PAGE_BYTES, PAGE_LINES, show, take
 
 _EDIT_BYTES: Final = 20_000_000
 _SEARCH_SECONDS: Final = 60
+# BusyBox's grep has no option to pass over a folder.
+_GREP: Final = "_skip=--exclude-dir=.git; echo | grep -q $_skip '' 2>/dev/null || _skip=; grep -rnHIE $_skip"
 
 _locks: WeakValueDictionary[tuple[object, ...], asyncio.Lock] = WeakValueDictionary()
 
@@ -138,7 +140,7 @@ async def grep(ctx: ToolContext[Any], pattern: str, path: str = ".") -> ToolResu
     """
     with _explained(f"search {path}"):
         target = await _environment(ctx).resolve(path) if path.startswith("~") else path
-    command = shlex.join(["grep", "-rnHIE", "--exclude-dir=.git", "-e", pattern, "--", target])
+    command = f"{_GREP} -e {shlex.quote(pattern)} -- {shlex.quote('./-' if target == '-' else target)}"
     status, text, saved = await _run(ctx, command, _SEARCH_SECONDS)
     return ToolResult("[No line matches.]") if status == 1 else _result(status, text, saved, _SEARCH_SECONDS)
 
@@ -162,5 +164,4 @@ def _result(status: int | None, text: str, saved: str | None, timeout: float) ->
     if status == 0:
         return ToolResult(text or "[No output.]", details=details)
     note = f"[Stopped after {timeout:g} s.]" if status is None else f"[Exit status {status}.]"
-    text = f"{text.rstrip()}\n{note}" if text.strip() else note
-    return ToolResult(text, details=details, error="timeout" if status is None else "tool_error")
+    return ToolResult(text.rstrip(), details=details, error="timeout" if status is None else "tool_error", message=note)

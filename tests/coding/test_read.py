@@ -1,5 +1,7 @@
 import base64
+import os
 import re
+import shutil
 
 import pytest
 
@@ -98,3 +100,14 @@ async def test_the_read_only_tools_search_and_cannot_write(folder):
         assert (await call(chat, "bash", command="touch made")).error == "tool_unavailable"
         assert (await call(chat, "write", path="made", content="")).error == "tool_unavailable"
     assert [path.name for path in folder.iterdir()] == ["a file.py"]
+
+
+@pytest.mark.skipif(not shutil.which("busybox"), reason="needs BusyBox")
+async def test_grep_works_with_busybox(folder, tmp_path, monkeypatch):
+    (folder / "-").write_text("needle\n")
+    (tmp_path / "grep").symlink_to(shutil.which("busybox"))
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    async with obedient_harness(Coding(read_only=True), directory=folder) as harness:
+        chat = await harness.conversation("chat")
+        for path in (".", "-"):
+            assert (await call(chat, "grep", pattern="ne+dle", path=path)).text == "./-:1:needle\n"
