@@ -15,7 +15,7 @@ import httpx
 
 from ...actors import Deferred, Emit, Json, ModelError, ModelInfo, Provider, Request, Response, UnknownModel
 from ...storage import clean_text
-from .catalog import Price, listed_cost, listed_window
+from .catalog import Price, listed_cost, listed_window, load_catalog
 from .connections import Connections
 from .events import DONE, EventDecoder, json_or_text
 from .failures import EmptyReply, Rejection, presentable
@@ -69,6 +69,8 @@ class HttpProvider(Provider):
         if cap < 1 or self._stall_timeout <= 0:
             raise ValueError("max_concurrency must be at least 1, and stall_timeout more than 0 seconds.")
         self._listed_as = None if self._url.host in ("localhost", "127.0.0.1", "::1") else self.base_url
+        if self._listed_as:
+            load_catalog()
         self._gate = Gate(cap)
         self._connections = Connections(self._url)
         self._learned: dict[str, set[str]] = {}
@@ -106,7 +108,7 @@ class HttpProvider(Provider):
             async with self._gate.turn(request.conversation_id):
                 reply = await self._answer(request, emit)
         except ModelError as error:
-            failure = self._presented(error, request)
+            failure = self._presented(error, request.model)
         else:
             return self._priced(reply, request.model) if isinstance(reply, Response) else reply
         # Raised out here, so that it has no link to the original, which may hold the key.
@@ -217,15 +219,15 @@ class HttpProvider(Provider):
             if not (value.isascii() and value.isprintable()):
                 raise ModelError(f"{name} holds a line break or a character outside ASCII. Copy its value again.")
 
-    def _presented(self, error: ModelError, request: Request) -> ModelError:
+    def _presented(self, error: ModelError, model: str | None) -> ModelError:
         secrets = [self._key]
         secrets += [value.split(" ")[-1] for name, value in self._headers.items() if _SECRET_NAME.search(name)]
         said = presentable(str(error), [secret for secret in secrets if secret not in ("", "none")])
         if not isinstance(error, Rejection):
             message = f"{self.base_url}: {said}"
-        elif error.no_such_model:
+        elif model and error.no_such_model:
             return UnknownModel(
-                f"{self.base_url} has no model {request.model!r}. Name one that it serves in Agent(model=...) or "
+                f"{self.base_url} has no model {model!r}. Name one that it serves in Agent(model=...) or "
                 f"--model. It said: {said}"
             )
         else:

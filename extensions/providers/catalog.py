@@ -35,6 +35,11 @@ def is_openai_model(model: str) -> bool:
     return re.match(r"gpt-\d|o\d", model) is not None
 
 
+def load_catalog() -> None:
+    """Takes some tenths of a second the first time, which must not fall on a loop that is serving conversations."""
+    _listing(None, "gpt-4o")
+
+
 def listed_window(server: str | None, model: str) -> int | None:
     """`server` is the base URL, or None for one on this machine."""
     listing = _listing(server, model)

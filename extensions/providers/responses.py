@@ -56,13 +56,29 @@ class OpenAIResponses(HttpProvider):
     def _reader(self, emit: Emit) -> Reader:
         return ResponsesReader(emit, self._poll_interval)
 
+    async def cancel(self, handle: Json) -> None:
+        # Not through the gate: an abort waits only briefly, and this request lessens the server's load.
+        self._check_credentials()
+        try:
+            await self._exchange(f"{self._job_path(handle)}/cancel", {}, _Acknowledgement(lambda *_: None))
+        except ModelError as error:
+            if isinstance(error, Rejection) and error.status in (400, 404, 409):
+                return  # The job has ended already.
+            failure = self._presented(error, None)
+        else:
+            return
+        raise failure
+
+    def _job_path(self, handle: Json) -> str:
+        return f"{self._path}/{quote(handle['response_id'], safe='')}"
+
     async def _answer(self, request: Request, emit: Emit) -> Response | Deferred:
         if not (handle := request.deferred):
             return await super()._answer(request, emit)
         reader = ResponsesReader(emit, self._poll_interval)
         restarts = handle.get("restarts", 0)
         try:
-            reply = await self._exchange(f"{self._path}/{quote(handle['response_id'], safe='')}", None, reader)
+            reply = await self._exchange(self._job_path(handle), None, reader)
             reply = self._stamped(reply, handle.get("workarounds", ()))
         except Rejection as rejection:
             # Polling again helps neither with a job that failed nor with one that the server has forgotten.
@@ -145,6 +161,14 @@ def _assistant_items(message: Message) -> list[Json]:
         items += [*reasoning, item]
         reasoning = []
     return items
+
+
+class _Acknowledgement(Reader):
+    def feed(self, event: Json) -> None:
+        self.complete = self.ended = True
+
+    def reply(self) -> Response:
+        return Response()
 
 
 class ResponsesReader(Reader):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from repertory.actors import Deferred, ModelError
+from repertory.actors import Agent, Deferred, Harness, ModelError
 from support.fake_models import Reply, ask, error, parsed_calls
 
 
@@ -48,3 +48,24 @@ async def test_a_job_that_keeps_failing_is_given_up(server, provider):
     with pytest.raises(ModelError, match="Crashed") as raised:
         await poll_failing_jobs(await ask(provider))
     assert (raised.value.retryable, len(server.jobs)) == (False, 3)
+
+
+async def test_an_abort_cancels_the_servers_job(server, provider):
+    server.jobs_done, reports = False, []
+    agent = Agent(model="fake/m")
+    async with Harness("memory:", providers={"fake": provider}, agent=agent, on_report=reports.append) as harness:
+        chat = await harness.root()
+        await chat.submit("Think for long.")
+        await server.received(2)
+        await chat.abort()
+    assert (server.jobs["resp_1"]["status"], reports) == ("cancelled", [])
+
+
+async def test_cancelling_fails_only_if_the_job_may_go_on(server, provider):
+    deferred = await ask(provider)
+    await provider.cancel(deferred.handle)
+    await provider.cancel({"response_id": "forgotten"})
+    server.jobs["resp_1"] = error(503, "Busy, test-key")
+    with pytest.raises(ModelError, match=r"503: Busy, \[key\]") as raised:
+        await provider.cancel(deferred.handle)
+    assert raised.value.__context__ is None

@@ -101,3 +101,14 @@ from repertory.extensions.providers import Anthropic
 print(Anthropic().describe("claude-haiku-4-5").context_window)
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "None\n"
+
+
+def test_the_catalog_is_loaded_before_the_first_request_and_not_for_a_local_server():
+    program = """
+import sys
+from repertory.extensions.providers import Anthropic, preset
+for make in (lambda: preset("ollama"), Anthropic):
+    make()
+    print("genai_prices.data" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\nTrue\n"

@@ -112,9 +112,14 @@ class FakeModels:
 
     async def _respond(self, request):
         if request.protocol is None:
-            job = self.jobs.get(request.path.removeprefix("/v1/responses/"))
-            if job is None:
+            name, _, action = request.path.removeprefix("/v1/responses/").partition("/")
+            if (job := self.jobs.get(name)) is None:
                 return error(404, "Not found.")
+            if action == "cancel" and request.body is not None and not isinstance(job, Raw):
+                if self.jobs_done:
+                    return error(400, "Cannot cancel a completed response.")
+                job["status"] = "cancelled"
+                return _job(job, done=True)
             return job if isinstance(job, Raw) else _job(job, done=self.jobs_done)
         try:
             rules.check(request)
