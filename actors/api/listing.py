@@ -1,7 +1,7 @@
 """Reads that span many rows. They go through indexes, a page at a time, and never hold the commit line."""
 
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Final
@@ -97,19 +97,24 @@ async def _is_below(line: Line, task: TaskRecord, conversation_id: str) -> bool:
     return conversation_id in (task.conversation, *(each.id for each in above))
 
 
-async def inspect_tasks(kernel: Kernel, conversation_id: str | None) -> Inspection:
-    line, prefixes = kernel.line, [keys.LIVE]
-    if conversation_id is not None:
-        members = await family(line, conversation_id)
+async def live_tasks(line: Line, members: Iterable[str] | None) -> list[tuple[TaskRecord, str | None]]:
+    """Those of these conversations, or of all, in the order of their ids. Each comes with the id of the one above."""
+    prefixes = [keys.LIVE]
+    if members is not None:
         prefixes = [prefix for each in members for prefix in (keys.live(each), keys.members("live", "t", each))]
     tasks = {task.id: task for prefix in prefixes async for task in _tasks_under(line, prefix)}
     homes = sorted({keys.conversation(task.conversation) for task in tasks.values()})
     owners = {each.id: each.owner for each in await _records(line, homes)}
+    return [(task, parent_of(task, owners.get(task.conversation))) for _, task in sorted(tasks.items())]
+
+
+async def inspect_tasks(kernel: Kernel, conversation_id: str | None) -> Inspection:
+    line = kernel.line
+    tasks = await live_tasks(line, None if conversation_id is None else await family(line, conversation_id))
+    listed = {task.id for task, _ in tasks}
     below: defaultdict[str | None, list[TaskRecord]] = defaultdict(list)
-    for task_id in sorted(tasks):
-        task = tasks[task_id]
-        parent = task.owner or (None if task.background else owners.get(task.conversation))
-        below[parent if parent in tasks else None].append(task)
+    for task, parent in tasks:
+        below[parent if parent in listed else None].append(task)
     return Inspection(_in_tree_order(kernel, below))
 
 
@@ -118,12 +123,19 @@ def _in_tree_order(kernel: Kernel, below: Mapping[str | None, list[TaskRecord]])
     while stack:
         task, parent, depth = stack.pop()
         info = task_info(kernel.runtime, task)
-        label = f"tool {task.input['name']}" if task.kind == TOOL_CALL else task.kind.removeprefix("repertory.")
-        yield TaskNode(info, parent, depth, label, _activity(task, info))
+        yield TaskNode(info, parent, depth, label_of(task), activity_of(task, info))
         stack.extend((child, task.id, depth + 1) for child in reversed(below.get(task.id, ())))
 
 
-def _activity(task: TaskRecord, info: TaskInfo) -> str:
+def parent_of(task: TaskRecord, conversation_owner: str | None) -> str | None:
+    return task.owner or (None if task.background else conversation_owner)
+
+
+def label_of(task: TaskRecord) -> str:
+    return f"tool {task.input['name']}" if task.kind == TOOL_CALL else task.kind.removeprefix("repertory.")
+
+
+def activity_of(task: TaskRecord, info: TaskInfo) -> str:
     if info.blocked or info.held:
         return f"blocked. {info.blocked}" if info.blocked else f"pending. {info.held}"
     if task.sleep is not None:

@@ -7,7 +7,6 @@ from ...storage import Json, keys
 from ...storage.records import ConversationRecord, TaskRecord
 from ...storage.values import FrozenDict, FrozenList
 from ..agent.kernel import Kernel
-from ..agent.tool_call import TOOL_CALL
 from ..api import listing
 from ..api.snapshots import task_info
 from ..errors import NotFound
@@ -26,20 +25,14 @@ class TasksView(Projection):
     async def load(self) -> int:
         # A tree can be too large to read on the line. Commits hold whole task records, so applying all that came
         # during the read makes up for whatever it saw too early.
-        line, prefixes, root = self.kernel.line, [keys.LIVE], self._root
+        line, root = self.kernel.line, self._root
         seq = line.seq
         if root is not None:
             await line.read(lambda tx: tx.conversation(root))
             self._family = set(await listing.family(line, root))
             self.new_subjects += self._family
-            prefixes = [
-                prefix for each in self._family for prefix in (keys.live(each), keys.members("live", "t", each))
-            ]
-        tasks = {task.id: task for prefix in prefixes async for task in listing._tasks_under(line, prefix)}
-        homes = await listing._records(line, sorted({keys.conversation(each.conversation) for each in tasks.values()}))
-        owners = {each.id: each.owner for each in homes}
-        nodes = (self._node(tasks[each], owners.get(tasks[each].conversation)) for each in sorted(tasks))
-        self.value = FrozenDict(tasks=FrozenList(nodes))
+        tasks = await listing.live_tasks(line, None if root is None else self._family)
+        self.value = FrozenDict(tasks=FrozenList(self._node(task, parent) for task, parent in tasks))
         return seq
 
     def apply(self, commit: Publication) -> None:
@@ -58,9 +51,10 @@ class TasksView(Projection):
             elif self._root is None or task.conversation in self._family:
                 # The commit that creates a conversation's own foreground task also counts it in that conversation.
                 home, known = commit.writes.get(keys.conversation(task.conversation)), self.find("tasks", task_id)[1]
-                self.put("tasks", task_id, self._node(task, home.owner if home else known and known["parent_id"]))
+                parent = listing.parent_of(task, home.owner if home else known and known["parent_id"])
+                self.put("tasks", task_id, self._node(task, parent))
 
-    def _node(self, task: TaskRecord, conversation_owner: str | None) -> Mapping[str, Json]:
+    def _node(self, task: TaskRecord, parent: str | None) -> Mapping[str, Json]:
         # Why a supervisor holds a task back is not committed state, so only `inspect` tells it.
         blocked = None if task.outcome else self.kernel.tree.obstacle(task)
         info = replace(
@@ -69,11 +63,11 @@ class TasksView(Projection):
         return FrozenDict(
             id=task.id,
             conversation_id=task.conversation,
-            parent_id=task.owner or (None if task.background else conversation_owner),
+            parent_id=parent,
             kind=task.kind,
-            label=f"tool {task.input['name']}" if task.kind == TOOL_CALL else task.kind.removeprefix("repertory."),
+            label=listing.label_of(task),
             status=task.status,
-            activity=listing._activity(task, info),
+            activity=listing.activity_of(task, info),
             phase=task.phase,
             background=task.background,
             aborting=info.aborting,
