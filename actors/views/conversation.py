@@ -1,10 +1,11 @@
-"""The view of a conversation: its newest entries, the answer being streamed, its calls, its inbox and its agent."""
+"""The view of a conversation: its newest entries, the answer being streamed, its calls, inbox, agent and documents."""
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Final
 
 from ...storage import Entry, Json, keys
-from ...storage.records import ConversationRecord, SubmissionRecord, TaskRecord, decode
+from ...storage.records import ConversationRecord, DocumentRecord, SubmissionRecord, TaskRecord, decode
 from ...storage.values import EMPTY, FrozenDict, FrozenList
 from ..agent.config import require_number
 from ..agent.conversations import AGENT, lineage, stored_agent
@@ -30,11 +31,11 @@ class ConversationView(Projection):
     def __init__(self, kernel: Kernel, conversation_id: str, window: int) -> None:
         require_number("A view's window", window, 0, whole=True)
         super().__init__(kernel, (conversation_id, window), conversation_id)
-        self.new_subjects.append(keys.document(conversation_id, AGENT))
         self._id = conversation_id
         self._window = window
         self._tasks = keys.members("task", "t", conversation_id)
         self._submissions = keys.members("submission", "s", conversation_id)
+        self._documents = keys.documents(conversation_id)
         self._withdrawn: Mapping[str, str] | None = None
         """What was streamed, between its clearing and the entry that takes its place in the same commit."""
 
@@ -56,12 +57,14 @@ class ConversationView(Projection):
         owned = map(keys.last_part, tx.scan(keys.members("live", "t", self._id)))
         calls = filter(_is_open_call, tx.get_many([keys.task(each) for each in sorted(owned) if each[0] == "t"]))
         partial = streamed(tx, tx.task(record.run)) if record.run else None
+        documents = sorted(filter(_is_the_apps, tx.scan(self._documents).values()), key=attrgetter("name"))
         view = {
             "conversation": as_data(conversation_info(record)),
             "agent": self._agent(stored_agent(tx, self._id)),
             "streaming": FrozenDict(_SILENCE, task_id=record.run, **partial) if partial else None,
             "tools": FrozenList(FrozenDict(_call(each), output=streamed(tx, each).get("output", "")) for each in calls),
             "inbox": FrozenList(map(_queued, queued(tx, self._id))),
+            "documents": FrozenList(map(_document, documents)),
         }
         return tx.seq - 1, list(lineage(tx, record)), view
 
@@ -79,6 +82,8 @@ class ConversationView(Projection):
             elif key.startswith(self._submissions):
                 waits = record is not None and record.status == "queued"
                 self.put("inbox", keys.last_part(key), _queued(record) if waits else None)
+            elif key.startswith(self._documents) and record is not None and _is_the_apps(record):
+                self.put("documents", record.name, _document(record))
         for event in commit.events:
             if getattr(event, "conversation_id", None) != self._id:
                 continue
@@ -162,6 +167,14 @@ def _call(task: TaskRecord) -> Mapping[str, Json]:
         "aborting": task.abort is not None,
         "sleep": task.sleep and FrozenDict(task.sleep),
     }
+
+
+def _is_the_apps(document: DocumentRecord) -> bool:
+    return not document.name.startswith("repertory.")
+
+
+def _document(document: DocumentRecord) -> Mapping[str, Json]:
+    return FrozenDict(id=document.name, revision=document.last)
 
 
 def _queued(submission: SubmissionRecord) -> Mapping[str, Json]:

@@ -164,6 +164,6 @@ def _subject(key: str) -> str:
     family, _, rest = key.partition("/")
     if family in ("task", "submission"):
         return keys.conversation_of(rest)
-    if family in ("conversation", "child"):
+    if family in ("conversation", "child") or key.startswith("document/c"):
         return rest.partition("/")[0]
     return key

@@ -7,7 +7,7 @@ from playwright.async_api import expect
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from repertory.actors import Agent, Budget
+from repertory.actors import Agent, Budget, Document
 from repertory.hosts.client import Client
 from repertory.hosts.server import Caller, Server
 from support.porter import effects, is_asking, porter, until, write_app
@@ -165,6 +165,27 @@ async def test_a_long_transcript_pages_back_and_follows_its_end(visit, served):
     await expect(page.get_by_text("30", exact=True)).to_be_in_viewport()
     await say(page, "back to the end")
     await expect(page.get_by_text("Heard: back to the end")).to_be_in_viewport()
+
+
+async def test_documents_are_shown_as_they_change(visit, served):
+    plan, chat = Document("plan/50%", dict), await served.harness.conversation("50% + tax & tip")
+    await served.harness.conversation("other")
+    page = await visit(served.url, bypass_csp=True)
+    await expect(page.locator("#title")).to_have_text("other")
+    await page.goto(f"{served.url}/#/50% + tax & tip")
+    await expect(page.locator("#title")).to_have_text(chat.name)
+    shown = page.locator("#documents")
+    await expect(shown).to_be_hidden()
+    await chat.commit(lambda tx: tx.set_document(plan, {HOSTILE[0]: [HOSTILE[1], 2**62 + 1], "paid": False}))
+    await expect(shown.locator("ol li")).to_have_text([HOSTILE[1], str(2**62 + 1)])
+    await expect(shown).to_contain_text("paid false")
+    assert await shown.locator("img, script").count() == 0
+    await asyncio.gather(*(chat.commit(lambda tx, n=n: tx.set_document(plan, {"n": n})) for n in range(20)))
+    await expect(shown.locator("li")).to_have_text(["n 19"])
+    await chat.commit(lambda tx: tx.set_document(plan, {"long": list(range(5000))}))
+    await expect(shown.locator("ol li").last).to_have_text("and 4,001 more")
+    await page.get_by_role("link", name="other").click()
+    await expect(shown).to_be_hidden()
 
 
 async def test_an_end_that_leaves_no_entry_is_explained(visit, served):

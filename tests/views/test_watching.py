@@ -186,6 +186,22 @@ async def test_a_watch_gives_its_last_frames_and_then_says_why_it_ended():
         await anext(watch)
 
 
+async def test_a_conversation_lists_its_own_documents_and_counts_their_changes():
+    plan, notes = Document("plan", Plan), Document("Notes ü", dict[str, str])
+    async with make_harness() as harness:
+        chat = await harness.conversation("trip")
+        await chat.configure(instructions="Be brief.")
+        async with chat.watch() as watch:
+            for step in ("pack", "fly"):
+                await chat.commit(lambda tx, step=step: tx.document(plan).steps.append(step))
+            await chat.commit(lambda tx: tx.document(notes).update(a="b"))
+            seen = [(await anext(watch)).view["documents"] for _ in range(4)]
+        assert [[tuple(each.values()) for each in listed] for listed in seen] == [
+            *([], [("plan", 0)], [("plan", 1)], [("Notes ü", 0), ("plan", 1)])
+        ]
+        assert (await chat.view())["documents"] == seen[-1]
+
+
 async def test_a_document_is_watched_from_its_initial_or_migrated_value():
     old = Document("plan", dict[str, str], scope="harness")
     new = Document("plan", Plan, scope="harness", version=2, migrate=lambda data, _: {"steps": list(data)})

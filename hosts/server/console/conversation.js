@@ -1,6 +1,7 @@
 // The open conversation: its stream, and all that a person does to it.
 
 import { call, insist, requestId, watch } from "./api.js";
+import { drawDocuments } from "./documents.js";
 import { $, ask, linkTo, notify, reported, setText } from "./dom.js";
 import { drawFigures, drawInbox, titleOf } from "./panels.js";
 import { Transcript } from "./transcript.js";
@@ -143,6 +144,7 @@ export class OpenConversation {
     this.transcript.draw();
     drawInbox(view.inbox, this.#unsent.filter(({ id }) => !view.inbox.some((each) => each.request_id === id)));
     drawFigures(view);
+    drawDocuments(this.path, view.documents);
     document.title = `${titleOf(info)} · Repertory`;
     setText($("title"), titleOf(info));
     const asks = view.tools.some((each) => each.sleep?.signal === "approval");

@@ -2,6 +2,7 @@
 
 import { call, session } from "./api.js";
 import { findByName, OpenConversation } from "./conversation.js";
+import { drawDocuments } from "./documents.js";
 import { $, ask, linkTo, notify, reported, setText } from "./dom.js";
 import { drawApprovals, drawConversations, drawFigures, drawInbox, drawTasks } from "./panels.js";
 import { Transcript } from "./transcript.js";
@@ -16,11 +17,14 @@ let pages = 1;
 let refreshing = false;
 let stale = false;
 
+/** Unlike `decodeURIComponent`, it takes a percent sign that starts no escape for itself. */
+const unescaped = (text) => new URLSearchParams(`=${text.replace(/[+&]/g, encodeURIComponent)}`).get("");
+
 async function start() {
   const given = /^#token=(.*)/.exec(location.hash);
   if (given) {
     history.replaceState(null, "", location.pathname);
-    session.token = new URLSearchParams(`token=${given[1].replaceAll("+", "%2B")}`).get("token");
+    session.token = unescaped(given[1]);
   }
   if (!session.token) return showSignIn("");
   if (/[^ -~]/.test(session.token)) return session.onRefused(new Error("A token has only ASCII characters."));
@@ -58,6 +62,7 @@ function leave() {
   drawTasks([]);
   drawApprovals([]);
   drawFigures(null);
+  drawDocuments(null, []);
   notify("");
   showDrawer(null);
 }
@@ -66,7 +71,7 @@ const route = reported(async () => {
   const hash = location.hash;
   leave();
   if (!/^#\/./.test(hash)) return setText($("empty"), "Choose a conversation, or start one with New.");
-  const name = decodeURIComponent(hash.slice(2));
+  const name = unescaped(hash.slice(2));
   const found = await findByName(name);
   if (location.hash !== hash || current) return;
   if (!found) return setText($("empty"), `There is no conversation ${name}.`);
