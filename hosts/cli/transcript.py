@@ -15,8 +15,10 @@ _QUIET: Final = "bright_black"
 
 
 def call_text(name: str, arguments: Mapping[str, Json]) -> str:
+    """Invisible characters are spelled out, so that whoever approves a call reads it as it will run."""
     given = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in arguments.items())
-    return f"{name}({', '.join(given)})"
+    text = f"{name}({', '.join(given)})"
+    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def lines_of(entry: Entry, *, full: bool = False, skip: int = 0) -> list[str]:

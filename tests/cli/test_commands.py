@@ -7,7 +7,7 @@ import pytest
 
 from repertory.actors import Extension, Sleep, task
 from repertory.hosts import cli
-from repertory.hosts.cli.transcript import Follower
+from repertory.hosts.cli.transcript import Follower, call_text
 from support.fake_models import FakeModels, Reply
 from support.porter import effects, is_asking, is_knocking, porter, until
 from support.servers import serving
@@ -130,6 +130,11 @@ async def test_stored_text_cannot_drive_the_terminal(repertory, tmp_path):
     exact = await repertory("show", "agents.db", chat.id, "--json", color=True)
     assert exact.stdout.isascii()
     assert objects(exact)[0]["text"] == ESCAPES
+
+
+def test_a_call_is_shown_with_nothing_hidden():
+    arguments = {"to": "zoë\u200b@example.org\U000e0041", "a\n? Allow b": "x\u00a0y"}
+    assert call_text("send", arguments) == r'send(to="zoë\u200b@example.org\U000e0041", a\n? Allow b="x\xa0y")'
 
 
 async def test_a_follower_that_missed_frames_prints_each_line_once(tmp_path):
