@@ -133,19 +133,22 @@ class Client:
         await chat.configure(instructions=(tag, None)[number % 2], max_turns=(None, None, 2)[number % 3])
 
     async def edit(self, harness, chat, tag, number):
-        await self._once(chat, tag, lambda tx: tally(tx, tag))
-        self.world.marks.append((chat.id, tag))
+        self.world.marks.append((await self._once(chat, tag, lambda tx: tally(tx, tag)), tag))
 
     async def start(self, harness, chat, tag, number):
         tree = random_tree(self.world)
         await self._once(chat, tag, lambda tx: tx.start(node, tree, background=tree["background"]))
 
     async def _once(self, chat, tag, change):
+        """Returns the conversation that took the change. Since then, its name may have passed to another."""
+
         def first_time(tx):
             if tag not in tx.document(STARTED):
-                tx.document(STARTED)[tag] = change(tx)
+                change(tx)
+                tx.document(STARTED)[tag] = chat.id
+            return tx.document(STARTED)[tag]
 
-        await chat.commit(first_time)
+        return await chat.commit(first_time)
 
     async def delete(self, harness, chat, tag, number):
         world, erase = self.world, number % 4 == 0
