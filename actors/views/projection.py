@@ -23,7 +23,7 @@ class Projection(ABC):
         self.key = key
         """Projections with the same key have the same value, so their watchers share one."""
         self.new_subjects = [subject]
-        """The conversations, and rows of tasks' or the harness's documents, whose commits it needs. The hub empties it."""
+        """The conversations and document rows whose commits it needs, until the hub has taken note of them."""
         self.value: Json = None
         self.ops: list[Operation] = []
         self.events: list[object] = []
