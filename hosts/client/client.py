@@ -45,6 +45,11 @@ class Client:
     async def close(self) -> None:
         await self._link.close()
 
+    @property
+    def is_reconnecting(self) -> bool:
+        """Whether the latest try of a call or a watch found the server away."""
+        return self._link.away
+
     async def conversation(
         self,
         name: str | None = None,

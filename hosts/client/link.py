@@ -47,20 +47,21 @@ class _Away(Exception):
 class _Outage:
     """Paces the tries of one call."""
 
-    def __init__(self, url: httpx.URL, patience: float, note: str = "") -> None:
-        self._url, self._patience, self._note = url, patience, note
-        self.end()
-
-    def end(self) -> None:
+    def __init__(self, link: "Link", patience: float, note: str = "") -> None:
+        self._link, self._patience, self._note = link, patience, note
         self._since: float | None = None
         self._delay = 0.05
 
+    def end(self) -> None:
+        self._link.away, self._since, self._delay = False, None, 0.05
+
     async def pause(self, cause: Exception) -> None:
+        self._link.away = True
         self._since = self._since or time.monotonic()
         left = self._since + self._patience - time.monotonic()
         if left <= 0:
             raise ServerUnreachable(
-                f"The server at {self._url} has not answered for {self._patience:g} s "
+                f"The server at {self._link.url} has not answered for {self._patience:g} s "
                 f"({str(cause) or type(cause).__name__}). Is `repertory serve` running there? {self._note}".strip()
             ) from cause
         await asyncio.sleep(min(left, self._delay * random.uniform(0.5, 1)))
@@ -75,6 +76,7 @@ class Link:
             address = httpx.URL()
         if address.scheme not in ("http", "https") or not address.host:
             raise InvalidInput(f"A server's URL is written as http://127.0.0.1:{wire.PORT}, not {url!r:.80}.")
+        self.url, self.away = address, False
         self._patience = patience
         self._http = httpx.AsyncClient(
             base_url=address,
@@ -102,11 +104,12 @@ class Link:
         content = None if body is None else json.dumps(freeze(body, "The request"), ensure_ascii=False)
         request_id = body and body.get("request_id")
         note = f"It is safe to repeat the call with request_id={request_id!r}." if request_id else ""
-        outage = _Outage(self._http.base_url, self._patience if patience is None else patience, note)
+        outage = _Outage(self, self._patience if patience is None else patience, note)
         while True:
             try:
                 response = await self._http.request(method, path, content=content, params=_given(query))
                 _check(response)
+                outage.end()
                 return response.json() if response.content else None
             except (httpx.TransportError, _Away) as error:
                 if not (repeatable or isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)):
@@ -159,7 +162,7 @@ class Link:
 
     async def _stream(self, path: str, query: Mapping[str, Any]) -> AsyncGenerator[tuple[str, Json], None]:
         """Each connection starts with a whole view, so nothing has to be remembered from the last."""
-        outage = _Outage(self._http.base_url, self._patience)
+        outage = _Outage(self, self._patience)
         while True:
             try:
                 async with self._http.stream("GET", path, params=_given(query)) as response:

@@ -2,11 +2,12 @@
 
 from typing import Annotated, Any, Final
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Depends, Query, Request
 from pydantic import TypeAdapter, ValidationError
 
 from ...actors import ConversationInfo, Entry, InvalidInput, TaskInfo
 from ...actors.api import inputs
+from ...storage import keys
 from . import bodies
 from .bodies import Limit, Page, Seconds, SubmissionState, state_of
 from .visit import Name, Visiting
@@ -93,7 +94,14 @@ async def find_submission(visit: Visiting, name: Name, request_id: str) -> Submi
     return await state_of(await (await visit.conversation(name)).submission(request_id))
 
 
-@router.get("/{name}/entries")
+async def _refuse_stray_cursor(request: Request) -> None:
+    """If it were ignored, a loop over the pages would get the first one for ever."""
+    for name, value in request.query_params.items():
+        if name not in ("after", "before") and keys.is_id(value, "e"):
+            raise InvalidInput(f"There is no parameter {name:.80}. Pass `next` as `after`, or in reverse as `before`.")
+
+
+@router.get("/{name}/entries", dependencies=[Depends(_refuse_stray_cursor)])
 async def list_entries(
     visit: Visiting,
     name: Name,

@@ -13,6 +13,9 @@ from starlette.types import Message, Receive, Scope
 from ..wire import BodyTooLarge, Forbidden
 
 _HOST: Final = re.compile(r"\[(?P<v6>[0-9a-f:.]+)\](?::\d+)?|(?P<name>[^:/@\s]+?)\.?(?::\d+)?")
+_NAME_WITH_SLASHES: Final = re.compile(
+    r"/v1/conversations/(?![^/]+/(?:tasks/watch|documents/[^/]+(?:/watch)?)$)(.+/.*)/(submissions|entries|watch)"
+)
 
 
 class Sites:
@@ -53,11 +56,16 @@ def _is_address(name: str) -> bool:
 
 
 def route_of(scope: Scope) -> str:
-    """The path below the mount point, still percent-encoded, so that a name may hold a slash."""
+    """The path below the mount point, still percent-encoded, so that a name may hold a slash.
+
+    `quote` leaves slashes alone and some proxies decode them, so a bare one counts too where no other route is meant.
+    """
     root: str = scope.get("root_path", "")
     raw: str = scope["raw_path"].decode(errors="replace") if scope.get("raw_path") else quote(scope["path"])
     mounted = root.count("/") if (scope["path"] + "/").startswith(root + "/") else 0
-    return "/" + "/".join(raw.partition("?")[0].split("/")[1 + mounted :])
+    route = "/" + "/".join(raw.partition("?")[0].split("/")[1 + mounted :])
+    bare = _NAME_WITH_SLASHES.fullmatch(route)
+    return f"/v1/conversations/{bare[1].replace('/', '%2F')}/{bare[2]}" if bare else route
 
 
 async def read_body(scope: Scope, receive: Receive, limit: int) -> Receive:

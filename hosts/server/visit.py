@@ -74,7 +74,7 @@ async def _visit(request: Request, _: Annotated[object, Depends(HTTPBearer(auto_
 
 
 def _decoded(segment: str) -> str:
-    return unquote(segment)
+    return unquote(segment, errors="strict")  # Or names that differ only in such bytes would be one conversation.
 
 
 Visiting = Annotated[Visit, Depends(_visit)]

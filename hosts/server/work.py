@@ -67,6 +67,8 @@ async def abort_task(visit: Visiting, id: str) -> TaskInfo:
 async def signal(visit: Visiting, id: str, body: bodies.Signal) -> dict[str, str]:
     """`result` is "delivered", "stored", "duplicate" or "late"."""
     task = await visit.task(id, "signal")
+    if body.name == "approval":  # It would block the call, with no decision on record and no right to `approve`.
+        raise InvalidInput(f"Answer an approval with POST /v1/approvals/{task.id}, not with a signal.")
     return {"result": await task.signal(body.name, body.value, request_id=body.request_id)}
 
 

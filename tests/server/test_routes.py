@@ -78,6 +78,19 @@ async def test_routes_take_any_name_also_when_mounted(prefix):
         assert (await http.get("/openapi.json")).json().get("servers") == ([{"url": prefix}] if prefix else None)
 
 
+async def test_the_slashes_of_a_name_may_stay_bare_where_no_other_route_is_meant():
+    async with serving(make_harness()) as served:
+        for name in ("user/ada", "a/entries", "a/b/c", "a/"):
+            chat = f"/v1/conversations/{name}"
+            sent = (await served.http.post(f"{chat}/submissions", json={"content": name})).json()
+            assert sent["conversation_id"] == (await served.harness.conversation(name, create=False)).id
+            assert (await served.http.get(f"{chat}/entries")).json()["items"][0]["text"] == name
+            async with aconnect_sse(served.http, "GET", f"{chat}/watch") as source:
+                assert (await anext(source.aiter_sse())).json()["view"]["conversation"]["name"] == name
+        await served.harness.conversation("a")
+        assert (await served.http.get("/v1/conversations/a/documents/entries")).json()["value"] is None
+
+
 async def test_a_body_as_people_really_send_it_is_taken():
     text = json.dumps({"content": "Grüße"}, ensure_ascii=False)
     async with serving(make_harness()) as served:
@@ -110,6 +123,8 @@ async def test_bad_input_gets_a_4xx_that_names_the_cause():
         ("GET", "/v1/conversations?metadata=acme", None, "JSON object"),
         ("GET", "/v1/submissions/nonsense", None, "not the id of any submission"),
         ("GET", "/v1/submissions/s0_11_12?wait=nan", None, "query.wait"),
+        ("POST", "/v1/conversations/caf%E9/submissions", '{"content": "x"}', "utf-8"),
+        ("GET", "/v1/conversations/a/entries?cursor=e0_11_12", None, "Pass `next` as `after`"),
         ("GET", "/v1/nothing", None, "no route GET /v1/nothing"),
         ("PUT", submissions, None, "no route PUT"),
     ]

@@ -100,6 +100,15 @@ async def test_the_apps_hooks_keep_tenants_apart_on_every_route():
                 await mine.write("pay: allowed by owner", kind="approval_decision")
 
 
+async def test_a_signal_does_not_stand_for_an_answer_to_an_approval():
+    async with serving(guarded_harness()) as served:
+        await every_request(served)
+        [waiting] = await served.client.approvals()
+        with pytest.raises(InvalidInput, match="/v1/approvals"):
+            await served.client.signal(waiting.id, "approval")
+        assert await served.client.approvals() == [waiting]
+
+
 async def test_other_hosts_and_origins_are_refused():
     options = {"allowed_hosts": ["Agents.example:443"], "allowed_origins": ["https://app.example/"]}
     async with serving(make_harness(), **options) as served:
