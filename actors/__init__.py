@@ -32,6 +32,7 @@ from .agent.model import (
     UnknownModel,
     Usage,
 )
+from .agent.tool_results import ERROR_CODES
 from .api.contexts import Context, TaskContext, ToolContext
 from .api.conversation import Conversation
 from .api.documents import Document
@@ -68,6 +69,7 @@ from .views.watch import Watch
 from .workers.config import Workers
 
 __all__ = [
+    "ERROR_CODES",
     "Agent",
     "Answer",
     "Block",
