@@ -47,7 +47,8 @@ class Supervisor:
     def run(self) -> int:
         """Returns the exit status. Call it in the main thread."""
         for number in (*_STOPS, *_OTHERS):
-            signal.signal(number, self._pass_on)
+            if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):  # As under nohup.
+                signal.signal(number, self._pass_on)
         backoff = Backoff()
         while not self._stopping:
             status = self._run_host()

@@ -220,8 +220,11 @@ class PostgresStorage(Backend):
         [(self._epoch,)] = await link.run(self._sql(_CLAIM), [self.partition])
         return link
 
+    async def _is_cluster(self, link: Link) -> bool:
+        return {("cluster",), ("repertory_format",)} <= set(await link.run(_TABLES, [self.schema]))
+
     async def _check_partition(self, link: Link) -> None:
-        if ("cluster",) not in await link.run(_TABLES, [self.schema]) or not await self._format(link):
+        if not await self._is_cluster(link):
             return
         [(count,)] = await link.run(self._sql("SELECT partitions FROM {schema}.cluster"))
         if self._whole:
@@ -234,6 +237,8 @@ class PostgresStorage(Backend):
 
     async def _migrate(self, link: Link) -> None:
         """All the steps are one transaction. If it fails, closing the link rolls it back."""
+        if await self._format(link) == len(MIGRATIONS):
+            return  # Without the lock, since a process that froze while holding it would keep every partition shut.
         await link.run(f"BEGIN; SELECT pg_advisory_xact_lock({self._lock_key('migration')})", patient=True)
         found = await self._format(link)
         self._check_format(found, len(MIGRATIONS))

@@ -49,15 +49,12 @@ WHERE application_name = $1 AND pid <> pg_backend_pid() AND NOT EXISTS (SELECT F
 _FIND: Final = f"SELECT partition FROM {{schema}}.rows WHERE key = $1 AND {_IS_NAME}"
 
 
-class WrongPartitionCount(StorageError):
-    """The store's partitions are not those that a member was told of."""
-
-
 @dataclass(frozen=True, slots=True)
 class Peer:
     name: str
     url: str
     draining: bool
+    """It wants no share."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,17 +132,18 @@ class Roster:
 
     async def _form(self, link: Link) -> None:
         store = self._store
-        await link.run(f"BEGIN; SELECT pg_advisory_xact_lock({store._lock_key('migration')})", patient=True)
-        if await self._run("SELECT to_regclass('{schema}.cluster') IS NULL") == [(True,)]:
-            [(used,)] = await self._run("SELECT coalesce(max(partition), 0) FROM {schema}.writers")
-            if used >= self._partitions:
-                raise WrongPartitionCount(f"{store.name} has a partition {used}. Give --partitions above that.")
-            await link.run(store._sql(_FORM), patient=True)
-            await self._run("INSERT INTO {schema}.cluster VALUES ($1)", self._partitions)
+        if not await store._is_cluster(link):
+            await link.run(f"BEGIN; SELECT pg_advisory_xact_lock({store._lock_key('migration')})", patient=True)
+            if not await store._is_cluster(link):
+                [(used,)] = await self._run("SELECT coalesce(max(partition), 0) FROM {schema}.writers")
+                if used >= self._partitions:
+                    raise StorageError(f"{store.name} has a partition {used}. Give --partitions a higher number.")
+                await link.run(store._sql(_FORM), patient=True)
+                await self._run("INSERT INTO {schema}.cluster VALUES ($1)", self._partitions)
+            await link.run("COMMIT")
         [(stored,)] = await self._run("SELECT partitions FROM {schema}.cluster")
-        await link.run("COMMIT")
         if stored != self._partitions:
-            raise WrongPartitionCount(
+            raise StorageError(
                 f"{store.name} has {stored} partitions, not {self._partitions}, and the number is fixed. "
                 f"Start every member with --partitions {stored}."
             )

@@ -1,6 +1,7 @@
 """Passing a request on to another member, and its response back."""
 
 import asyncio
+import socket
 from collections import defaultdict
 from typing import Final
 from urllib.parse import quote, urlsplit
@@ -24,6 +25,13 @@ _CONNECT_SECONDS: Final = 1.0
 _IDLE_SECONDS: Final = 3.0
 """Less than the other side keeps a connection for."""
 
+# A wait may be silent for an hour, so only TCP can tell that the way to a member is gone. It does in about 10 seconds.
+_PROBES: Final = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 10_000}
+_SOCKET_OPTIONS: Final = [
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    *((socket.IPPROTO_TCP, getattr(socket, name), value) for name, value in _PROBES.items() if hasattr(socket, name)),
+]
+
 
 class Peers:
     """Keeps its own stacks of idle connections: httpcore's pool looks at every open watch for each request."""
@@ -41,7 +49,7 @@ class Peers:
         headers.append((PARTITION_HEADER.encode(), b"%d" % partition))
         await self._drop_expired()
         idle = self._idle[url]
-        connection = idle.pop() if idle else httpcore.AsyncHTTPConnection(target.origin, keepalive_expiry=_IDLE_SECONDS)
+        connection = idle.pop() if idle else _connection(target.origin)
         try:
             if connection.is_idle() and connection.is_available() and connection.has_expired():
                 raise httpcore.ConnectError("The member has closed the connection.")
@@ -76,3 +84,7 @@ class Peers:
         for stack in list(self._idle.values()):
             while stack and stack[0].has_expired():
                 await stack.pop(0).aclose()
+
+
+def _connection(origin: httpcore.Origin) -> httpcore.AsyncHTTPConnection:
+    return httpcore.AsyncHTTPConnection(origin, keepalive_expiry=_IDLE_SECONDS, socket_options=_SOCKET_OPTIONS)

@@ -63,6 +63,7 @@ class Ownership:
         self._partitions = [_Partition(each, self._siblings.make(each, each.partition)) for each in stores]
         self._lease_ends = 0.0
         self._within_share = 0.0
+        self._unfit_until = 0.0
         self._news = asyncio.Event()
 
     @property
@@ -135,7 +136,7 @@ class Ownership:
     async def _tick(self) -> None:
         began, me = time.monotonic(), self.roster.name
         were_open = [each for each in self._partitions if each.harness.is_open]
-        await self.roster.renew(draining=self.draining)
+        await self.roster.renew(draining=self.draining or began < self._unfit_until)
         self._lease_ends = began + self._lease
         self._learn(survey := await self.roster.survey())
         for each in were_open:  # An idle partition would not notice by itself.
@@ -190,6 +191,9 @@ class Ownership:
                 log.error("%s cannot be opened yet: %s", partition.storage.name, error)
             if not partition.leaving.is_set():
                 partition.not_before = time.monotonic() + partition.backoff.failed()
+                if not any(each.is_open for each in self.harnesses):
+                    # The fault may be this host's own, so the others get a chance at its share.
+                    self._unfit_until = partition.not_before + 2 * TICK
 
     async def _all_closed(self) -> None:
         if tenures := [each.tenure for each in self._partitions if each.tenure is not None]:

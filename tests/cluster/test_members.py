@@ -21,6 +21,7 @@ from repertory.hosts.client import Client
 from repertory.hosts.cluster import Member
 from repertory.hosts.server import Caller
 from repertory.storage import StorageError, keys
+from repertory.storage.postgres import PostgresStorage
 from support.clinic import APP, clinic, starts_in
 from support.clusters import is_even, member, until
 from support.postgres import run_sql
@@ -234,6 +235,16 @@ async def test_neither_the_lease_nor_a_newcomer_cuts_a_long_tool_off(postgres_ur
             assert [(await each.wait()).text for each in running] == [f"{text}: ok" for text in said]
             await until(lambda: is_even(second.http, 2))
     assert len(starts_in(tmp_path)) == 4
+
+
+async def test_a_member_that_can_open_nothing_leaves_its_share_to_the_others(postgres_url):
+    class Failing(PostgresStorage):
+        async def open(self):
+            raise StorageError("This host has no descriptors left.")
+
+    async with member(clinic(Failing(postgres_url))) as unfit, member(clinic(postgres_url)):
+        for chat in await one_in_each_partition(unfit.client):
+            assert (await chat.ask("hello")).text == "hello: heard"
 
 
 async def test_partitions_share_one_opening_of_the_apps_extensions(postgres_url):
