@@ -9,7 +9,7 @@ from ...storage import clean_text
 from .base import HttpProvider
 from .failures import Rejection
 from .history import NO_REASONING, encoded, laid_out, result_text, tool_name, with_system
-from .reader import Reader, Stop, argument_text, response
+from .reader import Reader, Stop, argument_text, response, tokens
 
 DROP_STALE_THINKING: Final = "drop_stale_thinking"
 OFF_IS_BETWEEN_TOOLS: Final = "off_is_between_tools"
@@ -239,10 +239,10 @@ class AnthropicReader(Reader):
                         parts.append({"type": "thinking", "thinking": thoughts[-1], "signature": signature})
                 case "redacted_thinking":
                     parts.append(block)
-        read, written = (self._usage.get(f"cache_{kind}_input_tokens", 0) for kind in ("read", "creation"))
+        read, written = (tokens(self._usage, f"cache_{kind}_input_tokens") for kind in ("read", "creation"))
         usage = Usage(
-            input_tokens=self._usage.get("input_tokens", 0) + read + written,
-            output_tokens=self._usage.get("output_tokens", 0),
+            input_tokens=tokens(self._usage, "input_tokens") + read + written,
+            output_tokens=tokens(self._usage, "output_tokens"),
             cache_read_tokens=read,
             cache_write_tokens=written,
         )

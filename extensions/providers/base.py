@@ -28,6 +28,7 @@ log: Final = logging.getLogger("repertory.providers")
 NO_OUTPUT_LIMIT: Final = "no_output_limit"
 _LINGER: Final = 0.25
 """How long to wait, after a reply's last event, for the end of the body that lets its connection be reused."""
+_MALFORMED: Final = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 _SECRET_NAME: Final = re.compile("auth|key|token|secret|cookie", re.IGNORECASE)
 
 
@@ -183,12 +184,18 @@ class HttpProvider(Provider):
             problem = f"Cannot connect ({_named(error)}). Check base_url, and that the server is running."
         except (httpx.RequestError, OSError) as error:
             problem = f"The connection failed ({_named(error)})."
-        except (ValueError, TypeError, LookupError, AttributeError) as error:
-            message = f"The reply was cut off, or is not in the {self.protocol} protocol ({_named(error)})."
-            raise ModelError(message, retryable=True) from error
+        except _MALFORMED as error:
+            raise self._malformed(error) from error
         if not reader.complete:
             raise ModelError(problem, retryable=True)
-        return reader.reply()
+        try:
+            return reader.reply()
+        except _MALFORMED as error:
+            raise self._malformed(error) from error
+
+    def _malformed(self, error: Exception) -> ModelError:
+        message = f"The reply was cut off, or is not in the {self.protocol} protocol ({_named(error)})."
+        return ModelError(message, retryable=True)
 
     async def _read(self, response: httpx.Response, reader: Reader, deadline: asyncio.Timeout) -> None:
         decoder, clock = EventDecoder(), asyncio.get_running_loop().time

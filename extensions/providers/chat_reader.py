@@ -7,10 +7,10 @@ from typing import Final
 from ...actors import Call, Emit, Json, ModelError, Response, Usage
 from .events import json_or_text
 from .failures import Rejection
-from .reader import Reader, Stop, argument_text, response
+from .reader import Reader, Stop, argument_text, figure, response, tokens
 
 _STOPS: Final[dict[str, Stop]] = {"length": "length", "model_length": "window", "content_filter": "refusal"}
-_FAILED: Final = re.compile(r"error|malformed|unexpected_tool_call|insufficient_system_resource", re.IGNORECASE)
+_FAILED: Final = re.compile(r"error|abort|malformed|unexpected_tool_call|insufficient_system_resource", re.IGNORECASE)
 
 
 @dataclass(slots=True)
@@ -44,7 +44,8 @@ class ChatReader(Reader):
         self._usage = (
             event.get("usage") or choice.get("usage") or (event.get("x_groq") or {}).get("usage") or self._usage
         )
-        delta = choice.get("delta") or choice.get("message") or {}
+        # A whole `message` after pieces only repeats them.
+        delta = choice.get("delta") or (not self.progress and choice.get("message")) or {}
         self._read_reasoning(delta)
         self._read_content(delta.get("content"))
         self._read_content(delta.get("refusal"))
@@ -123,6 +124,8 @@ class ChatReader(Reader):
         empty = not (text or self._calls)
         if _FAILED.search(self._finish) or (empty and _FAILED.search(self._native_finish)):
             raise ModelError(f"The model stopped with {self._native_finish or self._finish}.", retryable=True)
+        if empty and self._finish in ("tool_calls", "function_call"):
+            raise ModelError("The model stopped to call a tool, and the server sent no call.", retryable=True)
         usage, stop = _usage(self._usage), _STOPS.get(self._finish, "end")
         if stop == "length" and not (self.progress or usage.output_tokens):
             stop = "window"
@@ -155,13 +158,12 @@ def _starts_another(call: _Draft, given_id: str, name: str, arguments: str) -> b
 
 
 def _usage(usage: Json) -> Usage:
-    details = usage.get("prompt_tokens_details") or {}
-    cached = details.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or usage.get("cached_tokens")
-    cost = usage.get("cost")
     return Usage(
-        input_tokens=usage.get("prompt_tokens") or 0,
-        output_tokens=usage.get("completion_tokens") or 0,
-        cache_read_tokens=cached or 0,
-        cache_write_tokens=details.get("cache_write_tokens") or 0,
-        cost=cost if isinstance(cost, int | float) else 0.0,
+        input_tokens=tokens(usage, "prompt_tokens"),
+        output_tokens=tokens(usage, "completion_tokens"),
+        cache_read_tokens=tokens(usage, "prompt_tokens_details", "cached_tokens")
+        or tokens(usage, "prompt_cache_hit_tokens")
+        or tokens(usage, "cached_tokens"),
+        cache_write_tokens=tokens(usage, "prompt_tokens_details", "cache_write_tokens"),
+        cost=figure(usage, "cost"),
     )

@@ -18,7 +18,7 @@ _FIELDS: Final = ("data:", "event:", "id:", "retry:", ":")
 def json_or_text(text: str) -> Json:
     try:
         return json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return text
 
 

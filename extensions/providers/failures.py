@@ -46,7 +46,7 @@ _MAX_MESSAGE: Final = 600
 
 class EmptyReply(ModelError):
     def __init__(self) -> None:
-        super().__init__("The reply was empty.", retryable=True)
+        super().__init__("The reply was empty. If it always is, the server may speak another protocol.", retryable=True)
 
 
 class Rejection(ModelError):

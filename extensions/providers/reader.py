@@ -47,6 +47,20 @@ def argument_text(arguments: Json) -> str:
     return json.dumps(arguments)
 
 
+def figure(usage: Json, *path: str) -> float:
+    """A number in a usage report, or 0. A garbled report must not cost the reply that it came with."""
+    for name in path:
+        usage = usage.get(name) if isinstance(usage, dict) else None
+    try:
+        return number if 0 <= (number := float(usage)) < 2**53 else 0.0
+    except (TypeError, ValueError, OverflowError):
+        return 0.0
+
+
+def tokens(usage: Json, *path: str) -> int:
+    return int(figure(usage, *path))
+
+
 def response(*, text: str, thinking: str, calls: Sequence[Call], usage: Usage, native: Json, stop: Stop) -> Response:
     if stop == "refusal" and (calls or not text.strip()):
         raise ModelError("The model or its content filter refused to answer. Reword the request.")

@@ -14,7 +14,7 @@ from .catalog import is_openai_model
 from .effort import effort, effort_remedies
 from .failures import Rejection
 from .history import NO_REASONING, data_url, digest, laid_out, result_text, tool_name, with_system
-from .reader import Reader, Stop, argument_text, response
+from .reader import Reader, Stop, argument_text, figure, response, tokens
 
 NO_INCLUDE: Final = "no_include"
 NO_SUMMARY: Final = "no_summary"
@@ -230,7 +230,7 @@ class ResponsesReader(Reader):
             text="".join(texts or self._text),
             thinking="\n\n".join(thoughts) or "".join(self._thinking),
             calls=calls,
-            usage=_usage(self._final.get("usage") or {}),
+            usage=_usage(self._final.get("usage")),
             native={"parts": parts},
             stop=_STOPS.get(reason, "length") if status == "incomplete" else "end",
         )
@@ -247,12 +247,10 @@ class ResponsesReader(Reader):
 
 
 def _usage(usage: Json) -> Usage:
-    details = usage.get("input_tokens_details") or {}
-    cost = usage.get("cost")
     return Usage(
-        input_tokens=usage.get("input_tokens") or 0,
-        output_tokens=usage.get("output_tokens") or 0,
-        cache_read_tokens=details.get("cached_tokens") or 0,
-        cache_write_tokens=details.get("cache_write_tokens") or 0,
-        cost=cost if isinstance(cost, int | float) else 0.0,
+        input_tokens=tokens(usage, "input_tokens"),
+        output_tokens=tokens(usage, "output_tokens"),
+        cache_read_tokens=tokens(usage, "input_tokens_details", "cached_tokens"),
+        cache_write_tokens=tokens(usage, "input_tokens_details", "cache_write_tokens"),
+        cost=figure(usage, "cost"),
     )

@@ -1,0 +1,51 @@
+"""Replies that no protocol describes."""
+
+import pytest
+
+from repertory.actors import ModelError
+from support.fake_models import Raw, ask, sse
+
+
+def chunk(**choice):
+    return {"choices": [choice]}
+
+
+def reply_with(protocol, count):
+    usage = dict.fromkeys(["prompt_tokens", "completion_tokens", "input_tokens", "output_tokens", "cost"], count)
+    text = [{"type": "text", "text": "Hi"}]
+    return {
+        "chat": chunk(delta={"content": "Hi"}, finish_reason="stop"),
+        "anthropic": {"type": "message", "content": text},
+        "responses": {"object": "response", "status": "completed", "output": [{"type": "message", "content": text}]},
+    }[protocol] | {"usage": usage}
+
+
+@pytest.mark.parametrize(("count", "taken"), [("12", 12), (12.0, 12), (-1, 0), (float("nan"), 0), ([1], 0), (2**99, 0)])
+async def test_a_garbled_usage_report_does_not_cost_the_reply(server, protocol, count, taken):
+    server.default = Raw([sse(reply_with(protocol, count))])
+    response = await ask(server.provider(protocol), model="gpt-4o")
+    assert (response.text, response.usage.input_tokens, response.usage.output_tokens) == ("Hi", taken, taken)
+
+
+async def test_a_whole_message_after_its_pieces_is_not_added_again(server):
+    last = chunk(delta={}, message={"content": "Hi"}, finish_reason="stop")
+    server.default = Raw([sse(chunk(delta={"content": "Hi"}), last, "[DONE]")])
+    assert (await ask(server.provider("chat"))).text == "Hi"
+
+
+@pytest.mark.parametrize(
+    ("protocol", "event", "message"),
+    [
+        ("chat", chunk(delta={"content": "Half an ans"}, finish_reason="abort"), "stopped with abort"),
+        ("chat", chunk(delta={}, finish_reason="tool_calls"), "sent no call"),
+        ("chat", "[" * 5000, "not in the chat protocol"),
+        ("responses", {"object": "response", "status": "completed", "output": [1]}, "not in the responses protocol"),
+        ("anthropic", chunk(delta={"content": "Hi"}), "another protocol"),
+    ],
+    ids=["aborted", "no-call", "nested", "odd-item", "other-protocol"],
+)
+async def test_what_is_no_answer_is_asked_for_again(server, protocol, event, message):
+    server.default = Raw([sse(event)])
+    with pytest.raises(ModelError, match=message) as raised:
+        await ask(server.provider(protocol))
+    assert raised.value.retryable
