@@ -74,7 +74,8 @@ def _pattern(old: str) -> re.Pattern[str]:
     """An accent may be one character or two, and nobody can see which."""
     spellings = dict.fromkeys([old, unicodedata.normalize("NFC", old), unicodedata.normalize("NFD", old)])
     newline = "(?:" + _NEWLINE.pattern[1:]
-    return re.compile("|".join(newline.join(map(re.escape, each.split("\n"))) for each in spellings))
+    options = "|".join(newline.join(map(re.escape, each.split("\n"))) for each in spellings)
+    return re.compile(f"(?:{options})(?![\u0300-\u036f])")  # Or "cafe" would match, and leave an accent behind.
 
 
 def _require_match(path: str, text: str, old: str, pattern: re.Pattern[str], *, every: bool) -> None:

@@ -88,6 +88,8 @@ async def write(ctx: ToolContext[Any], path: str, content: str) -> str:
         path: Absolute, or relative to the working directory.
         content: The whole text of the file.
     """
+    if path.endswith("/"):
+        raise ToolError(f"{path} names a folder. Give a file's path; its folders are made with it.")
     environment, data = _environment(ctx), content.encode()
     with _explained(f"write {path}"):
         async with _turn(ctx, environment, path) as resolved:

@@ -109,3 +109,14 @@ async def test_changes_in_one_round_happen_in_call_order(chat, folder):
     await chat.ask(order(("write", {"path": "new/file", "content": "é0\r\n"}), *edits))
     assert [result.error for result in await results(chat)] == [None] * 9
     assert (folder / "new/file").read_bytes() == "é8\r\n".encode()
+
+
+async def test_a_match_does_not_part_a_letter_from_its_accent(chat, folder):
+    (folder / "menu").write_bytes("cafe\u0301, cafe".encode())
+    await call(chat, "edit", path="menu", old_text="cafe", new_text="tea")
+    assert (folder / "menu").read_bytes().decode() == "cafe\u0301, tea"
+
+
+async def test_writing_to_a_folders_name_makes_no_file(chat, folder):
+    assert "names a folder" in (await call(chat, "write", path="src/", content="")).text
+    assert list(folder.iterdir()) == []
