@@ -180,12 +180,30 @@ async def fill(target: Storage, rows: AsyncIterator[Sequence[Row]]) -> int:
         raise StorageError("The target store has rows already, and was left as it is. Give a new, empty one.")
     # Even a copy that fails at its first row must not pass for a sound, empty store.
     await target.commit({IMPORTING: pack(True)})
-    count = 0
+    count, unchecked = 0, hasattr(target, "partitions")
     async for page in rows:
+        if unchecked and (partition := _first_partition(page)) is not None:
+            await _require_partition(target, partition)
+            unchecked = False
         await target.commit(dict(page))
         count += len(page)
     await target.commit({IMPORTING: None})
     return count
+
+
+def _first_partition(page: Sequence[Row]) -> int | None:
+    ids = (keys.last_part(key) for key, _ in page if key.startswith(keys.CONVERSATIONS))
+    return next((keys.partition_of(each) for each in ids if keys.is_id(each, "c")), None)
+
+
+async def _require_partition(target: Storage, partition: int) -> None:
+    """An id tells its partition, so in any other, a cluster would never find the rows."""
+    if partition != (getattr(target, "partition", None) or 0):
+        await _empty(target)
+        await target.commit({IMPORTING: None})
+        raise StorageError(
+            f"These rows belong in partition {partition}, and none was copied. Give --partition {partition}."
+        )
 
 
 async def _empty(target: Storage) -> None:

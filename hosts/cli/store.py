@@ -63,7 +63,8 @@ def backup_command(
     """Copy a store, which may be in use, into a new store on any back end."""
 
     async def work(progress: Progress) -> int:
-        async with open_to_read(store, partition) as source:
+        restoring = _holds_partitions(target) and not _holds_partitions(store)
+        async with open_to_read(store, None if restoring else partition) as source:
             await require_complete(source)  # Before the target is made, which would pass for a sound, empty store.
             async with opened(_target(target, partition)) as copy:
                 return await backup(source, copy, progress=progress, on_damage=_note_skipped if skip_damaged else None)
@@ -121,8 +122,11 @@ _source = open_to_read
 def _target(address: str, partition: int | None) -> Storage:
     """A partition goes to its own number in PostgreSQL, and elsewhere to a store of its own."""
     _refuse_memory(address)
-    holds_partitions = hasattr(storage_for(address), "partitions")
-    return storage_for(address, durability="power", partition=partition if holds_partitions else None)
+    return storage_for(address, durability="power", partition=partition if _holds_partitions(address) else None)
+
+
+def _holds_partitions(address: str) -> bool:
+    return hasattr(storage_for(address), "partitions")
 
 
 def _refuse_memory(address: str) -> None:

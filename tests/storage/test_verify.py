@@ -208,3 +208,20 @@ def test_a_refused_source_leaves_no_target_to_pass_for_a_copy(tmp_path):
 def test_an_unusable_address_is_not_reported_as_damage(address, message):
     code, output = command("verify", address)
     assert (code, message in output) == (2, True)
+
+
+def test_a_partition_is_restored_under_its_own_number_only(new_address, tmp_path):
+    source, target, copy = new_address("postgres"), new_address("postgres"), tmp_path / "copy.db"
+
+    async def ask(address, **options):
+        async with office(address, **options) as harness:
+            chat = await harness.conversation("chat")
+            await chat.ask("hello")
+            return chat.id[:3], len([entry async for entry in chat.entries() if entry.kind == "user"])
+
+    asyncio.run(ask(source, partition=3))
+    assert command("backup", source, copy, "--partition", 3)[0] == 0
+    code, output = command("backup", copy, target)
+    assert (code, "Give --partition 3." in output, asyncio.run(read(target))) == (2, True, {})
+    assert command("backup", copy, target, "--partition", 3)[0] == 0
+    assert asyncio.run(ask(target, partition=3)) == asyncio.run(ask(copy)) == ("c3_", 2)
