@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Final
 
 from ..actors import (
+    ERROR_CODES,
     Call,
     Context,
     Deferred,
@@ -18,6 +19,7 @@ from ..actors import (
     Event,
     Extension,
     Harness,
+    Image,
     Json,
     Message,
     RepertoryError,
@@ -224,9 +226,12 @@ class Telemetry(Extension):
             span.set_attribute("repertory.tool.sleeps", True)
             return
         if isinstance(result, ToolResult):
-            if result.error:
-                self._fail(span, result.error)
-            result = result.text
+            message = result.message
+            if result.error in ERROR_CODES:
+                self._fail(span, str(result.error), message)
+            elif result.error:  # The kernel takes it for a message, and so it may hold content.
+                self._fail(span, "tool_error", message := message or result.error)
+            result = "\n".join(str(part) for part in (result.text, message) if part) or None
         if self._content and result is not None:
             span.set_attribute("gen_ai.tool.call.result", result if isinstance(result, str) else _json(result))
 
@@ -258,6 +263,10 @@ def _parts(message: Message) -> list[Json]:
 def _json(value: object) -> str:
     """Tracing must not fail a call whose result is not JSON."""
     try:
-        return json.dumps(value, ensure_ascii=False, default=str)
+        return json.dumps(value, ensure_ascii=False, default=_stand_in)
     except (TypeError, ValueError):
         return json.dumps(str(value))
+
+
+def _stand_in(value: object) -> str:
+    return f"[{value.media_type}]" if isinstance(value, Image) else str(value)

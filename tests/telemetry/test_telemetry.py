@@ -8,7 +8,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from opentelemetry.trace import SpanKind, StatusCode
 
-from repertory.actors import Extension, ModelError, RetryPolicy, Sleep, ToolContext, tool
+from repertory.actors import Extension, Image, ModelError, RetryPolicy, Sleep, ToolContext, ToolResult, tool
 from repertory.extensions.telemetry import Telemetry
 from support.obedient import call, obedient_harness, order
 
@@ -64,8 +64,20 @@ async def park(ctx: ToolContext) -> str | Sleep:
     return "Woken." if ctx.wake else Sleep(signal="go")
 
 
+@tool
+async def decline(code: str, message: str | None = None) -> ToolResult:
+    """Return an error."""
+    return ToolResult("Tried.", error=code, message=message)
+
+
+@tool
+async def draw() -> list:
+    """Return an image."""
+    return ["A dot", Image(b"pixels", "image/png")]
+
+
 def traced(traces, telemetry=None, **options):
-    tools = Extension("tools", tools=[echo, fail, hang, delegate, park])
+    tools = Extension("tools", tools=[echo, fail, hang, delegate, park, decline, draw])
     return obedient_harness(Telemetry(traces.provider, **(telemetry or {})), tools, deps=traces, **options)
 
 
@@ -174,3 +186,20 @@ async def test_parked_runs_do_not_keep_their_spans_for_ever(traces):
         await harness.signal(task, "go")
         await submission.wait()
         assert stretches(traces)[-1] == (run, True, "done")
+
+
+@pytest.mark.parametrize("content", [False, True])
+@pytest.mark.parametrize("arguments", [{"code": "SECRET"}, {"code": "tool_error", "message": "SECRET"}])
+async def test_a_results_message_is_content(traces, content, arguments):
+    async with traced(traces, {"content": content}) as harness:
+        result = await call(await harness.conversation("chat"), "decline", **arguments)
+    [span] = traces.named("execute_tool")
+    assert span.attributes["error.type"] == result.error == "tool_error"
+    assert span.attributes.get("gen_ai.tool.call.result") == (result.text if content else None)
+    assert ("SECRET" in span.to_json()) == content
+
+
+async def test_an_image_stays_out_of_a_span(traces):
+    async with traced(traces, {"content": True}) as harness:
+        await call(await harness.conversation("chat"), "draw")
+    assert traces.named("execute_tool")[0].attributes["gen_ai.tool.call.result"] == '["A dot", "[image/png]"]'
