@@ -1,13 +1,16 @@
-"""An MCP server on the official SDK: on stdio, or on HTTP given a listening socket's descriptor."""
+"""An MCP server on the official SDK: on stdio, or on HTTP for each listening socket that it is sent."""
 
 import asyncio
 import base64
 import os
+import signal
 import socket
 import sys
 
+import uvicorn
 from mcp.server.mcpserver import Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
+from starlette.responses import Response
 
 PNG = base64.b64decode("iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg==")
 
@@ -59,23 +62,37 @@ async def grow(ctx: Context) -> str:
 server.add_tool(lambda: "", name="malformed")
 server._tool_manager.get_tool("malformed").parameters["properties"] = {"a": {"type": "no such type"}}
 
-if len(sys.argv) == 1:
-    server.run()
-else:
-    import uvicorn
-    from starlette.responses import Response
 
+def serve_http(listener, era):
     app = server.streamable_http_app()
 
     async def guarded(scope, receive, send):
         headers = dict(scope.get("headers", ()))
         if scope["type"] == "http" and headers.get(b"authorization") != b"Bearer sesame":
             app_or_refusal = Response(status_code=401)
-        elif sys.argv[2] == "sessions" and headers.get(b"mcp-protocol-version", b"") >= b"2026":
+        elif era == b"sessions" and headers.get(b"mcp-protocol-version", b"") >= b"2026":
             # As a server from before the protocol became stateless.
             app_or_refusal = Response(status_code=400)
         else:
             app_or_refusal = app
         await app_or_refusal(scope, receive, send)
 
-    uvicorn.Server(uvicorn.Config(guarded, log_level="error")).run([socket.socket(fileno=int(sys.argv[1]))])
+    uvicorn.Server(uvicorn.Config(guarded, log_level="error")).run([socket.socket(fileno=listener)])
+
+
+def fork_servers(orders):
+    """Importing the SDK takes most of a server's start, so it is done once for all."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while (order := socket.recv_fds(orders, 100, 1))[0]:
+        era, [listener], *_ = order
+        if not (child := os.fork()):
+            serve_http(listener, era)
+            break
+        os.close(listener)
+        orders.send(b"%d" % child)
+
+
+if len(sys.argv) == 1:
+    server.run()
+else:
+    fork_servers(socket.socket(fileno=int(sys.argv[1])))

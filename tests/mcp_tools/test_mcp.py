@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -20,26 +21,36 @@ HEADERS = {"Authorization": "Bearer sesame"}
 class HttpServer:
     """The test holds the port, so that the server can come back on it."""
 
-    def __init__(self):
+    def __init__(self, orders):
+        self.orders = orders
         self.socket = socket.socket()
         self.socket.bind(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self.socket.getsockname()[1]}/mcp"
-        self.processes = []
+        self.pids = []
 
     def start(self, era="stateless"):
         self.socket.listen()
-        descriptor = self.socket.fileno()
-        self.processes.append(subprocess.Popen([*SERVER, str(descriptor), era], pass_fds=[descriptor]))
+        socket.send_fds(self.orders, [era.encode()], [self.socket.fileno()])
+        self.pids.append(int(self.orders.recv(100)))
+
+
+@pytest.fixture(scope="module")
+def orders():
+    ours, theirs = socket.socketpair()
+    with theirs:
+        forker = subprocess.Popen([*SERVER, str(theirs.fileno())], pass_fds=[theirs.fileno()])
+    with forker, ours:
+        yield ours
 
 
 @pytest.fixture
-def http():
-    server = HttpServer()
+def http(orders):
+    server = HttpServer(orders)
     with server.socket:
         yield server
-    for process in server.processes:
-        process.kill()
-        process.wait()
+    for pid in server.pids[-1:]:  # A test starts another only after it has killed the last.
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
 
 
 async def start_charge(chat, folder):

@@ -89,10 +89,12 @@ async def test_a_commit_that_waits_for_the_disk_is_unseen_and_stalls_nothing(dis
 ON_A_SMALL_DISK = """
 import asyncio, itertools, json, subprocess, sys
 from repertory.actors import RepertoryError
+from repertory.actors.ledger import actor
 from repertory.storage import opened, storage_for, verify
 from support.office import office
 
 folder, address, durability = sys.argv[1:]
+actor.RETRY_DELAYS = [delay / 100 for delay in actor.RETRY_DELAYS]
 
 def mount(options):
     subprocess.run(["mount", "-t", "tmpfs", "-o", options, "tmpfs", folder], check=True)

@@ -32,7 +32,10 @@ def files_of(folder):
 
 def put_files(folder, files):
     for name, content in files.items():
-        (folder / name).write_bytes(content)
+        # In place, since ext4 syncs a file that is emptied and written again.
+        with open(os.open(folder / name, os.O_WRONLY | os.O_CREAT), "wb") as file:
+            file.write(content)
+            file.truncate()
 
 
 @pytest.fixture
