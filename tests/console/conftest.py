@@ -31,15 +31,25 @@ async def browser():
         await launched.close()
 
 
-@pytest_asyncio.fixture(loop_scope="module")
-async def visit(browser):
-    """Opens a page. The test fails if one throws, breaks the content policy, or asks for anything from elsewhere."""
-    contexts, faults = [], []
+@pytest.fixture(scope="module")
+def contexts():
+    """By `bypass_csp`. One takes long to start, and tests share nothing through it, since each has its own port."""
+    return {}
 
-    async def open_page(url, name=None, token=TOKEN, **options):
-        contexts.append(context := await browser.new_context(**options))
-        context.set_default_timeout(60_000)
-        page = await context.new_page()
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def visit(browser, contexts):
+    """Opens a page. The test fails if one throws, breaks the content policy, or asks for anything from elsewhere."""
+    pages, faults = [], []
+
+    async def open_page(url, name=None, token=TOKEN, *, bypass_csp=False, viewport=None):
+        if bypass_csp not in contexts:
+            contexts[bypass_csp] = await browser.new_context(bypass_csp=bypass_csp)
+            await contexts[bypass_csp].new_page()  # Its window would close with its last page.
+        pages.append(page := await contexts[bypass_csp].new_page())
+        page.set_default_timeout(60_000)
+        if viewport:
+            await page.set_viewport_size(viewport)
         page.on("pageerror", faults.append)
         page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
         page.on("request", lambda request: request.url.startswith((url, "data:")) or faults.append(request.url))
@@ -51,8 +61,8 @@ async def visit(browser):
         return page
 
     yield open_page
-    for context in contexts:
-        await context.close()
+    for page in pages:
+        await page.close()
     assert faults == []
 
 

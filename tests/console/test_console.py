@@ -184,6 +184,10 @@ async def test_documents_are_shown_as_they_change(visit, served):
     await expect(shown.locator("li")).to_have_text(["n 19"])
     await chat.commit(lambda tx: tx.set_document(plan, {"long": list(range(5000))}))
     await expect(shown.locator("ol li").last).to_have_text("and 4,001 more")
+    await chat.commit(lambda tx: tx.set_document(Document("some.books", dict), {"kept": "folded"}))
+    await expect(shown.locator("details").last).to_have_text("some.books…")
+    await shown.get_by_text("some.books").click()
+    await expect(shown.locator("li").last).to_have_text("kept folded")
     await page.get_by_role("link", name="other").click()
     await expect(shown).to_be_hidden()
 

@@ -13,7 +13,9 @@ export function drawDocuments(path, documents) {
   const list = $("documents").lastElementChild;
   const shown = documents.slice(0, MOST_DOCUMENTS);
   $("documents").hidden = !shown.length;
-  sync(list, shown, ({ id }) => id, ({ id }) => card(path, id, shown.length <= UNFOLDED));
+  // A name like "subagents.roster" is an extension's bookkeeping.
+  const unfolded = shown.filter(({ id }) => !id.includes(".")).slice(0, UNFOLDED);
+  sync(list, shown, ({ id }) => id, (each) => card(path, each.id, unfolded.includes(each)));
   shown.forEach(({ revision }, index) => followers.get(list.children[index])(revision));
 }
 
