@@ -200,9 +200,10 @@ class Screen(logging.Handler):
 
     async def _abort(self) -> None:
         withdrawn = [each["text"] for each in self._view["inbox"] if each["lane"] != "write"]
-        if self._view["streaming"] is None:  # Otherwise the answer's own entry says so.
-            self._print(styled("[aborted]", _QUIET))
+        silent = self._view["streaming"] is None  # Otherwise the answer's own entry says so.
         await self._chat.abort(wait=False)
+        if silent:
+            self._print(styled("[aborted]", _QUIET))
         for text in withdrawn:
             self._print(styled(f"[not sent] {text}", _QUIET))
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Final
 
 import typer
 
-from ...actors import Agent, Answer, Harness, InvalidInput
+from ...actors import Agent, Answer, Harness, InvalidInput, StorageLocked
 from ...extensions.providers import provider_for
 from ..wire import PORT
 from .prompts import NeedsApproval, answer_to, until_idle
@@ -43,11 +43,20 @@ class _Choice:
         if self.app is not None and (self.base_url or self.store):
             raise InvalidInput(f"{self.app} has its own providers and store. Drop --base-url and --store.")
         async with connected(self.app) if self.app and is_url(self.app) else self._harness(name) as host:
+            self._check_model(host)
             chat = await host.conversation(name)
             agent, wanted = await chat.agent(), {"model": self.model, "instructions": self.instructions}
             if changes := {key: value for key, value in wanted.items() if value not in (None, getattr(agent, key))}:
                 await chat.configure(**changes)
             yield host, chat
+
+    def _check_model(self, host: Host) -> None:
+        """The choice is stored, so a slip would leave the conversation unable to answer later commands too."""
+        if self.model is not None and isinstance(host, Harness):
+            providers = host._kernel().settings.providers
+            if self.model.partition("/")[0] not in providers:
+                choices = " or ".join(f"{each}/MODEL" for each in providers) or "nothing: it has no providers"
+                raise InvalidInput(f"{self.app} has no provider for {self.model}. With it, --model takes {choices}.")
 
     def _harness(self, name: str | None) -> Harness[Any]:
         if self.app is not None:
@@ -152,8 +161,17 @@ def _converse(choice: _Choice, name: str) -> None:
 
 
 def _execute(work: Coroutine[Any, Any, Result]) -> Result:
+    async def explained() -> Result:
+        try:
+            return await work
+        except StorageLocked:
+            raise InvalidInput(
+                "Another process has this store open, and a store has one writer. If it is a server, give its URL in "
+                "place of the app, or use `repertory attach`. Otherwise end it, or use another store."
+            ) from None
+
     try:
-        return execute(work)
+        return execute(explained())
     except NeedsApproval as held:
         complain(str(held))
         raise typer.Exit(3) from None

@@ -11,6 +11,7 @@ import pexpect
 import pyte
 import pytest
 
+from repertory.hosts.server import Caller
 from support.fake_models import FakeModels, Reply
 from support.porter import effects, porter, write_app
 from support.servers import TOKEN, serving
@@ -114,6 +115,17 @@ async def test_an_attached_terminal_sees_what_others_send_and_leaves_the_run_goi
         (tmp_path / "open").touch()
         await chat.idle()
         assert (await chat.view())["entries"][-1]["text"] == "Heard: one more"
+
+
+async def test_an_attached_terminal_claims_no_abort_that_was_refused(terminal, tmp_path):
+    options = {"token": "owner", "tokens": {TOKEN: Caller("guest", read_only=True)}}
+    async with serving(porter(tmp_path, close_grace=0), **options) as served:
+        await (await served.harness.conversation("trip")).submit("hold")
+        attached = terminal("attach", "trip", "--url", served.url)
+        await attached.shows("hold… knocking")
+        attached.child.send("\x03")
+        await attached.shows("may not abort")
+        assert "[aborted]" not in attached.text
 
 
 async def test_ctrl_c_aborts_a_run(terminal, tmp_path):

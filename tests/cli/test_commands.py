@@ -68,6 +68,11 @@ async def test_a_run_that_needs_approval_stops_and_goes_on_once_it_is_given(repe
     assert effects(tmp_path) == ["pay 2"]
 
 
+async def test_a_store_that_is_in_use_points_to_attach(repertory, tmp_path):
+    async with porter(tmp_path):
+        assert "repertory attach" in (await repertory("run", "app:harness", "hello", status=2)).stderr
+
+
 async def test_a_piped_chat_takes_a_message_a_line(repertory):
     talk = await repertory("chat", "app:harness", input="one\r\n\r\ntwo")
     assert talk.stdout == "\n> one\nHeard: one\n\n> two\nHeard: two\n"
@@ -166,6 +171,7 @@ async def test_a_follower_that_missed_frames_prints_each_line_once(tmp_path):
         ("run broken:harness hello", "broken.py, line 1"),
         ("run app:harness --store x.db hello", "Drop"),
         ("run app:harness --request-id 1 hello", "--conversation"),
+        ("run app:harness --model tset/porter hello", "takes test/MODEL"),
         ("run app:harness -", "blank"),
         ("attach http://127.0.0.1:1", "--url"),
         ("ls missing.db", "Check the address"),
