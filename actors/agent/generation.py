@@ -8,7 +8,7 @@ Its state holds the `inputs` that it will settle, and its `turns` so far. Betwee
 from collections.abc import Mapping, Sequence
 from typing import Final
 
-from ...storage import Json, RepertoryError
+from ...storage import Json, RepertoryError, keys
 from ...storage.records import TaskRecord
 from ...storage.values import EMPTY, FrozenDict, FrozenList, clean_text, freeze
 from ..ledger.draft import Draft
@@ -53,6 +53,9 @@ class Runs(TaskKind):
 
     def claims(self, task: TaskRecord) -> Sequence[Claim]:
         return () if task.abort else self._kernel.run_claims(task.id)
+
+    def needs(self, task: TaskRecord) -> Sequence[str]:
+        return [keys.submission(each) for each in task.state["inputs"]]
 
     async def run(self, turn: Turn) -> Decision:
         kernel, state = self._kernel, turn.task.state

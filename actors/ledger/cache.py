@@ -1,6 +1,8 @@
 """A byte-bounded cache that drops what was used least recently."""
 
 from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from itertools import filterfalse
 from typing import Generic, TypeVar
 
 Value = TypeVar("Value")
@@ -18,6 +20,9 @@ class Cache(Generic[Value]):
 
     def __contains__(self, key: str) -> bool:
         return key in self._items
+
+    def lacks(self, wanted: Iterable[str]) -> Iterator[str]:
+        return filterfalse(self._items.__contains__, wanted)
 
     def __getitem__(self, key: str) -> Value:
         self._items.move_to_end(key)

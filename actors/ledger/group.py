@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from ...storage import NotStorable, StorageCorrupt, StorageRejected, keys
@@ -61,7 +62,7 @@ async def store_group(line: Line, commits: Sequence[Commit], *, wary: bool = Fal
     """Runs the changes in order, each seeing those before, and stores what they wrote. Raising poisons the line."""
     group = Group(View(line.storage, line.cache), line.seq)
     with contextlib.suppress(StorageCorrupt):  # The change that reads the damaged row will get the error.
-        await group.view.load(key for commit in commits for key in commit.needs)
+        await group.view.load(chain.from_iterable([commit.needs for commit in commits]))
     for commit in commits:
         while isinstance(verdict := _run(line, group, commit, wary), Miss):
             try:

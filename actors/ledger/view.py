@@ -74,4 +74,4 @@ class View:
         }
 
     def _missing(self, wanted: Iterable[str]) -> list[str]:
-        return [key for key in dict.fromkeys(wanted) if key not in self.cache and key not in self.writes]
+        return list(dict.fromkeys([key for key in self.cache.lacks(wanted) if key not in self.writes]))

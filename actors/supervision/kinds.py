@@ -49,6 +49,10 @@ class TaskKind(ABC):
     def claims(self, task: TaskRecord) -> Sequence[Claim]:
         return ()
 
+    def needs(self, task: TaskRecord) -> Sequence[str]:
+        """The keys, besides the task's own, its owner's and its conversation's, that its decisions read."""
+        return ()
+
     def obstacle(self, task: TaskRecord) -> str | None:
         """Why it cannot run a task of its own version."""
         return None

@@ -84,7 +84,14 @@ class TaskActor(Actor):
             if turn.is_current(tx):
                 decision(tx, tx.edit_task(turn.task.id))
 
-        needs = (keys.task(self._id), keys.conversation(turn.task.conversation))
+        task = turn.task
+        needs = [
+            keys.task(task.id),
+            keys.conversation(task.conversation),
+            *self._runtime.tree.kinds[task.kind].needs(task),
+        ]
+        if task.owner is not None:
+            needs.append(keys.task(task.owner))
         self.send(self._runtime.line.ledger, Commit(change, None, needs, kernel=True, about=None if fault else turn))
 
     def _commit_failed(self, commit: Commit, error: BaseException) -> None:
