@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint types bench
+.PHONY: demo test lint types installs bench
 
 .venv/installed: setup.cfg
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -23,6 +23,18 @@ types: .venv/installed
 	mkdir -p .typecheck/repertory
 	for folder in storage actors extensions hosts; do ln -sfn ../../$$folder .typecheck/repertory/$$folder; done
 	$(BIN)/mypy
+
+# The demo must run outside the checkout with no extras, installed from a wheel and from git.
+installs: .venv/installed
+	set -e; checkout=$$PWD; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; cd "$$scratch"; \
+	git clone --quiet "$$checkout" source; \
+	"$$checkout/$(BIN)/python" -m pip wheel --quiet --no-deps ./source; \
+	"$$checkout/$(BIN)/python" -m venv bare; \
+	for origin in repertory-*.whl "git+file://$$checkout"; do \
+		bare/bin/pip install --quiet --disable-pip-version-check "$$origin"; \
+		bare/bin/repertory demo >/dev/null; \
+		bare/bin/pip uninstall --quiet --yes repertory; \
+	done
 
 # With PEERS=FOLDER, the peers' drivers run beside ours.
 bench: .venv/installed
