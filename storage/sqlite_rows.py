@@ -50,7 +50,7 @@ def statements_for(batch: Batch) -> tuple[list[Statement], list[str]]:
 
 def failure(name: str, error: Exception, *, in_commit: bool = False) -> StorageError:
     if isinstance(error, apsw.CorruptError | apsw.NotADBError | UnicodeDecodeError):
-        return StorageCorrupt(f"{name} is damaged ({error}). Run `repertory verify`, and restore from a backup.")
+        return StorageCorrupt(f"{name} is damaged ({error}). Keep a copy of it, and restore from a backup.")
     remedy = "Check the disk's free space, and that the file and its directory exist and can be written."
     if in_commit and isinstance(error, _SURELY_NOT_STORED):
         return StorageRejected(f"{name} refused a commit ({error}), and stored none of it. {remedy}")

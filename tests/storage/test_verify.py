@@ -151,7 +151,8 @@ def test_damaged_pages_are_damage_and_a_missing_store_is_not(tmp_path):
     whole = path.read_bytes()
     for damaged in (whole[:4096] + b"\xff" * 2048 + whole[6144:], whole[:4096]):
         path.write_bytes(damaged)
-        assert command("verify", path)[0] == 1
+        code, output = command("verify", path)
+        assert (code, "repertory verify" in output) == (1, False)
     assert command("verify", tmp_path / "typo\x1b[2J.db") == (
         2,
         f"There is no store at {tmp_path}/typo\\x1b[2J.db. Check the address: opening to read creates none.\n",
