@@ -51,8 +51,9 @@ class Router:
     async def deliver(self, partition: int, scope: Scope, body: bytes, send: Send, locally: AnswerLocally) -> None:
         """Raises `HarnessClosed` if nothing has been sent. Only a GET is repeated once it may have arrived."""
         ownership, repeatable = self._ownership, scope["method"] == "GET"
-        waited = 0.0
+        deadline = time.monotonic() + _PATIENCE
         while True:
+            began = time.monotonic()
             reply, peer = _Reply(send, repeatable), ownership.remote(partition)
             if (harness := ownership.local(partition)) is not None:
                 await locally(harness, reply)
@@ -67,15 +68,15 @@ class Router:
                 if not reply.ended:  # A stream. Its reader connects again, and starts from a whole view.
                     await send({"type": "http.response.body", "body": b""})
                 return
-            if waited > _PATIENCE or not ownership.has_lease:
+            if (now := time.monotonic()) - began > _PATIENCE:  # A long wait was cut short, so the outage is new.
+                deadline = now + _PATIENCE
+            if now > deadline or not ownership.has_lease:
                 why = "has no owner just now" if peer is None else f"is with {peer.url}, which does not answer for it"
                 why = why if ownership.has_lease else "is out of reach, since this host is out of the cluster"
                 raise HarnessClosed(f"Partition {partition} {why}. Nothing was stored. Try again.")
-            began = time.monotonic()
             with suppress(TimeoutError):
                 async with asyncio.timeout(TICK):
                     await ownership.news()
-            waited += max(TICK / 4, time.monotonic() - began)
 
     async def _forward(self, peer: Peer, partition: int, scope: Scope, body: bytes, reply: _Reply) -> bool:
         """False if the exchange broke off. A frozen peer breaks nothing, so its eviction is waited for too."""

@@ -72,8 +72,11 @@ class Host:
                 *self._command, cwd=self._folder, env=self._env, stdout=subprocess.DEVNULL, stderr=log
             )
 
-    async def stop(self, number):
-        self.process.send_signal(number)
+    async def kill(self):
+        self.process.kill()
+        await self.ended()
+
+    async def ended(self):
         await until(lambda: self.process.poll() is not None)
         return self.process.returncode
 
@@ -109,9 +112,9 @@ class Site:
         for host in hosts:
             await until(lambda host=host: is_even(host.http, len(hosts)))
 
-    async def partitions_of(self, host):
-        members = (await host.http.get("/v1/cluster")).json()["members"]
-        return next(each["partitions"] for each in members if each["url"] == host.url)
+    async def partitions_of(self, host, seen_by=None):
+        members = (await (seen_by or host).http.get("/v1/cluster")).json()["members"]
+        return [partition for each in members if each["url"] == host.url for partition in each["partitions"]]
 
     async def _call(self, method, path, **options):
         """As a caller behind a balancer would: the same request to one host after another, until it is answered."""
@@ -176,18 +179,28 @@ class Site:
         await asyncio.gather(*map(answered, chats))
         return time.monotonic() - began
 
+    async def _drain(self, host):
+        """Returns once it has let go, so that it answers no probe itself."""
+        other = next(each for each in self.hosts if each is not host)
+
+        async def has_let_go():
+            return not await self.partitions_of(host, seen_by=other)
+
+        host.process.terminate()
+        await until(has_let_go)
+
     async def through_faults(self):
         """Yields each fault's name, with the seconds that the takeover needed."""
         first, second, third = self.hosts
-        yield "SIGKILL", await self.takeover(first, lambda: first.stop(signal.SIGKILL))
+        yield "SIGKILL", await self.takeover(first, first.kill)
         first.start()
         yield "SIGSTOP", await self.takeover(second, lambda: second.machine.signal(signal.SIGSTOP))
         second.machine.signal(signal.SIGCONT)
         yield "network cut", await self.takeover(third, third.machine.cut)
         third.machine.heal()
         for host in self.hosts:
-            yield "SIGTERM", await self.takeover(host, lambda host=host: host.stop(signal.SIGTERM))
-            assert host.process.returncode == 0
+            yield "SIGTERM", await self.takeover(host, lambda host=host: self._drain(host))
+            assert await host.ended() == 0
             host.start()
         yield "database crash and restart", await self.takeover(first, lambda: asyncio.to_thread(self.database.restart))
         await self.even()
