@@ -15,7 +15,7 @@ from prompt_toolkit.widgets import TextArea
 
 from ...actors import Harness, InvalidInput, Json, RepertoryError, Submission
 from ...extensions.approvals import Approval
-from ..client import RemoteSubmission
+from ..client import Client, RemoteSubmission
 from .approve import outcome
 from .look import tree_lines
 from .prompts import awaits_approval
@@ -61,6 +61,7 @@ class Screen(logging.Handler):
             key_bindings=self._keys(),
             erase_when_done=True,
             min_redraw_interval=0.02,
+            refresh_interval=0.5 if isinstance(host, Client) else None,  # No frame tells that the server has gone.
         )
         self._app.ttimeoutlen = self._app.timeoutlen = 0.1  # How long Esc may yet turn out to start another key.
 
@@ -112,7 +113,9 @@ class Screen(logging.Handler):
             doing = "waiting" if call["status"] == "sleeping" else call["output"].rstrip().rpartition("\n")[2]
             lines.append((quiet, one_line(f"{call['name']}… {doing}", 120)))
         lines += [(quiet, one_line(f"queued: {each['text']}", 120)) for each in view["inbox"][:5]]
-        if self._approvals:
+        if isinstance(self._host, Client) and self._host.is_reconnecting:
+            lines.append(("ansiyellow", "The server is away. Reconnecting…"))
+        elif self._approvals:
             lines.append(("ansiyellow bold", f"{one_line(self._approvals[0].tool)} waits for you: /allow or /deny"))
         elif self._is_busy():
             thinking = view["streaming"] and view["streaming"]["thinking"] and not view["streaming"]["text"]

@@ -117,6 +117,16 @@ async def test_an_attached_terminal_sees_what_others_send_and_leaves_the_run_goi
         assert (await chat.view())["entries"][-1]["text"] == "Heard: one more"
 
 
+async def test_an_attached_terminal_says_that_the_server_is_away_and_loses_nothing(terminal, tmp_path):
+    async with serving(porter(tmp_path)) as served:
+        attached = terminal("attach", "--url", served.url)
+        await attached.shows("commands\n>")
+    await attached.shows("The server is away")
+    attached.child.send("Anybody?\r")
+    async with serving(porter(tmp_path), port=served.port):
+        await attached.shows("commands\n> Anybody?\nHeard: Anybody?\n>")
+
+
 async def test_an_attached_terminal_claims_no_abort_that_was_refused(terminal, tmp_path):
     options = {"token": "owner", "tokens": {TOKEN: Caller("guest", read_only=True)}}
     async with serving(porter(tmp_path, close_grace=0), **options) as served:
