@@ -13,7 +13,7 @@ from ...storage import Row, keys
 from ...storage.protocol import Batch, Reader, snapshot_of
 from ..client import Client, RemoteConversation
 from .serve import load
-from .store import _source
+from .store import open_to_read
 
 Host: TypeAlias = Harness[Any] | Client
 Chat: TypeAlias = Conversation | RemoteConversation
@@ -62,7 +62,7 @@ async def reading(source: str, partition: int | None) -> AsyncIterator[Host]:
             yield client
         return
     async with (
-        _source(source, partition) as store,
+        open_to_read(source, partition) as store,
         snapshot_of(store) as snapshot,
         Harness(_Onlooker(snapshot), resume=False) as harness,
     ):

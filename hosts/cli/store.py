@@ -116,9 +116,6 @@ async def open_to_read(address: str, partition: int | None) -> AsyncIterator[Sto
         yield store
 
 
-_source = open_to_read
-
-
 def _target(address: str, partition: int | None) -> Storage:
     """A partition goes to its own number in PostgreSQL, and elsewhere to a store of its own."""
     _refuse_memory(address)
