@@ -9,7 +9,7 @@ from support.postgres import find_binaries
 @pytest.mark.skipif(not find_binaries(), reason="PostgreSQL's server is not installed")
 async def test_each_submission_is_answered_once_through_kills_freezes_cuts_and_restarts(tmp_path):
     async with site(tmp_path, "--lease=2") as cluster:
-        async with cluster.under_load():
+        async with cluster.under_load(callers=6):
             progress = [len(cluster.acknowledged) async for _ in cluster.through_faults()]
         assert progress[0] < progress[2] < progress[5] < len(cluster.acknowledged)
         assert (await cluster.audit())["ok"] > 0

@@ -152,7 +152,7 @@ async def test_twenty_messages_through_two_hosts_have_one_order(postgres_url):
 async def test_a_forwarded_watch_follows_its_partition_when_the_owner_drains(postgres_url):
     async with member(clinic(postgres_url)) as staying, AsyncExitStack() as others:
         leaving = await others.enter_async_context(member(clinic(postgres_url)))
-        await until(lambda: is_even(staying.http, 2))
+        await until(lambda: is_even(leaving.http, 2))
         chat = (await one_in_each_partition(staying.client))[(await held_by(leaving))[0]]
 
         async def seen(watch, text):
