@@ -39,7 +39,7 @@ from .api.documents import Document
 from .api.handles import Submission, TaskHandle
 from .api.harness import Event, Harness
 from .api.listing import Inspection, TaskNode
-from .api.pruning import Pruned, prune_store
+from .api.pruning import Pruned
 from .api.snapshots import Answer, ConversationInfo, TaskInfo, Wake
 from .api.tasks import Checkpoint, Task, task
 from .api.tools import tool
@@ -163,7 +163,6 @@ __all__ = [
     "Watch",
     "Workers",
     "apply_ops",
-    "prune_store",
     "task",
     "tool",
 ]

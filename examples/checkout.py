@@ -80,7 +80,7 @@ async def conclude(ctx):
 async def refund_completed(ctx):
     """An open payment refunds itself when it is aborted. A completed one is the parent's to undo."""
     for payment_id in await ctx.document(PAYMENTS):
-        if (ended := await ctx.task(payment_id).state()).outcome == "completed":
+        if (ended := await ctx.task(payment_id).info()).outcome == "completed":
             await ctx.deps.refund(ended.result)
 
 

@@ -127,7 +127,7 @@ class Approvals(Extension):
 
     @staticmethod
     async def deny(
-        harness: Harness[Any], approval: Approval | str, reason: str = "", *, by: str | None = None
+        harness: Harness[Any], approval: Approval | str, *, by: str | None = None, reason: str = ""
     ) -> Receipt:
         """Blocks the call. The model is told the reason."""
         return await _answer(harness, approval, Decision("denied", by, reason))
@@ -195,7 +195,7 @@ async def _answer(harness: Harness[Any], approval: Approval | str, decision: Dec
     if not isinstance(decision.by, str | None) or not isinstance(decision.reason, str):
         raise InvalidInput("`by` and `reason` are strings.")
     handle = await harness.task(approval.id if isinstance(approval, Approval) else approval)
-    if decision.arguments is not None and (held := _approval_of(await handle.state())):
+    if decision.arguments is not None and (held := _approval_of(await handle.info())):
         await _check_arguments(harness, held, decision.arguments)
 
     def answer(tx: Transaction) -> Receipt:

@@ -281,7 +281,7 @@ def _outcome(answer: Answer) -> str:
 
 async def _standing(ctx: ToolContext, member: _Member) -> str:
     try:
-        answer = await ctx.submission(str(member.latest)).state()
+        answer = await ctx.submission(str(member.latest)).info()
         working = (await (await ctx.find(member.conversation)).info()).run_id is not None
     except NotFound:
         return "idle."

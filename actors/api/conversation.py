@@ -265,7 +265,7 @@ class Conversation:
     async def _has_fork(self, other: "Conversation") -> bool:
         if other.id == self.id:
             return False
-        if (last := (await other.info()).fork) is not None:
+        if (last := (await other.info()).forked_at) is not None:
             return await self._read(lambda tx: in_transcript(tx, tx.conversation(self.id), last))
         # It inherits nothing, and so does a fork that was made before this conversation's first entry.
         async with aclosing(self.entries()) as entries:

@@ -31,7 +31,7 @@ class Submission:
     def conversation_id(self) -> str:
         return keys.conversation_of(self.id)
 
-    async def state(self) -> Answer:
+    async def info(self) -> Answer:
         """Where it stands now."""
 
         def read(tx: Draft) -> Answer:
@@ -80,7 +80,7 @@ class TaskHandle:
     def conversation_id(self) -> str:
         return keys.conversation_of(self.id)
 
-    async def state(self) -> TaskInfo:
+    async def info(self) -> TaskInfo:
         kernel = self._access.kernel()
 
         def read(tx: Draft) -> TaskInfo:

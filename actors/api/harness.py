@@ -270,13 +270,13 @@ class Harness(Generic[Deps]):
     async def submission(self, submission_id: str) -> Submission:
         """Raises `NotFound` if there is none."""
         found = Submission(self._access, checked_id(submission_id, "s"))
-        await found.state()
+        await found.info()
         return found
 
     async def task(self, task_id: str) -> TaskHandle:
         """Raises `NotFound` if there is none."""
         found = TaskHandle(self._access, checked_id(task_id, "t"))
-        await found.state()
+        await found.info()
         return found
 
     async def signal(
@@ -289,11 +289,9 @@ class Harness(Generic[Deps]):
         """The tasks that sleep on a signal: all, or those in a conversation and its subagents."""
         return listing.sleeping(self._kernel(), signal, None if below is None else checked_id(below, "c"))
 
-    async def inspect(self, conversation: HasId | str | None = None) -> listing.Inspection:
+    async def inspect(self, below: HasId | str | None = None) -> listing.Inspection:
         """The live task tree, of the whole store or of a conversation and its subagents."""
-        return await listing.inspect_tasks(
-            self._kernel(), None if conversation is None else checked_id(conversation, "c")
-        )
+        return await listing.inspect_tasks(self._kernel(), None if below is None else checked_id(below, "c"))
 
     async def commit(self, change: Callable[[Transaction], Value]) -> Value:
         """Runs `change(tx)` as one commit, and returns its result once that is stored."""

@@ -59,7 +59,7 @@ class ConversationInfo:
     owner_id: str | None
     """For a foreground subagent, the task that created it."""
     depth: int
-    fork: str | None
+    forked_at: str | None
     """For a fork, its last inherited entry."""
     usage: Usage
     tree_usage: Usage

@@ -155,7 +155,7 @@ class Trial:
         rows = self._witness.rows
         for task in [row for key, row in rows.items() if key.startswith("task/")]:
             if task["status"] == "pending":
-                now = await (await harness.task(task["id"])).state()
+                now = await (await harness.task(task["id"])).info()
                 if not (now.blocked or now.held):
                     return True
             elif task["status"] in _BUSY_UNLESS and not task.get(_BUSY_UNLESS[task["status"]]):

@@ -20,7 +20,7 @@ async def answer_to(host: Host, chat: Chat, prompt: str, *, live: bool, request_
     """With `live`, the transcript is printed meanwhile. Ctrl-C aborts the run."""
     before = await _newest_entry(chat)
     submission = await chat.submit(prompt, request_id=request_id)
-    placed = (await submission.state()).input_id
+    placed = (await submission.info()).input_id
     if placed and before and placed <= before:  # The request id has been here before, so show its run from the start.
         before = placed
     try:

@@ -6,7 +6,8 @@ from typing import Annotated, Final
 
 import typer
 
-from ...actors import Pruned, prune_store
+from ...actors import Pruned
+from ...actors.api.pruning import prune_store
 from ...storage import opened, storage_for
 from ...storage.transfer import Progress
 from .store import Partition, Store, counted, open_to_read, run_with_progress, say

@@ -107,8 +107,8 @@ async def decide(
 ) -> Receipt:
     if isinstance(host, Client):
         return await (
-            host.allow(approval, arguments=arguments, reason=reason) if allow else host.deny(approval, reason)
+            host.allow(approval, arguments=arguments, reason=reason) if allow else host.deny(approval, reason=reason)
         )
     if allow:
         return await Approvals.allow(host, approval, arguments=arguments, reason=reason)
-    return await Approvals.deny(host, approval, reason)
+    return await Approvals.deny(host, approval, reason=reason)

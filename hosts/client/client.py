@@ -88,12 +88,12 @@ class Client:
 
     async def submission(self, submission_id: str) -> RemoteSubmission:
         found = RemoteSubmission(self._link, checked_id(submission_id, "s"))
-        await found.state()
+        await found.info()
         return found
 
     async def task(self, task_id: str) -> RemoteTask:
         found = RemoteTask(self._link, checked_id(task_id, "t"))
-        await found.state()
+        await found.info()
         return found
 
     async def signal(
@@ -101,8 +101,8 @@ class Client:
     ) -> SignalResult:
         return await RemoteTask(self._link, checked_id(task, "t")).signal(name, value, request_id=request_id)
 
-    async def inspect(self, conversation: HasId | str | None = None) -> Inspection:
-        path = f"{_path_of(conversation)}/tasks"
+    async def inspect(self, below: HasId | str | None = None) -> Inspection:
+        path = f"{_path_of(below)}/tasks"
         return Inspection([node async for node in self._link.items(TaskNode, path, "after")])
 
     async def document(self, document: Document[Any] | str) -> Any:
@@ -124,7 +124,7 @@ class Client:
         """As `Approvals.allow`, by the token's caller."""
         return await self._answer(approval, {"allow": True, "arguments": arguments, "reason": reason})
 
-    async def deny(self, approval: HasId | str, reason: str = "") -> Receipt:
+    async def deny(self, approval: HasId | str, *, reason: str = "") -> Receipt:
         return await self._answer(approval, {"allow": False, "reason": reason})
 
     async def _answer(self, approval: HasId | str, verdict: Mapping[str, Json]) -> Receipt:

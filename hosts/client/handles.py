@@ -23,7 +23,7 @@ class RemoteSubmission:
     def conversation_id(self) -> str:
         return keys.conversation_of(self.id)
 
-    async def state(self) -> Answer:
+    async def info(self) -> Answer:
         return parse(Answer, await self._link.call("GET", f"/v1/submissions/{self.id}"))
 
     async def wait(self, timeout: float | None = None) -> Answer:
@@ -34,7 +34,7 @@ class RemoteSubmission:
         """True if it was taken back before it was placed, also by an earlier try whose answer was lost."""
         if (await self._link.call("POST", f"/v1/submissions/{self.id}/withdraw"))["withdrawn"]:
             return True
-        state = await self.state()
+        state = await self.info()
         return state.reason == "aborted" and state.input_id is None
 
 
@@ -47,7 +47,7 @@ class RemoteTask:
     def conversation_id(self) -> str:
         return keys.conversation_of(self.id)
 
-    async def state(self) -> TaskInfo:
+    async def info(self) -> TaskInfo:
         return parse(TaskInfo, await self._link.call("GET", f"/v1/tasks/{self.id}"))
 
     async def wait(self, timeout: float | None = None) -> TaskInfo:

@@ -82,7 +82,7 @@ async def audit(folder: Path, killed: Life) -> Audit:
 async def _read_order(harness: Harness[None], killed: Life, conversation_id: str) -> Order:
     name, (stop, detail) = killed.names[conversation_id], killed.stopped.get(conversation_id, (None, ""))
     try:
-        answer = await (await harness.submission(killed.submissions[conversation_id])).state()
+        answer = await (await harness.submission(killed.submissions[conversation_id])).info()
         chat = await harness.conversation(conversation_id, create=False)
     except NotFound:
         return Order(name, stop, detail, None, ())

@@ -118,7 +118,7 @@ class SubmissionState(Answer):
 
 
 async def state_of(submission: Submission) -> SubmissionState:
-    answer = await submission.state()
+    answer = await submission.info()
     values = {each.name: getattr(answer, each.name) for each in fields(answer)}
     return SubmissionState(**values, id=submission.id, conversation_id=submission.conversation_id)
 

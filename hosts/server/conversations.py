@@ -169,7 +169,7 @@ async def abort(visit: Visiting, name: Name, wait: bool = True) -> ConversationI
 @router.post("/{name}/compact")
 async def compact(visit: Visiting, name: Name, body: bodies.Compaction | None = None) -> TaskInfo:
     chat = await visit.conversation(name, "compact")
-    return await (await chat.compact(body.instructions if body else None)).state()
+    return await (await chat.compact(body.instructions if body else None)).info()
 
 
 @router.post("/{name}/fork")

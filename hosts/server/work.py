@@ -53,14 +53,14 @@ async def read_task(visit: Visiting, id: str, wait: Seconds = 0) -> TaskInfo:
     task = await visit.task(id)
     with suppress(TimeoutError):
         await task.wait(wait)
-    return await task.state()
+    return await task.info()
 
 
 @router.post("/tasks/{id}/abort")
 async def abort_task(visit: Visiting, id: str) -> TaskInfo:
     task = await visit.task(id, "abort")
     await task.abort()
-    return await task.state()
+    return await task.info()
 
 
 @router.post("/tasks/{id}/signals")
@@ -97,4 +97,4 @@ async def answer_approval(visit: Visiting, id: str, body: bodies.Verdict) -> Rec
         return await Approvals.allow(visit.harness, id, arguments=body.arguments, by=by, reason=body.reason)
     if body.arguments is not None:
         raise InvalidInput("A denied call does not run, so it takes no arguments. Drop them, or allow it.")
-    return await Approvals.deny(visit.harness, id, body.reason, by=by)
+    return await Approvals.deny(visit.harness, id, by=by, reason=body.reason)

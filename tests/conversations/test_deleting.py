@@ -228,7 +228,7 @@ async def test_a_task_elsewhere_that_slept_on_a_submission_learns_of_the_deletio
     async with Model(lambda request: gate.wait()).harness(store, tasks=[follow]) as harness:
         submission = await (await harness.conversation("doomed")).submit("slow")
         follower = await (await harness.root()).start(follow, submission.id)
-        while (await follower.state()).status != "sleeping":
+        while (await follower.info()).status != "sleeping":
             await asyncio.sleep(0)
     async with Model(lambda request: gate.wait()).harness(store) as harness:
         await (await harness.conversation("doomed")).delete()

@@ -95,7 +95,7 @@ async def test_backoff_doubles_honours_the_server_and_survives_a_restart():
                 await asyncio.sleep(0)
                 clock.jump() if before else None
             await until(harness, lambda chat=chat: has_entries(chat, len(times) + 1))
-            answer = await submission.state()
+            answer = await submission.info()
     assert times == pytest.approx([0, 10, 30, 37, 87], abs=0.01)
     assert (answer.reason, answer.detail) == ("model_error", "Overloaded.")
 

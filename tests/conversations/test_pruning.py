@@ -44,7 +44,7 @@ async def names(harness):
 
 
 async def asleep(handle):
-    while (await handle.state()).status != "sleeping":
+    while (await handle.info()).status != "sleeping":
         await asyncio.sleep(0)
     return handle
 

@@ -55,7 +55,7 @@ async def test_every_input_is_answered_once_and_no_unsafe_call_starts_twice(stor
 
         assert len(facts["acknowledged"]) == victim.CONVERSATIONS * victim.INPUTS
         for text, ids in facts["acknowledged"].items():
-            answer = await (await harness.submission(ids[0])).state()
+            answer = await (await harness.submission(ids[0])).info()
             assert (set(ids), answer.status, answer.text) == ({ids[0]}, "done", f"answer to {text}")
             assert set(facts["answered"][text]) <= {answer.entry_id}
 

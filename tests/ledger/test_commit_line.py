@@ -184,7 +184,7 @@ async def test_an_uncertain_write_fails_every_call_and_waiter_until_a_reopen(sto
             waiters.append(asyncio.create_task(chat.commit(add("behind it"))))
             await asyncio.sleep(0)
         errors = await asyncio.gather(*waiters, return_exceptions=True)
-        later = (chat.submit("More"), chat.info(), harness.conversation("new"), harness.inspect(), submission.state())
+        later = (chat.submit("More"), chat.info(), harness.conversation("new"), harness.inspect(), submission.info())
         errors += await asyncio.gather(*later, return_exceptions=True)
         assert {(type(each), type(each.__cause__)) for each in errors} == {(HarnessPoisoned, StorageError)}
         assert (heard, [each.kind for each in reports]) == ([], ["poisoned"])

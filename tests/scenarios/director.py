@@ -138,7 +138,7 @@ class Director:
         kind, target = self.journal.labels[label]
         if kind == "fixed":
             return target
-        state = await handle.state()
+        state = await handle.info()
         if kind != "submission":
             if state.status != "terminal":
                 return ["blocked" if state.blocked and state.status == "pending" else "live"]

@@ -108,7 +108,7 @@ async def test_one_program_runs_on_a_harness_and_on_a_client(remote):
         assert await chat.agent() == Agent("test/model", budget=Budget(turns=50), tools=["wait"])
         with pytest.raises(InvalidInput, match="colour"):
             await chat.configure(colour="red")
-        fork = await chat.fork("fork", at=(await first.state()).input_id)
+        fork = await chat.fork("fork", at=(await first.info()).input_id)
         await fork.write("A note", data={"n": 1})
         await fork.reset("Anew")
         await fork.ask(["Look", Image(b"\x89PNG\xff\xfe")])
@@ -165,7 +165,7 @@ async def test_a_client_reads_the_very_values_that_the_harness_has():
                 e async for e in local.entries(reverse=reverse)
             ]
         assert [each async for each in remote.search("note")] == [each async for each in local.search("note")]
-        assert await submission.state() == await (await served.harness.submission(submission.id)).state()
+        assert await submission.info() == await (await served.harness.submission(submission.id)).info()
         assert (await remote.info(), await remote.view()) == (await local.info(), await local.view())
         assert await remote.document(PLAN) == Plan(["fly"])
         newer = Document(PLAN.name, list[str], version=2, migrate=lambda data, version: data["steps"])
@@ -189,7 +189,7 @@ async def test_an_approval_is_answered_in_the_callers_name():
             await client.allow(approval, arguments={"amount": "all"})
         receipt = await client.allow(approval, arguments={"amount": 5})
         assert (receipt.status, receipt.decision.by) == ("accepted", "owner")
-        assert (await client.deny(approval, "Too late")).status == "conflict"
+        assert (await client.deny(approval, reason="Too late")).status == "conflict"
         assert (await submission.wait()).text.endswith("paid 5")
 
 

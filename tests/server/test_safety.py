@@ -90,7 +90,7 @@ async def test_the_apps_hooks_keep_tenants_apart_on_every_route():
             answer = await mine.ask("Hello", metadata={"tenant": "other", "sender": "owner", "mood": "fine"})
             assert answer.metadata == {"tenant": "acme", "sender": "ada", "mood": "fine"}
             for written in (await mine.write("A note"), await mine.reset(), await mine.retry()):
-                assert (await written.state()).metadata == {"tenant": "acme", "sender": "ada"}
+                assert (await written.info()).metadata == {"tenant": "acme", "sender": "ada"}
             assert [each.name async for each in ada.conversations()] == [None, "mine"]
             assert await ada.approvals() == [] != await served.client.approvals()
             for reach in (ada.conversation("theirs"), mine.fork("theirs"), ada.conversation("copy", fork="theirs")):

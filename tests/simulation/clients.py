@@ -111,7 +111,7 @@ class Client:
         if queued := await chat.inbox():
             chosen = self.world.luck.choice(queued)
             if await chosen.withdraw():
-                answer = await chosen.state()
+                answer = await chosen.info()
                 assert (answer.status, answer.reason, answer.input_id) == ("unanswered", "aborted", None)
                 self.world.exercised["withdrawn"] += 1
 

@@ -79,7 +79,7 @@ async def clean_up(ctx):
     world, kind = ctx.deps, ctx.input["cleanup"]
     world.handled_aborts.add(ctx.task_id)
     for child_id in await ctx.memo("children") or ():
-        child = await ctx.task(child_id).state()
+        child = await ctx.task(child_id).info()
         world.expect(child.background or child.status == "terminal", f"{ctx.task_id} cleans up before {child_id}")
     await world.dawdle()
     if kind == "tally":

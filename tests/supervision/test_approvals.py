@@ -53,7 +53,7 @@ async def test_three_approvals_answered_out_of_order_across_a_restart_each_affec
     async with bank(tmp_path / "a.db") as harness:
         submission = await (await harness.root()).submit("1 2 3")
         one, two, three = sorted(await waiting(harness, 3), key=lambda each: each.arguments["amount"])
-        await Approvals.deny(harness, three, "Too much.")
+        await Approvals.deny(harness, three, reason="Too much.")
     async with harness:
         assert {each.id for each in await Approvals.pending(harness)} == {one.id, two.id}
         assert (await Approvals.allow(harness, two.id, arguments={"amount": 20})).status == "accepted"

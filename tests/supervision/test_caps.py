@@ -110,7 +110,7 @@ async def test_a_parked_or_aborted_run_gives_up_its_place():
         await queued.submit("hang")
         waiting = await last.submit("hi")
         await queued.abort()
-        assert (await waiting.state()).status == "placed"
+        assert (await waiting.info()).status == "placed"
         await holder.abort()
         assert await answers([waiting]) == {"re: hi"}
 

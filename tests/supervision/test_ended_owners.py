@@ -24,7 +24,7 @@ async def test_an_abort_reaches_new_work_in_a_foreground_subagent_whose_call_has
         submission = await bottom.submit("work")
         await gate.reached.wait()
         await top.abort()
-        assert (await submission.state()).status == ("placed" if background else "unanswered")
+        assert (await submission.info()).status == ("placed" if background else "unanswered")
         gate.open()
         assert (await submission.wait()).reason == (None if background else "aborted")
         await top.abort()

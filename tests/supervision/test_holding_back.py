@@ -11,7 +11,7 @@ async def nap(ctx):
 
 
 async def asleep(handle):
-    while (await handle.state()).status != "sleeping":
+    while (await handle.info()).status != "sleeping":
         await asyncio.sleep(0)
 
 
@@ -26,6 +26,6 @@ async def test_before_resume_a_new_sleep_ends_and_an_old_one_waits(tmp_path):
         await asleep(new)
         clock.advance(60)
         assert (await new.wait()).result == "rested"
-        assert (await old.state()).status == "sleeping"
+        assert (await old.info()).status == "sleeping"
         harness.resume()
         assert (await old.wait()).result == "rested"

@@ -243,7 +243,7 @@ async def test_an_abort_reaches_a_grandchild_in_its_tool():
         submission = await chat.submit(do(delegate(do(delegate(do(("slow", {})))))))
         await gate.reached.wait()
         await chat.abort()
-        assert (await submission.state()).reason == "aborted"
+        assert (await submission.info()).reason == "aborted"
         assert await harness.inspect() == []
         assert await results(chat) == [("The tool delegate was aborted.", "aborted")]
 

@@ -177,7 +177,7 @@ async def test_a_checkpoint_is_migrated_once_and_older_code_then_leaves_it_alone
         await harness.signal(task_id, "go")
         await gate.reached.wait()
     async with make_harness(tmp_path / "a.db", tasks=[one_phase(slow)]) as older:
-        assert "stored by version 2" in (await (await older.task(task_id)).state()).blocked
+        assert "stored by version 2" in (await (await older.task(task_id)).info()).blocked
     gate.open()
     async with harness:
         assert (await (await harness.task(task_id)).wait()).result == 7
@@ -189,7 +189,7 @@ async def test_aborting_a_blocked_task_orphans_it(tmp_path, installed):
     task_id = await parked_at_version_one(tmp_path / "a.db")
     async with make_harness(tmp_path / "a.db", tasks=installed) as harness:
         await (await harness.root()).abort()
-        ended = await (await harness.task(task_id)).state()
+        ended = await (await harness.task(task_id)).info()
         assert ended.outcome == "orphaned"
         assert "no abort handler ran" in ended.error
 

@@ -77,7 +77,7 @@ async def test_a_wait_follows_its_policy_with_a_restart_before_each_ending(tmp_p
         await in_status(harness, root, "waiting")
     for name, succeeds in endings.items():
         async with harness:
-            assert (await root.state()).status == "waiting"
+            assert (await root.info()).status == "waiting"
             await leaves[name].signal("go", succeeds)
             await leaves[name].wait()
     async with harness:
@@ -111,7 +111,7 @@ async def test_a_task_that_is_done_stays_completing_until_its_children_end(tmp_p
         await (leaves["a"].signal("go", True) if ending == "signal" else root.abort())
         ended = await root.wait()
         assert (ended.outcome, ended.result) == ("completed", "early")
-        assert (await leaves["a"].state()).outcome == ("completed" if ending == "signal" else "aborted")
+        assert (await leaves["a"].info()).outcome == ("completed" if ending == "signal" else "aborted")
         assert "root" not in harness.deps.cleaned
 
 
@@ -119,7 +119,7 @@ async def test_a_task_that_fails_aborts_its_children_and_ends_after_them():
     async with forest("memory:", "a") as harness:
         root = await (await harness.root()).start(node, tree("root", "a", then="fail"))
         await harness.deps.gates["a"].reached.wait()
-        assert (await root.state()).status == "completing"
+        assert (await root.info()).status == "completing"
         harness.deps.gates["a"].open()
         assert (await root.wait()).outcome == "failed"
         assert harness.deps.cleaned == ["a"]
@@ -150,7 +150,7 @@ async def test_a_background_task_is_a_boundary_for_aborts_and_for_idleness():
         await chat.abort()
         await chat.idle()
         assert harness.deps.cleaned == ["a", "root"]
-        apart = await harness.task((await leaves["b"].state()).owner_id)
+        apart = await harness.task((await leaves["b"].info()).owner_id)
         await apart.abort()
         await apart.wait()
         assert harness.deps.cleaned[2:] == ["b", "apart"]
@@ -173,7 +173,7 @@ async def test_an_abort_handler_can_start_and_await_work_and_its_fault_does_not_
         root = await chat.start(saga, 1)
         (leaf,) = await sleepers(harness, "go")
         await chat.abort()
-        assert [(await each.state()).outcome for each in (root, await harness.task(leaf.id))] == ["aborted", "faulted"]
+        assert [(await each.info()).outcome for each in (root, await harness.task(leaf.id))] == ["aborted", "faulted"]
         assert await transcript(chat) == [("note", "undone 1")]
 
 

@@ -20,7 +20,7 @@ async def until(harness, look):
 
 async def in_status(harness, handle, status):
     async def look():
-        info = await handle.state()
+        info = await handle.info()
         return info if info.status == status else None
 
     return await until(harness, look)

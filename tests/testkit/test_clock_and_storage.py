@@ -41,7 +41,7 @@ async def test_a_month_passes_while_the_harness_is_closed():
     harness, start = make_harness(tasks=[remind], clock=clock), clock.now()
     async with harness:
         reminder = await (await harness.root()).start(remind)
-        while (await reminder.state()).status != "sleeping":
+        while (await reminder.info()).status != "sleeping":
             await asyncio.sleep(0)
     clock.advance(31 * DAY)
     async with harness:

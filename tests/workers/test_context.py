@@ -61,7 +61,7 @@ async def test_the_context_gives_the_same_in_a_worker_as_in_the_host(tmp_path):
         seen["document"] = [type(document) is Notes, document.count()]
         await ctx.commit(lambda tx: tx.set_document(notes, document))
         started = await ctx.start(double, 21)
-        seen["task"] = [(await started.wait()).result, (await ctx.task(started.id).state()).outcome]
+        seen["task"] = [(await started.wait()).result, (await ctx.task(started.id).info()).outcome]
         child = await ctx.conversation(agent=Agent(instructions="Be brief."))
         async with child.events() as events:
             seen["ask"] = (await child.ask("hello")).text

@@ -5,7 +5,7 @@ import { $, element, linkTo, notify, plainJson, reported, setText, sync } from "
 
 const MOST_TASKS = 500;
 
-export const titleOf = (info) => info.name ?? `${info.parent_id ? "Subagent" : info.fork ? "Fork" : "Conversation"} ${info.id}`;
+export const titleOf = (info) => info.name ?? `${info.parent_id ? "Subagent" : info.forked_at ? "Fork" : "Conversation"} ${info.id}`;
 
 /** Subagents are listed below their parent while it, or one of them, is open. */
 export function drawConversations(all, approvals, currentId) {
