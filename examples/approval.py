@@ -8,8 +8,7 @@ import tempfile
 from pathlib import Path
 
 from repertory.actors import Agent, Call, Extension, Harness, Request, TaskContext, task, tool
-from repertory.extensions import Approvals, Scripted
-from repertory.extensions.approvals import Approval
+from repertory.extensions import Approval, Approvals, Scripted
 
 
 @tool

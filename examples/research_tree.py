@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from repertory.actors import Agent, Call, Extension, Harness, Request, ToolContext, tool
-from repertory.extensions import Scripted, Subagents
-from repertory.extensions.subagents import Role
+from repertory.extensions import Role, Scripted, Subagents
 
 NOTES = {
     "solar cost": "panels are cheap",

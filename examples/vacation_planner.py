@@ -31,8 +31,7 @@ from repertory.actors import (
     ToolContext,
     tool,
 )
-from repertory.extensions import Approvals, Scripted, Subagents, provider_for
-from repertory.extensions.subagents import Role
+from repertory.extensions import Approvals, Role, Scripted, Subagents, provider_for
 
 GUIDE = {
     "weather": ["Friday: sunny, 22 °C", "Saturday: showers until noon, 18 °C", "Sunday: sunny, 23 °C"],

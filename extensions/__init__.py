@@ -1,29 +1,32 @@
 """What plugs into the kernel: model providers, environments, tools and more."""
 
-from .approvals import Approvals
+from .approvals import Approval, Approvals, Decision, Receipt
 from .coding import Coding
 from .environments import LocalEnvironment, PrefixEnvironment
 from .history import HistorySearch
 from .mcp import MCP
-from .providers import Anthropic, OpenAIChat, OpenAIResponses, Price, preset, provider_for
+from .providers import Anthropic, OpenAIChat, OpenAIResponses, Price, provider_for
 from .scripted import Scripted
-from .subagents import Subagents
+from .subagents import Role, Subagents
 from .telemetry import Telemetry
 
 __all__ = [
     "MCP",
     "Anthropic",
+    "Approval",
     "Approvals",
     "Coding",
+    "Decision",
     "HistorySearch",
     "LocalEnvironment",
     "OpenAIChat",
     "OpenAIResponses",
     "PrefixEnvironment",
     "Price",
+    "Receipt",
+    "Role",
     "Scripted",
     "Subagents",
     "Telemetry",
-    "preset",
     "provider_for",
 ]

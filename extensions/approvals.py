@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from datetime import timedelta
@@ -27,10 +28,12 @@ from ..actors import (
     Transaction,
 )
 
+log = logging.getLogger("repertory")
+
 _SIGNAL: Final = "approval"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Approval:
     """A call that waits for an answer."""
 
@@ -102,11 +105,17 @@ class Approvals(Extension):
         tasks = [] if notify is None else [notify]
         super().__init__("approvals", tasks=tasks, before_tool=self._hold, after_tool=self._mention_edit)
 
+    async def open(self, harness: Harness[Any]) -> None:
+        # Only a warning, since a tool may be installed later.
+        installed = {each.name for extension in harness.extensions.values() for each in extension.tools}
+        if unknown := sorted(self._held - installed - {"*"}):
+            log.warning(
+                "Approvals names tools that are not installed: %s. A misspelt name holds nothing.", ", ".join(unknown)
+            )
+
     @staticmethod
     async def pending(harness: Harness[Any], below: Conversation | str | None = None) -> list[Approval]:
         """What waits, oldest first: in the whole harness, or in a conversation and all its subagents."""
-        if isinstance(below, str):
-            below = await harness.conversation(below, create=False)
         found = [approval async for task in harness.sleeping(_SIGNAL, below=below) if (approval := _approval_of(task))]
         return sorted(found, key=lambda each: each.requested)
 
@@ -147,7 +156,15 @@ class Approvals(Extension):
         assert not isinstance(call.arguments, str)
         now = ctx.now()
         deadline = None if self._timeout is None else now + self._timeout
-        held = Approval(ctx.task_id, ctx.conversation_id, call.id, call.name, call.arguments, now, deadline)
+        held = Approval(
+            id=ctx.task_id,
+            conversation_id=ctx.conversation_id,
+            call_id=call.id,
+            tool=call.name,
+            arguments=call.arguments,
+            requested=now,
+            deadline=deadline,
+        )
 
         def announce(tx: Transaction) -> None:
             data = {"approval": held.id, "call": call.id, "tool": call.name, "arguments": held.arguments}
@@ -187,7 +204,13 @@ def _approval_of(task: TaskInfo) -> Approval | None:
         return None
     call, requested = task.input, details["approval_requested"]
     return Approval(
-        task.id, task.conversation_id, call["id"], call["name"], call["arguments"], requested, sleep.get("until")
+        id=task.id,
+        conversation_id=task.conversation_id,
+        call_id=call["id"],
+        tool=call["name"],
+        arguments=call["arguments"],
+        requested=requested,
+        deadline=sleep.get("until"),
     )
 
 

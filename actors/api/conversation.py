@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ...storage import Entry, Json, keys, search_entries
-from ...storage.records import ConversationRecord, Lane
+from ...storage.records import Lane
 from ...storage.values import freeze
 from ..agent.compaction import start_compaction
 from ..agent.config import Agent, require_number
 from ..agent.conversations import AGENT, create_conversation, in_transcript, stored_agent
 from ..agent.inbox import queued
 from ..agent.transcripts import entry_ranges, read_entries
-from ..errors import InvalidInput, NotFound, Unanswered
+from ..errors import InvalidInput, NotFound
 from ..ledger.draft import Draft
 from ..supervision.steps import HasId
 from ..supervision.tree import idle_topic
@@ -29,7 +29,8 @@ from .access import Access
 from .documents import Document
 from .handles import Submission, TaskHandle
 from .inputs import Content, Delivery, WhenBusy, checked_id
-from .snapshots import Answer, ConversationInfo, conversation_info
+from .names import existing, named
+from .snapshots import Answer, ConversationInfo, conversation_info, require_answered
 from .tasks import Task
 from .transaction import Transaction, as_change
 
@@ -81,11 +82,7 @@ class Conversation:
             await self._access.kernel().line.read(lambda tx: refuse_self_wait(tx, turn.task.id, self.id))
         submission = await self.submit(content, request_id=request_id, when_busy=when_busy, metadata=metadata)
         answer = await submission.wait(timeout)
-        if answer.status != "done":
-            raise Unanswered(
-                f"The input was not answered ({answer.reason}). {answer.detail or ''}".strip(), answer.reason
-            )
-        return answer
+        return require_answered(answer)
 
     async def write(
         self,
@@ -301,18 +298,9 @@ def _number(any_id: str) -> str:
     return any_id.rpartition("_")[2]
 
 
-def named(tx: Draft, name: str) -> ConversationRecord | None:
-    """The conversation with this name, or this id."""
-    if keys.is_id(name, "c"):
-        return tx.conversation(name)
-    found = tx.get(keys.name(name))
-    return None if found is None else tx.conversation(found)
-
-
 async def find(access: Access, name: str) -> Conversation:
     name = inputs.checked_name(name, "A conversation's name")
-    if (record := await access.kernel().line.read(lambda tx: named(tx, name), [keys.name(name)])) is None:
-        raise NotFound(f"There is no conversation named {name!r}.")
+    record = await access.kernel().line.read(lambda tx: existing(tx, name), [keys.name(name)])
     return Conversation(access, record.id, record.name)
 
 

@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Mapping
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Final, Generic, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Final, Generic, NamedTuple, Self, TypeAlias
 
 from typing_extensions import TypeVar
 
@@ -112,9 +112,13 @@ class Harness(Generic[Deps]):
             if function is not None:
                 inputs.require_plain_function(what, function)
         inputs.agent_data(agent)
+        try:
+            storage = storage_for(store, durability=durability, lock_timeout=lock_timeout, partition=partition)
+        except ValueError as error:
+            raise InvalidInput(str(error)) from None
         self.deps = deps
         self._options = Options(
-            storage_for(store, durability=durability, lock_timeout=lock_timeout, partition=partition),
+            storage,
             Registry(agent or Agent()),
             Settings(dict(providers or {}), retry, compaction, max_active_runs, continue_after_failure),
             clock or SystemClock(),
@@ -130,7 +134,7 @@ class Harness(Generic[Deps]):
         self._close_grace = close_grace
         self._session: Session | None = None
         self._siblings: Siblings | None = None
-        self._opening = False
+        self._opening: _Opening | None = None
         self._access = Access(self._kernel)
         self._subscribers: tuple[Callable[[Event], object], ...] = ()
         for extension in listed("extensions=", extensions):
@@ -149,28 +153,28 @@ class Harness(Generic[Deps]):
         """Takes the store's lock, and resumes unfinished work. A closed or poisoned harness can be opened again."""
         if self._opening or self.is_open or self._siblings:
             raise InvalidInput("This harness is open already. Open it once, and share it.")
-        self._opening = True
+        opening = self._opening = _Opening(asyncio.timeout(None), asyncio.Event())
         try:
-            if self._session is not None:
-                await self._session.ended.wait()
-            session = Session(self._options)
-            session.kernel.line.feed.subscribe(self._tell_subscribers)
-            await session.begin()
-            self._session = session
+            async with opening.limit:
+                await self._begin()
+        except TimeoutError:
+            if not opening.limit.expired():
+                raise
+            raise HarnessClosed("The harness was closed while it was opening. No work was resumed.") from None
         finally:
-            self._opening = False
-        try:
-            for extension in list(self._options.registry.extensions.values()):
-                await self._open_extension(session, extension)
-        except BaseException:
-            await session.end(0)
-            raise
-        if self._resume_on_open:
-            session.resume()
+            self._opening = None
+            opening.over.set()
 
     async def close(self, grace: float | None = None) -> None:
-        """Starts nothing new, gives running tools `grace` seconds, and leaves the rest to resume. It is no abort."""
+        """Starts nothing new, gives running tools `grace` seconds, and leaves the rest to resume. It is no abort.
+
+        An `open()` that is under way is cut short, and raises `HarnessClosed`.
+        """
         require_number("grace", grace, 0, optional=True)
+        if (opening := self._opening) is not None:
+            if not opening.limit.expired():
+                opening.limit.reschedule(0)
+            await opening.over.wait()
         if self._session is not None:
             await self._session.end(self._close_grace if grace is None else grace)
 
@@ -180,6 +184,8 @@ class Harness(Generic[Deps]):
 
     async def wait_closed(self) -> None:
         """Returns once it has closed. Raises `HarnessPoisoned` if that is why."""
+        if self._opening is not None and not self.is_open:
+            await self._opening.over.wait()
         if (session := self._session) is not None:
             await session.ended.wait()
             if session.kernel.line.poisoned:
@@ -263,8 +269,7 @@ class Harness(Generic[Deps]):
         reverse: bool = False,
     ) -> AsyncIterator[ConversationInfo]:
         """Conversations from the oldest on: all, those with these `metadata` values, or the subagents of `parent`."""
-        parent, after = (None if each is None else checked_id(each, "c") for each in (parent, after))
-        tags = inputs.checked_metadata(metadata)
+        after, tags = None if after is None else checked_id(after, "c"), inputs.checked_metadata(metadata)
         return listing.conversations(self._kernel().line, tags, parent, after, reverse=reverse)
 
     async def submission(self, submission_id: str) -> Submission:
@@ -287,11 +292,11 @@ class Harness(Generic[Deps]):
 
     def sleeping(self, signal: str, *, below: HasId | str | None = None) -> AsyncIterator[TaskInfo]:
         """The tasks that sleep on a signal: all, or those in a conversation and its subagents."""
-        return listing.sleeping(self._kernel(), signal, None if below is None else checked_id(below, "c"))
+        return listing.sleeping(self._kernel(), signal, below)
 
     async def inspect(self, below: HasId | str | None = None) -> listing.Inspection:
         """The live task tree, of the whole store or of a conversation and its subagents."""
-        return await listing.inspect_tasks(self._kernel(), None if below is None else checked_id(below, "c"))
+        return await listing.inspect_tasks(self._kernel(), below)
 
     async def commit(self, change: Callable[[Transaction], Value]) -> Value:
         """Runs `change(tx)` as one commit, and returns its result once that is stored."""
@@ -338,6 +343,22 @@ class Harness(Generic[Deps]):
         self._subscribers += (callback,)
         return unsubscribe
 
+    async def _begin(self) -> None:
+        if self._session is not None:
+            await self._session.ended.wait()
+        session = Session(self._options)
+        session.kernel.line.feed.subscribe(self._tell_subscribers)
+        await session.begin()
+        self._session = session
+        try:
+            for extension in list(self._options.registry.extensions.values()):
+                await self._open_extension(session, extension)
+        except BaseException:
+            await session.end(0)
+            raise
+        if self._resume_on_open:
+            session.resume()
+
     def _tell_subscribers(self, commit: Publication) -> None:
         for callback in self._subscribers:
             for event in commit.events:
@@ -360,6 +381,12 @@ class Harness(Generic[Deps]):
         if self._session is None:
             raise HarnessClosed("The harness is not open. Use it inside `async with harness:`.")
         return self._session.kernel
+
+
+class _Opening(NamedTuple):
+    limit: asyncio.Timeout
+    """It has no deadline, until `close()` sets one in the past."""
+    over: asyncio.Event
 
 
 class _Finished:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from typing import Any, Final, Literal, TypeAlias, get_args
 
 from ...storage import Json, LimitExceeded, keys
@@ -30,7 +31,8 @@ _WHAT: Final = {"c": "conversation", "e": "entry", "s": "submission", "t": "task
 def checked_id(thing: HasId | str, kind: keys.IdKind) -> str:
     found = id_of(thing)
     if not keys.is_id(found, kind):
-        raise NotFound(f"{found!r:.80} is not the id of any {_WHAT[kind]}. Pass its handle, or the handle's .id.")
+        example = "c0_11" if kind == "c" else f"{kind}0_11_12"
+        raise NotFound(f"{found!r:.80} is not the id of any {_WHAT[kind]}. Those look like {example}.")
     return found
 
 
@@ -61,6 +63,14 @@ def agent_data(agent: Agent | None) -> Mapping[str, Json]:
     if not isinstance(agent, Agent | None):
         raise InvalidInput(f'agent= takes an Agent, as in Agent(model="provider/model"), not {agent!r:.80}.')
     return EMPTY if agent is None else agent.to_data()
+
+
+def agent_changes(changes: Mapping[str, Any]) -> Mapping[str, Json]:
+    """The stored form of those that are not None."""
+    known = [each.name for each in fields(Agent)]
+    if unknown := set(changes) - set(known):
+        raise InvalidInput(f"An agent has no field {min(unknown)!r:.80}. It has {', '.join(known)}.")
+    return Agent(**changes).to_data()
 
 
 def require_providers(providers: object) -> None:

@@ -12,13 +12,15 @@ from ..agent.conversations import ancestors
 from ..agent.kernel import Kernel
 from ..agent.tool_call import TOOL_CALL
 from ..ledger.line import Line
+from ..supervision.steps import HasId
+from .names import resolve
 from .snapshots import ConversationInfo, TaskInfo, conversation_info, task_info
 
 _PAGE: Final = 200
 _LAST_DATE: Final = 253_402_300_799
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class TaskNode:
     task: TaskInfo
     parent_id: str | None
@@ -54,15 +56,21 @@ async def indexed(
         position = page[-1][0]
 
 
+async def _id_of(line: Line, conversation: HasId | str) -> str:
+    return await line.read(lambda tx: resolve(tx, conversation))
+
+
 async def _records(line: Line, wanted: Sequence[str]) -> list[Any]:
     return [each for each in await line.read(lambda tx: tx.get_many(wanted), wanted) if each is not None]
 
 
 async def conversations(
-    line: Line, metadata: Mapping[str, Json], parent: str | None, after: str | None, *, reverse: bool
+    line: Line, metadata: Mapping[str, Json], parent: HasId | str | None, after: str | None, *, reverse: bool
 ) -> AsyncIterator[ConversationInfo]:
-    prefix = keys.children(parent) if parent else keys.CONVERSATIONS
-    if metadata and not parent:
+    prefix = keys.CONVERSATIONS
+    if parent is not None:
+        prefix = keys.children(await _id_of(line, parent))
+    elif metadata:
         prefix = keys.tagged(*next(iter(metadata.items())))
     async for ids in indexed(line, prefix, after, reverse=reverse):
         for record in await _records(line, [keys.conversation(each) for each in ids]):
@@ -78,17 +86,18 @@ async def family(line: Line, conversation_id: str) -> list[str]:
     return found
 
 
-async def _tasks_under(line: Line, prefix: str) -> AsyncIterator[TaskRecord]:
+async def tasks_under(line: Line, prefix: str) -> AsyncIterator[TaskRecord]:
     async for ids in indexed(line, prefix):
         for task in await _records(line, [keys.task(each) for each in ids if each[0] == "t"]):
             if task.status != "terminal":
                 yield task
 
 
-async def sleeping(kernel: Kernel, signal: str, below: str | None) -> AsyncIterator[TaskInfo]:
+async def sleeping(kernel: Kernel, signal: str, below: HasId | str | None) -> AsyncIterator[TaskInfo]:
     line = kernel.line
-    async for task in _tasks_under(line, keys.sleepers(signal)):
-        if (task.sleep or {}).get("signal") == signal and (below is None or await _is_below(line, task, below)):
+    top = None if below is None else await _id_of(line, below)
+    async for task in tasks_under(line, keys.sleepers(signal)):
+        if (task.sleep or {}).get("signal") == signal and (top is None or await _is_below(line, task, top)):
             yield task_info(kernel.runtime, task)
 
 
@@ -102,15 +111,15 @@ async def live_tasks(line: Line, members: Iterable[str] | None) -> list[tuple[Ta
     prefixes = [keys.LIVE]
     if members is not None:
         prefixes = [prefix for each in members for prefix in (keys.live(each), keys.members("live", "t", each))]
-    tasks = {task.id: task for prefix in prefixes async for task in _tasks_under(line, prefix)}
+    tasks = {task.id: task for prefix in prefixes async for task in tasks_under(line, prefix)}
     homes = sorted({keys.conversation(task.conversation) for task in tasks.values()})
     owners = {each.id: each.owner for each in await _records(line, homes)}
     return [(task, parent_of(task, owners.get(task.conversation))) for _, task in sorted(tasks.items())]
 
 
-async def inspect_tasks(kernel: Kernel, conversation_id: str | None) -> Inspection:
+async def inspect_tasks(kernel: Kernel, top: HasId | str | None) -> Inspection:
     line = kernel.line
-    tasks = await live_tasks(line, None if conversation_id is None else await family(line, conversation_id))
+    tasks = await live_tasks(line, None if top is None else await family(line, await _id_of(line, top)))
     listed = {task.id for task, _ in tasks}
     below: defaultdict[str | None, list[TaskRecord]] = defaultdict(list)
     for task, parent in tasks:
@@ -123,7 +132,7 @@ def _in_tree_order(kernel: Kernel, below: Mapping[str | None, list[TaskRecord]])
     while stack:
         task, parent, depth = stack.pop()
         info = task_info(kernel.runtime, task)
-        yield TaskNode(info, parent, depth, label_of(task), activity_of(task, info))
+        yield TaskNode(task=info, parent_id=parent, depth=depth, label=label_of(task), activity=activity_of(task, info))
         stack.extend((child, task.id, depth + 1) for child in reversed(below.get(task.id, ())))
 
 

@@ -1,8 +1,11 @@
 """Committed state as users see it: values that never change."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Final, Literal, TypeVar
+
+from pydantic import ValidationError
 
 from ...storage import Json, keys
 from ...storage.records import ConversationRecord, Outcome, SubmissionRecord, SubmissionStatus, TaskRecord, TaskStatus
@@ -11,6 +14,8 @@ from ..agent.answers import adapter_for, json_in
 from ..agent.conversations import sum_usage
 from ..agent.inbox import queued_count
 from ..agent.model import Usage
+from ..agent.schemas import explain
+from ..errors import InvalidInput, Unanswered
 from ..ledger.draft import Draft
 from ..supervision.runtime import Runtime
 
@@ -19,7 +24,7 @@ Output = TypeVar("Output")
 WAIT_MEMO: Final = ("wait", "tasks")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Answer:
     """Where a submission stands. After `wait()`, `status` is "done" or "unanswered"."""
 
@@ -39,12 +44,17 @@ class Answer:
     metadata: Mapping[str, Json] = field(default_factory=dict)
 
     def parse(self, output: type[Output]) -> Output:
-        """The typed answer of an agent with `output=`."""
-        parsed: Output = adapter_for(output).validate_json(json_in(self.text))
+        """The typed answer of an agent with `output=`. Raises `Unanswered` if there is none."""
+        try:
+            parsed: Output = adapter_for(output).validate_json(json_in(require_answered(self).text))
+        except ValidationError as error:
+            raise InvalidInput(
+                f"The answer does not fit the type: {explain(error)}. Give the agent the same type as output=."
+            ) from None
         return parsed
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ConversationInfo:
     id: str
     name: str | None
@@ -66,7 +76,7 @@ class ConversationInfo:
     """With that of all its subagents."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class TaskInfo:
     id: str
     kind: str
@@ -94,8 +104,20 @@ class TaskInfo:
     result: Json
     error: str | None
 
+    def parse(self, result: type[Output]) -> Output:
+        """The typed result of a completed task."""
+        if self.outcome != "completed":
+            raise InvalidInput(
+                f"Task {self.id} has no result: it is {self.outcome or self.status}. {self.error or ''}".strip()
+            )
+        try:
+            parsed: Output = adapter_for(result).validate_json(json.dumps(self.result), by_name=True)
+        except ValidationError as error:
+            raise InvalidInput(f"The result of task {self.id} does not fit the type: {explain(error)}") from None
+        return parsed
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Wake:
     """Why a sleep or a wait ended. It stays the same across reruns."""
 
@@ -105,18 +127,25 @@ class Wake:
     """A signal's value, a submission's `Answer`, or a `TaskInfo` for each awaited task in order."""
 
 
+def require_answered(answer: Answer) -> Answer:
+    if answer.status != "done":
+        why = answer.reason or f"it is still {answer.status}"
+        raise Unanswered(f"The input was not answered ({why}). {answer.detail or ''}".strip(), answer.reason)
+    return answer
+
+
 def answer_of(tx: Draft, submission: SubmissionRecord) -> Answer:
     text = tx.entry(submission.answer).text if submission.answer else ""
     return Answer(
-        submission.id,
-        submission.status,
-        text,
-        submission.reason,
-        submission.detail,
-        submission.answer,
-        submission.entry,
-        submission.request_id,
-        submission.metadata,
+        submission_id=submission.id,
+        status=submission.status,
+        text=text,
+        reason=submission.reason,
+        detail=submission.detail,
+        entry_id=submission.answer,
+        input_id=submission.entry,
+        request_id=submission.request_id,
+        metadata=submission.metadata,
     )
 
 
@@ -124,19 +153,19 @@ def conversation_info(record: ConversationRecord) -> ConversationInfo:
     own: Mapping[str, Any] = record.usage
     tree: Mapping[str, Any] = sum_usage(record.usage, record.usage_below)
     return ConversationInfo(
-        record.id,
-        record.name,
-        record.metadata,
-        record.created,
-        record.updated or record.created,
-        record.run,
-        queued_count(record),
-        record.parent,
-        record.owner,
-        record.depth,
-        record.fork,
-        Usage(**own),
-        Usage(**tree),
+        id=record.id,
+        name=record.name,
+        metadata=record.metadata,
+        created=record.created,
+        updated=record.updated or record.created,
+        run_id=record.run,
+        queued=queued_count(record),
+        parent_id=record.parent,
+        owner_id=record.owner,
+        depth=record.depth,
+        forked_at=record.fork,
+        usage=Usage(**own),
+        tree_usage=Usage(**tree),
     )
 
 
@@ -146,24 +175,24 @@ def task_info(runtime: Runtime, task: TaskRecord) -> TaskInfo:
         hold = runtime.queued[task.id]()
     blocked = None if task.outcome else runtime.tree.obstacle(task) or (hold if task.id in runtime.blocked else None)
     return TaskInfo(
-        task.id,
-        task.kind,
-        task.conversation,
-        task.status,
-        task.phase,
-        task.owner,
-        task.background,
-        freeze(task.input),
-        freeze(task.state),
-        task.abort is not None,
-        task.crashes,
-        task.live,
-        freeze(task.sleep),
-        blocked,
-        None if blocked else hold,
-        task.outcome,
-        freeze(task.result),
-        task.error,
+        id=task.id,
+        kind=task.kind,
+        conversation_id=task.conversation,
+        status=task.status,
+        phase=task.phase,
+        owner_id=task.owner,
+        background=task.background,
+        input=freeze(task.input),
+        state=freeze(task.state),
+        aborting=task.abort is not None,
+        crashes=task.crashes,
+        live=task.live,
+        sleep=freeze(task.sleep),
+        blocked=blocked,
+        held=None if blocked else hold,
+        outcome=task.outcome,
+        result=freeze(task.result),
+        error=task.error,
     )
 
 
@@ -172,9 +201,11 @@ def wake_of(tx: Draft, runtime: Runtime, task: TaskRecord) -> Wake:
     value = wake.get("value")
     if wake["reason"] == "submission":
         submission = tx.get(keys.submission(wake["value"]))
-        deleted = Answer(wake["value"], "unanswered", reason="deleted", detail="Its conversation was deleted.")
+        deleted = Answer(
+            submission_id=wake["value"], status="unanswered", reason="deleted", detail="Its conversation was deleted."
+        )
         value = deleted if submission is None else answer_of(tx, submission)
     elif wake["reason"] == "tasks":
         awaited = tx.get(keys.memo(task.id, *WAIT_MEMO))["value"]
         value = [task_info(runtime, each) for each in tx.get_many([keys.task(each) for each in awaited])]
-    return Wake(wake["reason"], wake.get("signal"), value)
+    return Wake(reason=wake["reason"], signal=wake.get("signal"), value=value)

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar, get_type_hints, overload
+from typing import Any, TypedDict, TypeVar, Unpack, get_type_hints, overload
 
 from ...storage import Json
 from ..agent.config import require_number
@@ -67,22 +67,30 @@ class Task:
         self._on_abort = function
         return function
 
-    def parse_result(self, result: Json) -> Any:
-        """A completed task's `TaskInfo.result` as its type."""
-        return self._result.load(result)
-
     def __repr__(self) -> str:
         return f"<Task {self.name!r}>"
 
 
+class TaskOptions(TypedDict, total=False):
+    input: Any
+    state: Any
+    result: Any
+    version: int
+    migrate: Callable[[Checkpoint], Checkpoint] | None
+
+
 @overload
-def task(function: Callable[..., Any], /) -> Task: ...
+def task(function: Callable[..., Any], /, *, name: str | None = None, **options: Unpack[TaskOptions]) -> Task: ...
 @overload
-def task(*, name: str | None = None, **options: Any) -> Callable[[Callable[..., Any]], Task]: ...
+def task(*, name: str | None = None, **options: Unpack[TaskOptions]) -> Callable[[Callable[..., Any]], Task]: ...
 def task(
-    function: Callable[..., Any] | None = None, /, *, name: str | None = None, **options: Any
+    function: Callable[..., Any] | None = None, /, *, name: str | None = None, **options: Unpack[TaskOptions]
 ) -> Task | Callable[[Callable[..., Any]], Task]:
     """A task of one phase, from `function(ctx)` or `function(ctx, input)`. What is not a step becomes its result."""
+    if unknown := set(options) - set(TaskOptions.__annotations__):
+        raise DefinitionError(
+            f"@task has no option {min(unknown)}. It has name, {', '.join(TaskOptions.__annotations__)}."
+        )
 
     def define(function: Callable[..., Any]) -> Task:
         if not callable(function):
@@ -90,7 +98,8 @@ def task(
         parameters = list(inspect.signature(function).parameters)
         _require_parameters(function, 2 if len(parameters) > 1 else 1, "(ctx) or (ctx, input)")
         hinted = get_type_hints(function).get(parameters[1], Any) if len(parameters) > 1 else Any
-        defined = Task(name or function.__name__, **{"input": hinted, **options})
+        chosen: TaskOptions = {"input": hinted, **options}
+        defined = Task(name or function.__name__, **chosen)
 
         @defined.phase
         async def run(ctx: Any) -> Step:

@@ -3,13 +3,11 @@
 import inspect
 import secrets
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from ...storage import Entry, Json
 from ...storage.records import TaskRecord
 from ...storage.values import freeze
-from ..agent.config import Agent
 from ..agent.conversations import append_entry, store_agent, stored_agent
 from ..agent.kernel import Kernel
 from ..errors import DefinitionError, InvalidInput, ReadAfterWrite, Superseded
@@ -21,6 +19,7 @@ from ..system.effects import is_async
 from . import inputs
 from .documents import Document
 from .inputs import Content, Delivery, WhenBusy, checked_id
+from .names import resolve
 from .snapshots import Answer, ConversationInfo, TaskInfo, answer_of, conversation_info, task_info
 from .tasks import Task
 
@@ -62,8 +61,8 @@ class Transaction:
     def conversation(self, conversation: HasId | str | None = None) -> ConversationInfo:
         return conversation_info(self._reading().conversation(self._target(conversation)))
 
-    def entry(self, entry_id: str) -> Entry:
-        return self._reading().entry(checked_id(entry_id, "e"))
+    def entry(self, entry: HasId | str) -> Entry:
+        return self._reading().entry(checked_id(entry, "e"))
 
     def submission(self, submission: HasId | str) -> Answer:
         return answer_of(self._draft, self._reading().submission(checked_id(submission, "s")))
@@ -118,14 +117,14 @@ class Transaction:
         target, fields = self._target(conversation), inputs.task_fields(self._kernel, task, input)
         tx = self._writing()
         # A task's own code only gets this far if no abort has reached it, or as an abort handler, which may start work.
-        is_child = self._task_id is not None and target == self._conversation_id
-        if is_stopping(tx, tx.conversation(target).owner) and not (background or is_child):
+        parent_id = self._task_id if target == self._conversation_id else None
+        if is_stopping(tx, tx.conversation(target).owner) and not (background or parent_id):
             raise Superseded(f"The conversation {target} is being aborted with its owner, so nothing may start in it.")
         record = TaskRecord(tx.new_id("t", target), status="pending", background=background, **fields)
         record.key = secrets.token_hex(16)
-        if self._task_id is not None and target == self._conversation_id:
-            record.metadata = tx.task(self._task_id).metadata
-            record.owner = None if background else self._task_id
+        if parent_id is not None:
+            record.metadata = tx.task(parent_id).metadata
+            record.owner = None if background else parent_id
         return self._kernel.tree.create(tx, record).id
 
     def signal(
@@ -142,10 +141,7 @@ class Transaction:
 
     def configure(self, conversation: HasId | str | None = None, /, **changes: Any) -> None:
         """Changes fields of the stored agent. None hands a field back to the harness's default."""
-        try:
-            data = replace(Agent(), **changes).to_data()
-        except TypeError as error:
-            raise InvalidInput(f"The agent cannot be configured so: {error}") from None
+        data = inputs.agent_changes(changes)
         target = self._draft.conversation(self._target(conversation)).id
         kept = {name: value for name, value in stored_agent(self._draft, target).items() if name not in changes}
         store_agent(self._draft, target, dict(sorted({**kept, **data}.items())))
@@ -169,7 +165,7 @@ class Transaction:
 
     def _target(self, conversation: HasId | str | None) -> str:
         if conversation is not None:
-            return checked_id(conversation, "c")
+            return resolve(self._draft, conversation)
         if self._conversation_id is None:
             raise InvalidInput("This commit was not made through a conversation. Pass conversation=.")
         return self._conversation_id
@@ -177,7 +173,7 @@ class Transaction:
     def _owner_of(self, document: Document[Any], owner: HasId | str | None) -> str:
         if owner is None or document.scope == "harness":
             return document._owner(self._draft, self._conversation_id, self._task_id)
-        named = checked_id(owner, "c" if document.scope == "conversation" else "t")
+        named = resolve(self._draft, owner) if document.scope == "conversation" else checked_id(owner, "t")
         return document._owner(self._draft, named, named)
 
 

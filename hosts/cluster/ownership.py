@@ -10,7 +10,7 @@ from typing import Any, Final
 
 from ...actors import Harness, HarnessPoisoned, RepertoryError, StorageLocked
 from ...actors.agent.tool_call import TOOL_CALL
-from ...actors.api.listing import _tasks_under
+from ...actors.api.listing import tasks_under
 from ...actors.api.siblings import Siblings
 from ...storage import StorageError, keys
 from ...storage.postgres import PostgresStorage
@@ -215,5 +215,5 @@ async def _close_when(leaving: asyncio.Event, harness: Harness[Any]) -> None:
 
 
 async def _running_calls(harness: Harness[Any]) -> frozenset[str]:
-    ready = _tasks_under(harness._kernel().line, keys.READY)
+    ready = tasks_under(harness._kernel().line, keys.READY)
     return frozenset([task.id async for task in ready if task.kind == TOOL_CALL and task.status == "running"])

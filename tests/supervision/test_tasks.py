@@ -61,7 +61,7 @@ async def test_input_checkpoint_and_result_keep_their_types_over_a_restart(tmp_p
         await gate.reached.wait()
     gate.open()
     async with harness:
-        assert shipping.parse_result((await handle.wait()).result) == order
+        assert (await handle.wait()).parse(Order) == order
         assert await transcript(chat) == [("note", "packed")]
     assert ran == ["pack", *[(order, Progress(3), ran[1][2])] * 2]
 
