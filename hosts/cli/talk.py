@@ -10,6 +10,7 @@ import typer
 
 from ...actors import Agent, Answer, Harness, InvalidInput, StorageLocked
 from ...extensions.providers import provider_for
+from ..models import require_provider
 from ..wire import PORT
 from .prompts import NeedsApproval, answer_to, until_idle
 from .sources import Chat, Host, connected, harness_in, is_url
@@ -42,21 +43,16 @@ class _Choice:
     async def open(self, name: str | None) -> AsyncIterator[tuple[Host, Chat]]:
         if self.app is not None and (self.base_url or self.store):
             raise InvalidInput(f"{self.app} has its own providers and store. Drop --base-url and --store.")
-        async with connected(self.app) if self.app and is_url(self.app) else self._harness(name) as host:
-            self._check_model(host)
-            chat = await host.conversation(name)
+        is_served = is_url(self.app or "")
+        async with connected(self.app) if self.app and is_served else self._harness(name) as host:
+            if isinstance(host, Harness):
+                require_provider(host, self.model)
+            # A server refuses a wrong model here, before it has created anything.
+            chat = await host.conversation(name, agent=Agent(model=self.model) if is_served and self.model else None)
             agent, wanted = await chat.agent(), {"model": self.model, "instructions": self.instructions}
             if changes := {key: value for key, value in wanted.items() if value not in (None, getattr(agent, key))}:
                 await chat.configure(**changes)
             yield host, chat
-
-    def _check_model(self, host: Host) -> None:
-        """The choice is stored, so a slip would leave the conversation unable to answer later commands too."""
-        if self.model is not None and isinstance(host, Harness):
-            providers = host._kernel().settings.providers
-            if self.model.partition("/")[0] not in providers:
-                choices = " or ".join(f"{each}/MODEL" for each in providers) or "nothing: it has no providers"
-                raise InvalidInput(f"{self.app} has no provider for {self.model}. With it, --model takes {choices}.")
 
     def _harness(self, name: str | None) -> Harness[Any]:
         if self.app is not None:

@@ -3,9 +3,21 @@
 import json
 import os
 from collections.abc import AsyncGenerator, Mapping
+from contextlib import suppress
 from typing import Any, Self
 
-from ...actors import Agent, ConversationInfo, Document, Frame, Inspection, InvalidInput, Json, TaskNode, Watch
+from ...actors import (
+    Agent,
+    ConversationInfo,
+    Document,
+    Frame,
+    Inspection,
+    InvalidInput,
+    Json,
+    NotFound,
+    TaskNode,
+    Watch,
+)
 from ...actors.agent.config import require_number
 from ...actors.api.harness import ROOT
 from ...actors.api.inputs import checked_id, checked_metadata
@@ -67,7 +79,13 @@ class Client:
             return await find_or_create(self._link, "/v1/conversations", name, agent, metadata)
         entry_id = None if at is None else checked_id(at, "e")
         source = keys.conversation_of(entry_id or "") if fork is None else fork
-        return await find_or_create(self._link, f"{_path_of(source)}/fork", name, agent, metadata, at=entry_id)
+        try:
+            return await find_or_create(self._link, f"{_path_of(source)}/fork", name, agent, metadata, at=entry_id)
+        except InvalidInput:
+            if name is not None:  # Here, unlike in `fork`, a name that is taken finds whatever has it.
+                with suppress(NotFound):
+                    return await self.conversation(name, create=False)
+            raise
 
     async def root(self) -> RemoteConversation:
         return await self.conversation(ROOT)

@@ -22,6 +22,7 @@ from ...actors import (
 from ...actors.agent.conversations import images_data
 from ...actors.api.inputs import Content, WhenBusy, agent_data, checked_id
 from ...actors.supervision.steps import HasId
+from ...actors.views.conversation import WINDOW
 from .handles import RemoteSubmission, RemoteTask, or_new
 from .link import Link, parse, segment
 
@@ -137,13 +138,13 @@ class RemoteConversation:
     def search(self, query: str) -> AsyncGenerator[Entry, None]:
         return self._link.items(Entry, f"{self._path}/search", "before", query=query)
 
-    async def view(self, *, window: int | None = None) -> Json:
+    async def view(self, *, window: int = WINDOW) -> Json:
         return await self._link.call("GET", f"{self._path}/view", window=window)
 
-    def watch(self, *, window: int | None = None) -> Watch[Frame]:
+    def watch(self, *, window: int = WINDOW) -> Watch[Frame]:
         return self._link.frames(f"{self._path}/watch", window=window)
 
-    def events(self, *, window: int | None = None) -> Watch[ConversationEvent]:
+    def events(self, *, window: int = WINDOW) -> Watch[ConversationEvent]:
         return self._link.events(f"{self._path}/events", window=window)
 
     def watch_document(self, document: Document[Any] | str) -> Watch[Frame]:

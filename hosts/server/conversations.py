@@ -8,6 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 from ...actors import ConversationInfo, Entry, InvalidInput, TaskInfo
 from ...actors.api import inputs
 from ...storage import keys
+from ..models import require_provider
 from . import bodies
 from .bodies import Limit, Page, Seconds, SubmissionState, state_of
 from .visit import Name, Visiting
@@ -51,6 +52,7 @@ async def find_or_create_conversation(visit: Visiting, body: bodies.NewConversat
     """With no name, always a new one. `agent` and `metadata` count only at creation."""
     if body.agent is not None:
         await visit.require("configure", name=body.name)
+        require_provider(visit.harness, body.agent.model)
     return await (await visit.find_or_create(body.name, "read", **body.options())).info()
 
 
@@ -174,11 +176,13 @@ async def compact(visit: Visiting, name: Name, body: bodies.Compaction | None = 
 
 @router.post("/{name}/fork")
 async def fork(visit: Visiting, name: Name, body: bodies.NewFork | None = None) -> ConversationInfo:
+    """Making a named fork again finds it as it is. A name that another conversation has is refused."""
     source, body = await visit.conversation(name, "fork"), body or bodies.NewFork()
     await visit.require("read", source)
     if body.agent is not None:
         await visit.require("configure", source)
-    return await (await visit.find_or_create(body.name, "read", fork=source, at=body.at, **body.options())).info()
+        require_provider(visit.harness, body.agent.model)
+    return await (await visit.fork(source, body.name, at=body.at, **body.options())).info()
 
 
 @router.get("/{name}/agent")
@@ -191,5 +195,6 @@ async def read_agent(visit: Visiting, name: Name) -> dict[str, Any]:
 async def configure(visit: Visiting, name: Name, body: bodies.AgentBody) -> dict[str, Any]:
     """Changes the fields that the body names."""
     chat = await visit.conversation(name, "configure")
+    require_provider(visit.harness, body.model)
     await chat.configure(**body.changes())
     return dict((await chat.agent()).to_data())

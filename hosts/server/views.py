@@ -7,6 +7,7 @@ from starlette.responses import Response
 
 from ...actors.api.documents import HARNESS
 from ...actors.ledger import documents
+from ...actors.views.conversation import WINDOW
 from .bodies import Window
 from .visit import Name, Visit, Visiting
 
@@ -20,18 +21,18 @@ router = APIRouter(prefix="/v1", tags=["views"])
 
 
 @router.get("/conversations/{name}/view")
-async def read_view(visit: Visiting, name: Name, window: Window = 100) -> dict[str, Any]:
+async def read_view(visit: Visiting, name: Name, window: Window = WINDOW) -> dict[str, Any]:
     view: dict[str, Any] = await (await visit.conversation(name)).view(window=window)
     return view
 
 
 @router.get("/conversations/{name}/watch", **_STREAM)
-async def watch_conversation(visit: Visiting, name: Name, window: Window = 100) -> Response:
+async def watch_conversation(visit: Visiting, name: Name, window: Window = WINDOW) -> Response:
     return visit.streams.of_frames((await visit.conversation(name)).watch(window=window))
 
 
 @router.get("/conversations/{name}/events", **_STREAM)
-async def follow_events(visit: Visiting, name: Name, window: Window = 100) -> Response:
+async def follow_events(visit: Visiting, name: Name, window: Window = WINDOW) -> Response:
     return visit.streams.of_events((await visit.conversation(name)).events(window=window))
 
 

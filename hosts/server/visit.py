@@ -1,6 +1,7 @@
 """One request's way to the harness. Routes reach conversations only through here, so none can skip authorization."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any
 from urllib.parse import unquote
@@ -42,14 +43,24 @@ class Visit:
         return chat
 
     async def find_or_create(self, name: str | None, action: Action, **options: Any) -> Conversation:
+        return await self._find(name, action) or await self._create(self.harness.conversation, name, action, options)
+
+    async def fork(self, source: Conversation, name: str | None, **options: Any) -> Conversation:
+        await self._find(name, "read")
+        return await self._create(source.fork, name, "read", options)
+
+    async def _find(self, name: str | None, action: Action) -> Conversation | None:
+        """If there is none, the caller must be allowed to create it."""
         if name is not None:
-            try:
+            with suppress(NotFound):
                 return await self.conversation(name, action)
-            except NotFound:
-                pass
         await self.require("create", name=name)
-        metadata = {**options.pop("metadata", {}), **self.caller.metadata}
-        chat = await self.harness.conversation(name, metadata=metadata, **options)
+        return None
+
+    async def _create(
+        self, make: Callable[..., Awaitable[Conversation]], name: str | None, action: Action, options: Mapping[str, Any]
+    ) -> Conversation:
+        chat = await make(name, **{**options, "metadata": {**options.get("metadata", {}), **self.caller.metadata}})
         await self.require(action, chat)  # Somebody else may have made it meanwhile.
         return chat
 

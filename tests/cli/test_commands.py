@@ -119,6 +119,10 @@ async def test_the_commands_work_on_a_server(repertory, tmp_path):
         assert denied.stdout == "Denied.\n"
         await chat.idle()
         assert (await repertory("show", served.url, "shop", "--last", "1")).stdout.endswith("Too dear.\n")
+        for name in ("shop", "new"):
+            mistyped = await repertory("run", served.url, "-c", name, "--model", "tset/porter", "hi", status=2)
+            assert "one that it has: test" in mistyped.stderr
+        assert [each.name async for each in served.harness.conversations()] == ["shop"]
         assert (await repertory("run", served.url, "hi")).stdout == "Heard: hi\n"
         assert (await repertory("attach", "shop", "--url", served.url, input="ho")).stdout == "\n> ho\nHeard: ho\n"
         assert "token" in (await repertory("ls", served.url, env={"REPERTORY_TOKEN": "wrong"}, status=2)).stderr
@@ -171,7 +175,7 @@ async def test_a_follower_that_missed_frames_prints_each_line_once(tmp_path):
         ("run broken:harness hello", "broken.py, line 1"),
         ("run app:harness --store x.db hello", "Drop"),
         ("run app:harness --request-id 1 hello", "--conversation"),
-        ("run app:harness --model tset/porter hello", "takes test/MODEL"),
+        ("run app:harness --model tset/porter hello", "one that it has: test"),
         ("run app:harness -", "blank"),
         ("attach http://127.0.0.1:1", "--url"),
         ("ls missing.db", "Check the address"),

@@ -108,7 +108,16 @@ async def test_one_program_runs_on_a_harness_and_on_a_client(remote):
         assert await chat.agent() == Agent("test/model", budget=Budget(turns=50), tools=["wait"])
         with pytest.raises(InvalidInput, match="colour"):
             await chat.configure(colour="red")
+        if remote:
+            slip = Agent("tset/model")
+            for each in (chat.configure(model=slip.model), chat.fork(agent=slip), harness.conversation(agent=slip)):
+                with pytest.raises(InvalidInput, match="no provider for tset/model"):
+                    await each
         fork = await chat.fork("fork", at=(await first.info()).input_id)
+        assert await chat.fork("fork") == fork
+        with pytest.raises(InvalidInput, match="is no fork of this one"):
+            await fork.fork(chat.name)
+        assert await harness.conversation(chat.name, fork=fork) == chat
         await fork.write("A note", data={"n": 1})
         await fork.reset("Anew")
         await fork.ask(["Look", Image(b"\x89PNG\xff\xfe")])
