@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from repertory.actors import Block, Call, CompactionPolicy, Extension, ModelError, tool
+from repertory.actors import Agent, Block, Call, CompactionPolicy, Extension, ModelError, ToolResult, tool
 from repertory.extensions import HistorySearch
 from repertory.extensions.testing import FaultyStorage
 from repertory.storage import MemoryStorage, verify
@@ -227,3 +227,41 @@ async def test_history_search_pages_and_stays_inside_its_conversation():
         assert [re.findall("item .*", each) for each in (first, second)] == [["item 2"], ["item 1"]]
         for wrong in (foreign.input_id, hidden.id, "nonsense"):
             assert "has no message" in await use(model, chat, "read_history", id=wrong)
+
+
+async def test_history_search_reaches_what_came_before_a_handoff():
+    @tool
+    async def hand_over() -> ToolResult:
+        return ToolResult("", handoff="Open the door.")
+
+    model = Model(in_turn(Call("hand_over"), Call("search_history", {"query": "code"}), "ok"))
+    async with model.harness(tools=[hand_over], extensions=[HistorySearch()]) as harness:
+        await (await harness.root()).ask("The code is 4711.")
+    assert (model.saw(1), "4711" in model.saw()[-1]) == (["Open the door."], True)
+
+
+async def test_with_automatic_compaction_off_only_a_manual_one_is_made():
+    model = Model(in_turn("ok", "ok", ModelError("Too long.", overflow=True)), context_window=1000)
+    async with model.harness(compaction=CompactionPolicy(automatic=False)) as harness:
+        chat = await harness.root()
+        reasons = [(await (await chat.submit(text)).wait()).reason for text in ("a" * 3700, "b", "c")]
+        assert (reasons, model.summaries) == ([None, None, "model_error"], [])
+        assert (await (await chat.compact()).wait()).result == "SUMMARY"
+
+
+@pytest.mark.parametrize(("max_tokens", "summaries"), [(None, []), (500, [0])])
+async def test_a_request_waits_for_a_summary_if_its_answer_would_not_fit(max_tokens, summaries):
+    async with (model := Model(ok, context_window=1000)).harness() as harness:
+        chat = await harness.conversation(agent=Agent(max_tokens=max_tokens))
+        for text in ("a" * 1600, "b" * 800):
+            await chat.ask(text)
+    assert summaries_in(model.saw()) == summaries
+
+
+async def test_a_run_whose_summary_fails_sends_its_request_as_it_is():
+    model = Model(ok, summarize=in_turn(ModelError("Down.")), context_window=1000)
+    async with model.harness() as harness:
+        chat = await harness.root()
+        for text in ("a" * 2400, "b" * 1300):
+            await chat.ask(text)
+    assert (len(model.summaries), model.saw()) == (1, ["a" * 2400, "ok", "b" * 1300])
