@@ -3,7 +3,7 @@
 from .anthropic import Anthropic
 from .catalog import Price
 from .chat import OpenAIChat
-from .presets import preset, provider_for
+from .presets import provider_for
 from .responses import OpenAIResponses
 
-__all__ = ["Anthropic", "OpenAIChat", "OpenAIResponses", "Price", "preset", "provider_for"]
+__all__ = ["Anthropic", "OpenAIChat", "OpenAIResponses", "Price", "provider_for"]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence, Set
 from typing import Final
 
-from ...actors import Call, Emit, Image, Json, Message, Request, Response, Usage
+from ...actors import Call, Emit, Image, Json, Message, ModelError, Request, Response, Usage
 from ...storage import clean_text
 from .base import HttpProvider
 from .failures import Rejection
@@ -20,6 +20,7 @@ _BINDING_BETA: Final = "thinking-binding-controls-2026-08-01"
 _BUDGETS: Final = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384}
 _STOPS: Final[dict[str, Stop]] = {
     "max_tokens": "length",
+    "pause_turn": "length",
     "model_context_window_exceeded": "window",
     "refusal": "refusal",
 }
@@ -33,7 +34,7 @@ _TAKES_SYSTEM_UPDATES: Final = re.compile(r"claude-(fable|mythos|opus-(4-8|[5-9]
 class Anthropic(HttpProvider):
     """Claude, or any server that speaks the Messages protocol. `base_url` has no `/v1`, as for Anthropic's SDK."""
 
-    protocol = "anthropic"
+    _protocol = "anthropic"
     _path = "/v1/messages"
     _vendor = "ANTHROPIC"
     _vendor_url = "https://api.anthropic.com"
@@ -43,8 +44,8 @@ class Anthropic(HttpProvider):
 
     def _protocol_headers(self, body: Json) -> dict[str, str]:
         headers = {"anthropic-version": "2023-06-01"}
-        if self._key:
-            headers["x-api-key"] = self._key
+        if self._endpoint.key:
+            headers["x-api-key"] = self._endpoint.key
         if "block_binding" in body.get("thinking", ()):
             headers["anthropic-beta"] = _BINDING_BETA
         return headers
@@ -183,7 +184,7 @@ class AnthropicReader(Reader):
         self._blocks: dict[int, Json] = {}
         self._pieces: dict[tuple[int, str], list[str]] = {}
         self._usage: dict[str, Json] = {}
-        self._stop = ""
+        self._stop = self._explanation = ""
 
     def feed(self, event: Json) -> None:
         match event.get("type"):
@@ -203,6 +204,7 @@ class AnthropicReader(Reader):
         for index, block in enumerate(message.get("content") or ()):
             self._start(index, block)
         self._stop = message.get("stop_reason") or self._stop
+        self._explanation = (message.get("stop_details") or {}).get("explanation") or self._explanation
         self._usage |= {name: count for name, count in (message.get("usage") or {}).items() if count is not None}
 
     def _start(self, index: int, block: Json) -> None:
@@ -211,7 +213,9 @@ class AnthropicReader(Reader):
         self._add(index, block)
 
     def _add(self, index: int, delta: Json) -> None:
-        for field in ("text", "thinking", "signature", "partial_json"):
+        if signature := delta.get("signature"):  # It comes whole, so a second one replaces the first.
+            self._pieces[index, "signature"] = [signature]
+        for field in ("text", "thinking", "partial_json"):
             if piece := delta.get(field):
                 self._pieces.setdefault((index, field), []).append(piece)
                 self.progress += 1
@@ -222,6 +226,8 @@ class AnthropicReader(Reader):
         return clean_text("".join(self._pieces.get((index, field), ())))
 
     def reply(self) -> Response:
+        if self._stop == "schema_enforcement_failed":
+            raise ModelError("The model stopped with schema_enforcement_failed.", retryable=True)
         texts, thoughts, calls = [], [], []
         parts: list[Json] = []
         for index, block in self._blocks.items():
@@ -253,4 +259,5 @@ class AnthropicReader(Reader):
             usage=usage,
             native={"parts": parts},
             stop=_STOPS.get(self._stop, "end"),
+            explanation=self._explanation,
         )

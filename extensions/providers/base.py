@@ -16,9 +16,10 @@ import httpx
 from ...actors import Deferred, Emit, Json, ModelError, ModelInfo, Provider, Request, Response, UnknownModel
 from ...storage import clean_text
 from .catalog import Price, listed_cost, listed_window, load_catalog
-from .connections import Connections
-from .events import DONE, EventDecoder, json_or_text
-from .failures import EmptyReply, Rejection, presentable
+from .connections import BROKEN, UNREACHABLE, Connections
+from .endpoint import Endpoint
+from .events import DONE, events_of, json_or_text, payload
+from .failures import EmptyReply, Rejection
 from .gate import Gate
 from .history import CUTS, NO_IMAGES, fitted, own_native
 from .reader import Reader
@@ -29,7 +30,6 @@ NO_OUTPUT_LIMIT: Final = "no_output_limit"
 _LINGER: Final = 0.25
 """How long to wait, after a reply's last event, for the end of the body that lets its connection be reused."""
 _MALFORMED: Final = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
-_SECRET_NAME: Final = re.compile("auth|key|token|secret|cookie", re.IGNORECASE)
 
 
 class Options(TypedDict, total=False):
@@ -46,7 +46,7 @@ class Options(TypedDict, total=False):
 
 
 class HttpProvider(Provider):
-    protocol: ClassVar[str]
+    _protocol: ClassVar[str]
     _path: ClassVar[str]
     _vendor: ClassVar[str] = "OPENAI"
     _vendor_url: ClassVar[str] = "https://api.openai.com/v1"
@@ -57,10 +57,12 @@ class HttpProvider(Provider):
                 f"{type(self).__name__} has no option {min(unknown)!r}. Pass fields of the request, such as "
                 f"temperature, in extra_body. The options are: {', '.join(Options.__annotations__)}."
             )
-        self._url = _checked_url(base_url or os.environ.get(f"{self._vendor}_BASE_URL") or self._vendor_url)
-        self._key_variable = options.get("key_variable", f"{self._vendor}_API_KEY")
-        self._key = (os.environ.get(self._key_variable, "") if api_key is None else api_key).strip()
-        self._headers = {name.lower(): value.strip() for name, value in options.get("headers", {}).items()}
+        self._endpoint = Endpoint(
+            base_url or os.environ.get(f"{self._vendor}_BASE_URL") or self._vendor_url,
+            api_key,
+            options.get("key_variable", f"{self._vendor}_API_KEY"),
+            options.get("headers", {}),
+        )
         self._extra_body = options.get("extra_body", {})
         self._system_updates = options.get("system_updates")
         self._context_window = options.get("context_window", {})
@@ -69,16 +71,16 @@ class HttpProvider(Provider):
         cap = options.get("max_concurrency", _default_cap())
         if cap < 1 or self._stall_timeout <= 0:
             raise ValueError("max_concurrency must be at least 1, and stall_timeout more than 0 seconds.")
-        self._listed_as = None if self._url.host in ("localhost", "127.0.0.1", "::1") else self.base_url
+        self._listed_as = None if self._endpoint.is_local else self.base_url
         if self._listed_as:
             load_catalog()
         self._gate = Gate(cap)
-        self._connections = Connections(self._url)
+        self._connections = Connections(self._endpoint.url)
         self._learned: dict[str, set[str]] = {}
 
     @property
     def base_url(self) -> str:
-        return str(self._url.copy_with(query=None)).rstrip("/")
+        return self._endpoint.base_url
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(base_url={self.base_url!r})"
@@ -94,7 +96,7 @@ class HttpProvider(Provider):
         """The names of workarounds that may get a refused request through, best first."""
 
     def _protocol_headers(self, body: Json) -> dict[str, str]:
-        return {"authorization": f"Bearer {self._key}"} if self._key else {}
+        return {"authorization": f"Bearer {self._endpoint.key}"} if self._endpoint.key else {}
 
     def describe(self, model: str) -> ModelInfo:
         window = self._context_window if isinstance(self._context_window, int) else self._context_window.get(model)
@@ -119,7 +121,7 @@ class HttpProvider(Provider):
         """Sends the request, and again at once for as long as a refusal points to a new workaround."""
         workarounds = self._known_workarounds(request)
         while True:
-            body = self._body(fitted(request, self.protocol, workarounds), workarounds)
+            body = self._body(fitted(request, self._protocol, workarounds), workarounds)
             reader = self._reader(emit)
             try:
                 reply = await self._exchange(self._path, body, reader)
@@ -136,7 +138,7 @@ class HttpProvider(Provider):
 
     def _known_workarounds(self, request: Request) -> set[str]:
         """Those that this model has needed, in this process or in the conversation's last reply from it."""
-        natives = (own_native(request, message, self.protocol) for message in reversed(request.messages))
+        natives = (own_native(request, message, self._protocol) for message in reversed(request.messages))
         stored: Iterable[str] = next((native.get("workarounds", ()) for native in natives if native), ())
         return {*stored, *self._learned.get(request.model, ())} - CUTS
 
@@ -154,17 +156,10 @@ class HttpProvider(Provider):
         stamp = {"workarounds": sorted(workarounds)} if workarounds else {}
         if isinstance(reply, Deferred):
             return replace(reply, handle=reply.handle | stamp)
-        return replace(reply, native={"protocol": self.protocol, **reply.native, **stamp})
+        return replace(reply, native={"protocol": self._protocol, **reply.native, **stamp})
 
     async def _exchange(self, path: str, body: Json, reader: Reader) -> Response | Deferred:
-        headers = {
-            "content-type": "application/json",
-            "accept": "*/*",
-            "user-agent": "repertory",
-            **self._protocol_headers(body),
-        }
-        for name, value in self._headers.items():
-            headers[name] = f"{headers[name]},{value}" if name == "anthropic-beta" and name in headers else value
+        headers = self._endpoint.headers(self._protocol_headers(body))
         content = None if body is None else clean_text(json.dumps(body, ensure_ascii=False)).encode()
         try:
             async with (
@@ -180,9 +175,9 @@ class HttpProvider(Provider):
             problem = "The reply was cut off."
         except TimeoutError:
             problem = f"The reply made no progress for {self._stall_timeout:g} s (stall_timeout)."
-        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+        except UNREACHABLE as error:
             problem = f"Cannot connect ({_named(error)}). Check base_url, and that the server is running."
-        except (httpx.RequestError, OSError) as error:
+        except BROKEN as error:
             problem = f"The connection failed ({_named(error)})."
         except _MALFORMED as error:
             raise self._malformed(error) from error
@@ -194,42 +189,34 @@ class HttpProvider(Provider):
             raise self._malformed(error) from error
 
     def _malformed(self, error: Exception) -> ModelError:
-        message = f"The reply was cut off, or is not in the {self.protocol} protocol ({_named(error)})."
+        message = f"The reply was cut off, or is not in the {self._protocol} protocol ({_named(error)})."
         return ModelError(message, retryable=True)
 
     async def _read(self, response: httpx.Response, reader: Reader, deadline: asyncio.Timeout) -> None:
-        decoder, clock = EventDecoder(), asyncio.get_running_loop().time
-        async for text in response.aiter_text():
+        clock = asyncio.get_running_loop().time
+        async for event in events_of(response):
             if reader.ended:
                 continue
             progress = reader.progress
-            _feed(reader, decoder.feed(text))
+            _feed(reader, payload(event))
             if reader.ended:
                 deadline.reschedule(clock() + _LINGER)
             elif reader.progress > progress and (deadline.when() or 0) < clock() + self._stall_timeout:
                 # With a little slack, the timer need not be replaced for every token.
                 deadline.reschedule(clock() + self._stall_timeout * 1.02)
-        if not reader.ended:
-            _feed(reader, decoder.end())
 
     def _priced(self, reply: Response, model: str) -> Response:
         if price := self._prices.get(model):
             cost = price.of(reply.usage)
         else:
-            cost = reply.usage.cost or listed_cost(self._listed_as, model, reply.usage)
+            cost = reply.usage.cost or listed_cost(self._listed_as, model, reply.usage, self._extra_body)
         return replace(reply, usage=replace(reply.usage, cost=cost))
 
     def _check_credentials(self) -> None:
-        if not self._key and not self._headers and self.base_url == self._vendor_url:
-            raise missing_key(self._key_variable)
-        for name, value in {"The API key": self._key, **self._headers}.items():
-            if not (value.isascii() and value.isprintable()):
-                raise ModelError(f"{name} holds a line break or a character outside ASCII. Copy its value again.")
+        self._endpoint.check_credentials(required=self.base_url == self._vendor_url)
 
     def _presented(self, error: ModelError, model: str | None) -> ModelError:
-        secrets = [self._key]
-        secrets += [value.split(" ")[-1] for name, value in self._headers.items() if _SECRET_NAME.search(name)]
-        said = presentable(str(error), [secret for secret in secrets if secret not in ("", "none")])
+        said = self._endpoint.presentable(str(error))
         if not isinstance(error, Rejection):
             message = f"{self.base_url}: {said}"
         elif model and error.no_such_model:
@@ -244,43 +231,24 @@ class HttpProvider(Provider):
 
     def _advice(self, rejection: Rejection) -> str | None:
         if rejection.status == 401:
-            return f"Set {self._key_variable} to a valid key, or pass api_key."
+            return f"Set {self._endpoint.key_variable} to a valid key, or pass api_key."
         if rejection.status in (404, 405) or 300 <= rejection.status < 400:
             return f"Check base_url: requests go to {self.base_url}{self._path}."
         return None
 
 
-def missing_key(variable: str) -> ModelError:
-    return ModelError(f"No API key: set the environment variable {variable}, or pass api_key.")
-
-
-def _feed(reader: Reader, events: Iterable[Json]) -> None:
-    for event in events:
-        if event is DONE:
-            reader.ended = True
-            reader.complete = reader.complete or (reader.closed_by_done and reader.progress > 0)
-        elif isinstance(event, list) or (event and event.get("error") and event.get("object") != "response"):
-            raise Rejection(event)
-        elif event:
-            reader.feed(event)
-        if reader.ended:
-            return
+def _feed(reader: Reader, event: Json) -> None:
+    if event is DONE:
+        reader.ended = True
+        reader.complete = reader.complete or (reader.closed_by_done and reader.progress > 0)
+    elif isinstance(event, list) or (event and event.get("error") and event.get("object") != "response"):
+        raise Rejection(event)
+    elif event:
+        reader.feed(event)
 
 
 def _named(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".rstrip(": ")
-
-
-def _checked_url(base_url: str) -> httpx.URL:
-    try:
-        url = httpx.URL(base_url.strip())
-    except httpx.InvalidURL:
-        url = httpx.URL()
-    if url.scheme not in ("http", "https") or not url.host:
-        raise ValueError("base_url must be a whole http:// or https:// address, such as http://127.0.0.1:8080/v1.")
-    if url.userinfo or any(map(_SECRET_NAME.search, url.params)):
-        raise ValueError("base_url holds a credential, and addresses get logged. Pass it in api_key or headers.")
-    return url
 
 
 def _default_cap() -> int:

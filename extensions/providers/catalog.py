@@ -1,15 +1,19 @@
 """Context windows and prices, from the data that ships with genai-prices."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
-from ...actors import Usage
+from ...actors import Json, Usage
 
 if TYPE_CHECKING:
     from genai_prices.types import PriceCalculation
+
+_GPT_OUTPUT: Final = 128_000
+_PRICED_FIELDS: Final = ("service_tier", "speed")
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,14 +46,18 @@ def load_catalog() -> None:
 
 def listed_window(server: str | None, model: str) -> int | None:
     """`server` is the base URL, or None for one on this machine."""
-    listing = _listing(server, model)
-    if listing and not listing.model.context_window and re.fullmatch(r"gemini-[\d.]+-pro(-preview)?", model):
+    if not (listing := _listing(server, model)):
+        return None
+    window = listing.model.context_window
+    if not window and re.fullmatch(r"gemini-[\d.]+-pro(-preview)?", model):
         # Missing from the data, and needed: Gemini can answer an overflow with a 429, which looks like a throttle.
         return 1_000_000
-    return listing.model.context_window if listing else None
+    if window and window >= 400_000 and re.match(r"(openai/)?gpt-[5-9]", model):
+        return window - _GPT_OUTPUT  # The data counts the room that these models keep for their output.
+    return window
 
 
-def listed_cost(server: str | None, model: str, usage: Usage) -> float:
+def listed_cost(server: str | None, model: str, usage: Usage, request_fields: Mapping[str, Json]) -> float:
     if not (listing := _listing(server, model)):
         return 0.0
     import genai_prices
@@ -60,7 +68,8 @@ def listed_cost(server: str | None, model: str, usage: Usage) -> float:
         cache_read_tokens=usage.cache_read_tokens,
         cache_write_tokens=usage.cache_write_tokens,
     )
-    return float(listing.model.calc_price(tokens, listing.provider).total_price)
+    tier = {name: request_fields[name] for name in _PRICED_FIELDS if name in request_fields}
+    return float(listing.model.calc_price(tokens, listing.provider, price_context=tier).total_price)
 
 
 @lru_cache(maxsize=1024)

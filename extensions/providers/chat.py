@@ -45,7 +45,7 @@ _UNSIGNED: Final = {"google": {"thought_signature": "skip_thought_signature_vali
 class OpenAIChat(HttpProvider):
     """Any server that speaks Chat Completions. `base_url` ends in `/v1`, as for OpenAI's SDK."""
 
-    protocol = "chat"
+    _protocol = "chat"
     _path = "/chat/completions"
 
     def _reader(self, emit: Emit) -> ChatReader:

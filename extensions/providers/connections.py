@@ -8,16 +8,22 @@ from collections import deque
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from functools import cache, cached_property
+from importlib.util import find_spec
 from typing import Final
 from urllib.request import getproxies, proxy_bypass
 
+import httpcore
 import httpx
 
-from .transport import AsyncioTransport
+from ...actors import ModelError
+from .sockets import AsyncioBackend
 
-KEEP_ALIVE: Final = 30.0
+UNREACHABLE: Final = (httpcore.ConnectError, httpcore.ConnectTimeout, httpcore.ProxyError)
+BROKEN: Final = (httpcore.NetworkError, httpcore.ProtocolError, httpx.DecodingError, OSError)
+
+_KEEP_ALIVE: Final = 30.0
 _TIMEOUTS: Final = {"timeout": {"connect": 20.0}}
-_DROPPED: Final = (httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError)
+_DROPPED: Final = (httpcore.RemoteProtocolError, httpcore.ReadError, httpcore.WriteError)
 
 
 @cache
@@ -27,11 +33,11 @@ def _ssl_context(*certificates: str | None) -> ssl.SSLContext:
 
 
 class Connections:
-    """One httpx transport for each request in flight, since a shared pool scans all its connections each time."""
+    """One pool for each request in flight, since a shared pool scans all its connections each time."""
 
     def __init__(self, server: httpx.URL) -> None:
         self._server = server
-        self._idle: deque[tuple[httpx.AsyncHTTPTransport, float]] = deque()
+        self._idle: deque[tuple[httpcore.AsyncConnectionPool, float]] = deque()
         self._loop: asyncio.AbstractEventLoop | None = None
 
     @asynccontextmanager
@@ -39,30 +45,28 @@ class Connections:
         """POSTs `body`, or GETs if there is none. The response is not yet read."""
         if self._loop is not (loop := asyncio.get_running_loop()):
             self._loop, self._idle = loop, deque()
-        url = self._server.copy_with(path=self._server.path.rstrip("/") + path)
-        method = "GET" if body is None else "POST"
-        request = httpx.Request(method, url, headers=headers, content=body, extensions=_TIMEOUTS)
+        request = self._request(path, headers, body)
         idle = self._idle
         reused = bool(idle)
-        transport = idle.pop()[0] if reused else self._new_transport()
+        pool = idle.pop()[0] if reused else self._new_pool()
         try:
             try:
-                response = await transport.handle_async_request(request)
+                response = await pool.handle_async_request(request)
             except _DROPPED:
                 if not reused:
                     raise
                 # The server closed a kept-alive connection as we took it, which llama.cpp does after each stream.
-                response = await transport.handle_async_request(request)
+                response = await pool.handle_async_request(request)
             try:
-                yield response
+                yield httpx.Response(response.status, headers=response.headers, content=response.aiter_stream())
             finally:
                 await response.aclose()
         except BaseException:
-            await transport.aclose()
+            await pool.aclose()
             raise
         now = time.monotonic()
-        idle.append((transport, now))
-        while idle and (idle is not self._idle or idle[0][1] < now - KEEP_ALIVE):
+        idle.append((pool, now))
+        while idle and (idle is not self._idle or idle[0][1] < now - _KEEP_ALIVE):
             await idle.popleft()[0].aclose()
 
     async def close(self) -> None:
@@ -71,16 +75,38 @@ class Connections:
         while idle and self._loop is asyncio.get_running_loop():
             await idle.pop()[0].aclose()
 
-    def _new_transport(self) -> httpx.AsyncHTTPTransport:
-        context = _ssl_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
-        if self._proxy:
-            return httpx.AsyncHTTPTransport(context, proxy=self._proxy)
-        return AsyncioTransport(context, KEEP_ALIVE)
+    def _request(self, path: str, headers: Mapping[str, str], body: bytes | None) -> httpcore.Request:
+        server = self._server
+        prefix, mark, query = server.raw_path.partition(b"?")
+        target = prefix.rstrip(b"/") + path.encode() + mark + query
+        url = httpcore.URL(scheme=server.scheme, host=server.raw_host, port=server.port, target=target)
+        length = {} if body is None else {"content-length": str(len(body))}
+        fields = list({"host": server.netloc.decode(), **headers, **length}.items())
+        return httpcore.Request(
+            "GET" if body is None else "POST", url, headers=fields, content=body, extensions=_TIMEOUTS
+        )
+
+    def _new_pool(self) -> httpcore.AsyncConnectionPool:
+        return httpcore.AsyncConnectionPool(
+            _ssl_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")),
+            proxy=self._proxy,
+            keepalive_expiry=_KEEP_ALIVE,
+            network_backend=None if self._proxy else AsyncioBackend(),
+        )
 
     @cached_property
-    def _proxy(self) -> str | None:
+    def _proxy(self) -> httpcore.Proxy | None:
         proxies = getproxies()
-        proxy = proxies.get(self._server.scheme) or proxies.get("all")
-        if not proxy or proxy_bypass(self._server.netloc.decode()):
+        scheme = self._server.scheme if proxies.get(self._server.scheme) else "all"
+        if not (address := proxies.get(scheme)) or proxy_bypass(self._server.netloc.decode()):
             return None
-        return proxy if "://" in proxy else f"http://{proxy}"
+        variable = f"{scheme.upper()}_PROXY"
+        try:
+            proxy = httpx.Proxy(address if "://" in address else f"http://{address}")
+        except (ValueError, httpx.InvalidURL):
+            raise ModelError(f"{variable} must be an http://, https:// or socks5:// address.") from None
+        if proxy.url.scheme.startswith("socks") and not find_spec("socksio"):
+            raise ModelError(
+                f"{variable} names a SOCKS proxy. Run `pip install socksio`, or list the host in NO_PROXY."
+            )
+        return httpcore.Proxy(str(proxy.url), proxy.auth)

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Final
-from urllib.parse import quote
 
 from ...actors import Json, ModelError
 from .events import json_or_text
@@ -32,7 +31,9 @@ _NO_SUCH_MODEL: Final = re.compile(
 _STATUS_OF_CODE: Final = {
     "invalid_request_error": 400,
     "invalid_prompt": 400,
+    "data_residency_mismatch": 400,
     "authentication_error": 401,
+    "billing_error": 402,
     "permission_error": 403,
     "not_found_error": 404,
     "rate_limit_error": 429,
@@ -41,7 +42,6 @@ _STATUS_OF_CODE: Final = {
     "RESOURCE_EXHAUSTED": 429,
 }
 _REFUSED_CONTENT: Final = re.compile(r"policy|content_filter|image")
-_MAX_MESSAGE: Final = 600
 
 
 class EmptyReply(ModelError):
@@ -113,16 +113,3 @@ def _delay(headers: Mapping[str, str], errors: Iterable[Mapping[str, Json]]) -> 
     with suppress(ValueError):
         return max(0.0, parsedate_to_datetime(after).timestamp() - time.time())
     return None
-
-
-def presentable(text: str, secrets: Iterable[str]) -> str:
-    """A server's words as one short, printable line without the secrets."""
-    for secret in secrets:
-        spellings = {secret, quote(secret, safe=""), json.dumps(secret)[1:-1], secret.replace("/", r"\/")}
-        pattern = "|".join(map(re.escape, spellings))
-        # A short placeholder key, such as "x", is hidden only where it stands alone.
-        text = re.sub(pattern if len(secret) >= 8 else rf"(?<!\w)(?:{pattern})(?!\w)", "[key]", text)
-    words = "".join(char if char.isprintable() else " " for char in text[: _MAX_MESSAGE * 4]).split()
-    # Vendors echo a wrong key with its middle starred out.
-    line = " ".join("[key]" if "****" in word else word for word in words)
-    return line if len(line) <= _MAX_MESSAGE else line[:_MAX_MESSAGE] + "…"

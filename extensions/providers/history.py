@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Final
 
 from ...actors import Image, Json, Message, Request
+from .schemas import fitted_tool
 
 NO_IMAGES: Final = "no_images"
 NO_REASONING: Final = "no_reasoning"
@@ -41,7 +42,7 @@ def fitted(request: Request, protocol: str, workarounds: Set[str]) -> Request:
             notes = ["[An image is left out here: this model cannot read it.]"] * (len(message.images) - len(kept))
             message = replace(message, images=kept, text="\n".join(filter(None, [message.text, *notes])))
         messages.append(message)
-    return replace(request, messages=messages[::-1])
+    return replace(request, messages=messages[::-1], tools=[*map(fitted_tool, request.tools)])
 
 
 def with_system(request: Request, inline: bool) -> tuple[str, Sequence[Message | str]]:

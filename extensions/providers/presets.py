@@ -7,8 +7,9 @@ from typing import Final, Unpack
 
 from ...actors import Provider, UnknownModel
 from .anthropic import Anthropic
-from .base import HttpProvider, Options, missing_key
+from .base import HttpProvider, Options
 from .chat import OpenAIChat
+from .endpoint import missing_key
 from .responses import OpenAIResponses
 
 
@@ -32,11 +33,19 @@ _PRESETS: Final = {
 _OLLAMA_WINDOW: Final = 4096
 
 
-def preset(name: str, base_url: str | None = None, api_key: str | None = None, **options: Unpack[Options]) -> Provider:
-    """The provider for openai, anthropic, openrouter, gemini, ollama or llama.cpp.
+def provider_for(
+    model: str, base_url: str | None = None, api_key: str | None = None, **options: Unpack[Options]
+) -> Provider:
+    """The provider for a "preset/model" string. Install it under the part before the first slash.
 
-    With a `base_url`, any other name gives a Chat Completions provider whose key is in NAME_API_KEY.
+    The presets are openai, anthropic, openrouter, gemini, ollama and llama.cpp. With a `base_url`, any other name gives
+    a Chat Completions provider whose key is in NAME_API_KEY. The provider serves the preset's other models too.
     """
+    name, _, rest = model.partition("/")
+    if not name or not rest:
+        raise UnknownModel(
+            f"Write the model as PRESET/MODEL, such as ollama/qwen3, not {model!r}. The presets: {', '.join(_PRESETS)}."
+        )
     if name in _PRESETS:
         chosen = _PRESETS[name]
     elif base_url:
@@ -56,15 +65,3 @@ def preset(name: str, base_url: str | None = None, api_key: str | None = None, *
         configured = os.environ.get("OLLAMA_CONTEXT_LENGTH", "")
         options.setdefault("context_window", int(configured) if configured.isdecimal() else _OLLAMA_WINDOW)
     return chosen.kind(base_url or chosen.base_url, api_key, **options)
-
-
-def provider_for(
-    model: str, base_url: str | None = None, api_key: str | None = None, **options: Unpack[Options]
-) -> Provider:
-    """The provider for a "preset/model" string. Install it under the part before the first slash."""
-    name, _, rest = model.partition("/")
-    if not name or not rest:
-        raise UnknownModel(
-            f"Write the model as PRESET/MODEL, such as ollama/qwen3, not {model!r}. The presets: {', '.join(_PRESETS)}."
-        )
-    return preset(name, base_url, api_key, **options)

@@ -61,9 +61,13 @@ def tokens(usage: Json, *path: str) -> int:
     return int(figure(usage, *path))
 
 
-def response(*, text: str, thinking: str, calls: Sequence[Call], usage: Usage, native: Json, stop: Stop) -> Response:
+def response(
+    *, text: str, thinking: str, calls: Sequence[Call], usage: Usage, native: Json, stop: Stop, explanation: str = ""
+) -> Response:
     if stop == "refusal" and (calls or not text.strip()):
-        raise ModelError("The model or its content filter refused to answer. Reword the request.")
+        raise ModelError(
+            f"The model or its content filter refused to answer. Reword the request. {explanation}".strip()
+        )
     if stop == "window" and not (calls or text.strip()):
         raise ModelError("The context window was full before the model could answer.", overflow=True)
     whole = [call if str(call.arguments).strip() else replace(call, arguments={}) for call in calls]

@@ -37,7 +37,7 @@ class OpenAIResponses(HttpProvider):
     With `background=True` the server keeps working while this process is down, and the reply is polled for.
     """
 
-    protocol = "responses"
+    _protocol = "responses"
     _path = "/responses"
 
     def __init__(

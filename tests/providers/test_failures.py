@@ -40,6 +40,7 @@ async def failure(server, reply, protocol="chat", **options):
         (error(429, "No", details={"error_code": "enforced_spend_limit_reached"}), False),
         (Raw([sse({"type": "error", "error": {"type": "overloaded_error", "message": "Busy"}})]), True),
         (Raw([sse({"type": "error", "error": {"type": "invalid_request_error", "message": "No"}})]), False),
+        (Raw([sse({"type": "error", "error": {"type": "billing_error", "message": "No"}})]), False),
     ],
 )
 async def test_only_passing_troubles_are_retryable(server, reply, retryable):
@@ -49,7 +50,12 @@ async def test_only_passing_troubles_are_retryable(server, reply, retryable):
 
 @pytest.mark.parametrize(
     ("code", "retryable", "overflow"),
-    [("server_error", True, False), ("invalid_prompt", False, False), ("context_length_exceeded", False, True)],
+    [
+        ("server_error", True, False),
+        ("data_residency_mismatch", False, False),
+        ("invalid_prompt", False, False),
+        ("context_length_exceeded", False, True),
+    ],
 )
 async def test_a_failed_response_goes_by_its_code(server, code, retryable, overflow):
     event = {"type": "response.failed", "response": {"error": {"code": code, "message": "Failed"}}}

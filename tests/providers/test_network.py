@@ -4,6 +4,7 @@ import shutil
 import socket
 import ssl
 import subprocess
+import sys
 
 import pytest
 
@@ -46,10 +47,20 @@ async def test_a_wrong_certificate_gets_no_request(secure_server, tmp_path, monk
 
 
 async def test_the_proxy_variables_are_followed(server, monkeypatch):
-    monkeypatch.setenv("http_proxy", server.url)
+    monkeypatch.setenv("http_proxy", server.url.replace("//", "//me:p%40ss@"))
     with socket.socket() as unreachable:
         unreachable.bind(("127.0.0.1", 0))
         assert (await ask(OpenAIChat(f"http://127.0.0.1:{unreachable.getsockname()[1]}/v1"))).text == "ok"
+    assert server.requests[0].headers["proxy-authorization"] == "Basic bWU6cEBzcw=="
+
+
+@pytest.mark.parametrize(("scheme", "remedy"), [("socks5", "pip install socksio"), ("ftp", "must be an http")])
+async def test_a_proxy_that_cannot_be_used_is_named(server, monkeypatch, scheme, remedy):
+    monkeypatch.setitem(sys.modules, "socksio", None)
+    monkeypatch.setenv("all_proxy", server.url.replace("http://", f"{scheme}://me:hush@"))
+    with pytest.raises(ModelError, match=f"ALL_PROXY.*{remedy}") as raised:
+        await ask(server.provider("chat"))
+    assert (raised.value.retryable, "hush" in str(raised.value), server.requests) == (False, False, [])
 
 
 async def test_a_host_in_no_proxy_is_reached_directly(server, monkeypatch):

@@ -1,5 +1,7 @@
 """Replies that no protocol describes."""
 
+import gzip
+
 import pytest
 
 from repertory.actors import ModelError
@@ -40,12 +42,39 @@ async def test_a_whole_message_after_its_pieces_is_not_added_again(server):
         ("chat", chunk(delta={}, finish_reason="tool_calls"), "sent no call"),
         ("chat", "[" * 5000, "not in the chat protocol"),
         ("responses", {"object": "response", "status": "completed", "output": [1]}, "not in the responses protocol"),
+        ("anthropic", {"type": "message", "stop_reason": "schema_enforcement_failed"}, "schema_enforcement_failed"),
         ("anthropic", chunk(delta={"content": "Hi"}), "another protocol"),
     ],
-    ids=["aborted", "no-call", "nested", "odd-item", "other-protocol"],
+    ids=["aborted", "no-call", "nested", "odd-item", "off-schema", "other-protocol"],
 )
 async def test_what_is_no_answer_is_asked_for_again(server, protocol, event, message):
     server.default = Raw([sse(event)])
     with pytest.raises(ModelError, match=message) as raised:
         await ask(server.provider(protocol))
     assert raised.value.retryable
+
+
+async def test_a_body_that_is_compressed_unasked_is_read(server):
+    body = gzip.compress(sse(chunk(delta={"content": "Hi"}), "[DONE]").encode())
+    server.default = Raw([body], headers={"content-encoding": "gzip"})
+    assert (await ask(server.provider("chat"))).text == "Hi"
+
+
+async def test_a_paused_turn_is_not_taken_for_a_whole_answer(server):
+    server.default = Raw([sse(reply_with("anthropic", 1) | {"stop_reason": "pause_turn"})])
+    assert (await ask(server.provider("anthropic"))).truncated
+
+
+async def test_a_refusal_gives_the_servers_explanation(server):
+    delta = {"stop_reason": "refusal", "stop_details": {"type": "refusal", "explanation": "It is about locks."}}
+    server.default = Raw([sse({"type": "message_delta", "delta": delta}, {"type": "message_stop"})])
+    with pytest.raises(ModelError, match=r"refused.*It is about locks"):
+        await ask(server.provider("anthropic"))
+
+
+async def test_a_signature_that_comes_twice_is_kept_once(server):
+    block = {"type": "thinking", "thinking": "Hm", "signature": "signed"}
+    start = {"type": "content_block_start", "index": 0, "content_block": block}
+    delta = {"type": "content_block_delta", "index": 0, "delta": {"type": "signature_delta", "signature": "signed"}}
+    server.default = Raw([sse(start, delta, {"type": "message_stop"})])
+    assert (await ask(server.provider("anthropic"))).native["parts"] == [block]

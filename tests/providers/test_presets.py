@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from repertory.actors import ModelError, UnknownModel
-from repertory.extensions.providers import Anthropic, OpenAIChat, OpenAIResponses, Price, preset, provider_for
+from repertory.extensions.providers import Anthropic, OpenAIChat, OpenAIResponses, Price, provider_for
 from support.fake_models import Raw, ask, sse
 
 
@@ -43,12 +43,18 @@ def test_a_mistyped_model_lists_the_presets(model):
 
 def test_the_vendors_variable_gives_the_address(monkeypatch):
     monkeypatch.setenv("ANTHROPIC_BASE_URL", "http://127.0.0.1:1/")
-    assert Anthropic().base_url == preset("anthropic").base_url == "http://127.0.0.1:1"
+    assert Anthropic().base_url == provider_for("anthropic/m").base_url == "http://127.0.0.1:1"
 
 
 async def test_a_query_in_base_url_is_kept(server):
     await ask(OpenAIChat(f"{server.url}/v1?api-version=7"))
     assert server.requests[0].path == "/v1/chat/completions?api-version=7"
+
+
+async def test_an_escape_in_base_url_is_kept(server):
+    with pytest.raises(ModelError, match="404"):
+        await ask(OpenAIChat(f"{server.url}/team%2Fone/v1"))
+    assert server.requests[0].path == "/team%2Fone/v1/chat/completions"
 
 
 @pytest.mark.parametrize(
@@ -67,14 +73,15 @@ def test_an_unknown_option_points_to_extra_body():
 
 def test_context_windows_come_from_the_catalog_unless_given(monkeypatch):
     assert Anthropic().describe("claude-haiku-4-5").context_window == 200_000
-    assert preset("openrouter", api_key="k").describe("anthropic/claude-haiku-4.5").context_window == 200_000
-    assert preset("gemini", api_key="k").describe("gemini-2.5-pro").context_window >= 1_000_000
+    assert provider_for("openrouter/m", api_key="k").describe("anthropic/claude-haiku-4.5").context_window == 200_000
+    assert provider_for("gemini/m", api_key="k").describe("gemini-2.5-pro").context_window >= 1_000_000
+    assert OpenAIResponses().describe("gpt-5").context_window == 272_000
     assert Anthropic().describe("claude-unheard-of").context_window is None
     assert Anthropic(context_window={"claude-haiku-4-5": 9}).describe("claude-haiku-4-5").context_window == 9
-    assert preset("llama.cpp").describe("gpt-oss-20b").context_window is None
-    assert preset("ollama").describe("qwen3").context_window == 4096
+    assert provider_for("llama.cpp/m").describe("gpt-oss-20b").context_window is None
+    assert provider_for("ollama/m").describe("qwen3").context_window == 4096
     monkeypatch.setenv("OLLAMA_CONTEXT_LENGTH", "32768")
-    assert preset("ollama").describe("qwen3").context_window == 32768
+    assert provider_for("ollama/m").describe("qwen3").context_window == 32768
 
 
 @pytest.mark.parametrize(
@@ -93,6 +100,14 @@ async def test_cost_is_the_given_price_or_the_servers_figure_or_the_catalogs(ser
     assert (await ask(server.provider("chat", prices=prices), model=model)).usage.cost == pytest.approx(cost)
 
 
+async def test_the_catalogs_cost_follows_the_service_tier(server):
+    usage = {"prompt_tokens": 10**5, "completion_tokens": 10**4}
+    server.default = Raw([sse({"choices": [{"delta": {"content": "Hi"}}], "usage": usage}, "[DONE]")])
+    for tier, cost in (("auto", 0.225), ("flex", 0.1125), ("priority", 0.45)):
+        provider = server.provider("chat", extra_body={"service_tier": tier})
+        assert (await ask(provider, model="gpt-5")).usage.cost == pytest.approx(cost)
+
+
 def test_providers_work_without_the_price_package():
     program = """
 import sys
@@ -106,8 +121,8 @@ print(Anthropic().describe("claude-haiku-4-5").context_window)
 def test_the_catalog_is_loaded_before_the_first_request_and_not_for_a_local_server():
     program = """
 import sys
-from repertory.extensions.providers import Anthropic, preset
-for make in (lambda: preset("ollama"), Anthropic):
+from repertory.extensions.providers import Anthropic, provider_for
+for make in (lambda: provider_for("ollama/m"), Anthropic):
     make()
     print("genai_prices.data" in sys.modules)
 """

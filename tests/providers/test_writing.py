@@ -196,3 +196,19 @@ async def test_an_output_limit_that_alone_overflows_is_dropped_for_that_request(
     for _ in range(2):
         await ask(provider, max_tokens=2000)
     assert [request.body.get("max_tokens") for request in server.requests] == [2000, None, 2000]
+
+
+async def test_a_schema_that_is_no_plain_object_is_made_one(server, protocol):
+    by_id = {"properties": {"by": {"const": "id"}, "id": {"type": "integer"}}, "required": ["id"]}
+    by_name = {"properties": {"by": {"const": "name"}, "name": {"type": "string"}}, "required": ["name"]}
+    either = {"type": "object", "oneOf": [{"$ref": "#/$defs/Id"}, by_name], "$defs": {"Id": by_id}}
+    await ask(server.provider(protocol), tools=[ToolSpec("find", "Finds.", either), ToolSpec("ping", "Pings.", {})])
+    find, ping = (tool.get("function", tool) for tool in server.last["tools"])
+    key = "input_schema" if protocol == "anthropic" else "parameters"
+    assert (ping[key], ping["description"]) == ({"type": "object", "properties": {}}, "Pings.")
+    assert find[key]["properties"] == {
+        "by": {"anyOf": [{"const": "name"}, {"const": "id"}]},
+        "id": {"type": "integer"},
+        "name": {"type": "string"},
+    }
+    assert json.dumps(either["oneOf"]) in find["description"]

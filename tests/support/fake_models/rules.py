@@ -37,11 +37,18 @@ def check(request):
     try:
         json.dumps(request.body, ensure_ascii=False, allow_nan=False).encode()
         require(request.body.get("tools") != [], "tools must not be empty")
+        for tool in request.body.get("tools", ()):
+            _schema(tool.get("input_schema") or tool.get("function", tool)["parameters"])
         {"chat": _chat, "responses": _responses, "anthropic": _anthropic}[request.protocol](
             request.body, request.headers
         )
     except (ValueError, LookupError, TypeError, AttributeError) as malformed:
         raise Refused(f"malformed request: {malformed!r}") from malformed
+
+
+def _schema(schema):
+    require(schema.get("type") == "object" and "properties" in schema, "a schema must be an object with properties")
+    require(not schema.keys() & {"oneOf", "allOf", "anyOf"}, "no oneOf, allOf, or anyOf at the top level")
 
 
 def _call(seen, call_id, id_pattern, name, arguments):

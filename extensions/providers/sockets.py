@@ -1,6 +1,6 @@
-"""An httpx transport on asyncio's own streams.
+"""httpcore's network back end, on asyncio's own streams.
 
-httpx's default goes through anyio, which registers a socket with the loop anew for each read. With a thousand streams
+The default goes through anyio, which registers a socket with the loop anew for each read. With a thousand streams
 of small events, that is over a third of a provider's CPU time.
 """
 
@@ -9,15 +9,9 @@ import ssl
 from typing import Any
 
 import httpcore
-import httpx
 
 
-class AsyncioTransport(httpx.AsyncHTTPTransport):
-    def __init__(self, ssl_context: ssl.SSLContext, keep_alive: float) -> None:
-        self._pool = httpcore.AsyncConnectionPool(ssl_context, keepalive_expiry=keep_alive, network_backend=_Backend())
-
-
-class _Backend(httpcore.AsyncNetworkBackend):
+class AsyncioBackend(httpcore.AsyncNetworkBackend):
     async def connect_tcp(
         self,
         host: str,

@@ -1,0 +1,73 @@
+"""Where a provider's requests go, and the secrets that go with them."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Final
+from urllib.parse import quote
+
+import httpx
+
+from ...actors import ModelError
+
+_SECRET_NAME: Final = re.compile("auth|key|token|secret|cookie", re.IGNORECASE)
+_LONGEST_MESSAGE: Final = 600
+
+
+class Endpoint:
+    def __init__(self, base_url: str, api_key: str | None, key_variable: str, headers: Mapping[str, str]) -> None:
+        self.url = _checked_url(base_url)
+        self.base_url = str(self.url.copy_with(query=None)).rstrip("/")
+        self.is_local = self.url.host in ("localhost", "127.0.0.1", "::1")
+        self.key_variable = key_variable
+        self.key = (os.environ.get(key_variable, "") if api_key is None else api_key).strip()
+        self._headers = {name.lower(): value.strip() for name, value in headers.items()}
+
+    def check_credentials(self, *, required: bool) -> None:
+        if required and not self.key and not self._headers:
+            raise missing_key(self.key_variable)
+        for name, value in {"The API key": self.key, **self._headers}.items():
+            if not (value.isascii() and value.isprintable()):
+                raise ModelError(f"{name} holds a line break or a character outside ASCII. Copy its value again.")
+
+    def headers(self, of_protocol: Mapping[str, str]) -> dict[str, str]:
+        """The user's headers win, but betas add up."""
+        headers = {"content-type": "application/json", "accept": "*/*", "user-agent": "repertory", **of_protocol}
+        for name, value in self._headers.items():
+            headers[name] = f"{headers[name]},{value}" if name == "anthropic-beta" and name in headers else value
+        return headers
+
+    def presentable(self, text: str) -> str:
+        """A server's words as one short, printable line without the secrets."""
+        in_headers = (value.split(" ")[-1] for name, value in self._headers.items() if _SECRET_NAME.search(name))
+        for secret in (self.key, *in_headers):
+            if secret not in ("", "none"):
+                text = _without(secret, text)
+        words = "".join(char if char.isprintable() else " " for char in text[: _LONGEST_MESSAGE * 4]).split()
+        # Vendors echo a wrong key with its middle starred out.
+        line = " ".join("[key]" if "****" in word else word for word in words)
+        return line if len(line) <= _LONGEST_MESSAGE else line[:_LONGEST_MESSAGE] + "…"
+
+
+def missing_key(variable: str) -> ModelError:
+    return ModelError(f"No API key: set the environment variable {variable}, or pass api_key.")
+
+
+def _without(secret: str, text: str) -> str:
+    spellings = {secret, quote(secret, safe=""), json.dumps(secret)[1:-1], secret.replace("/", r"\/")}
+    pattern = "|".join(map(re.escape, spellings))
+    # A short placeholder key, such as "x", is hidden only where it stands alone.
+    return re.sub(pattern if len(secret) >= 8 else rf"(?<!\w)(?:{pattern})(?!\w)", "[key]", text)
+
+
+def _checked_url(base_url: str) -> httpx.URL:
+    try:
+        url = httpx.URL(base_url.strip())
+    except httpx.InvalidURL:
+        url = httpx.URL()
+    if url.scheme not in ("http", "https") or not url.host:
+        raise ValueError("base_url must be a whole http:// or https:// address, such as http://127.0.0.1:8080/v1.")
+    if url.userinfo or any(map(_SECRET_NAME.search, url.params)):
+        raise ValueError("base_url holds a credential, and addresses get logged. Pass it in api_key or headers.")
+    return url
