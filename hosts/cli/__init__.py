@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable
 from importlib import import_module
+from io import TextIOWrapper
 from typing import Annotated, Final
 
 import typer
@@ -29,6 +30,8 @@ COMMANDS: Final = {
 
 def main() -> None:
     """Imports only the module of the command that is named, so that the help comes at once."""
+    if isinstance(sys.stdout, TextIOWrapper):  # Stored text can hold what the locale's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     command = next((each for each in sys.argv[1:] if not each.startswith("-")), "")
     app = _app_of([COMMANDS[command][0]] if command in COMMANDS else [])
     for name, (_, summary) in () if command in COMMANDS else COMMANDS.items():

@@ -7,8 +7,8 @@ import typer
 
 from ...actors import Harness, InvalidInput, StorageLocked
 from ...extensions.approvals import Receipt
+from .addresses import Partition
 from .sources import Source, connected, decide, is_url, pending, reading
-from .store import Partition
 from .terminal import AsJson, complain, execute, print_json, print_table
 from .transcript import call_text
 

@@ -20,6 +20,7 @@ from ...extensions import provider_for
 from ..demo.audit import Audit, Order, audit
 from ..demo.lives import live
 from ..demo.shop import STORE, Settings
+from .terminal import explained, one_line
 
 _PLACES: Final = {
     "charge_card": "inside charge_card, which is not safe to repeat",
@@ -46,9 +47,11 @@ def demo_command(
     if base_url and not model:
         raise typer.BadParameter("It needs --model, as in --model llama.cpp/smollm2.", param_hint="--base-url")
     console = Console(markup=False, emoji=False, highlight=False)
-    try:
+    with explained():
         if model:
             provider_for(model, base_url)  # A missing key or preset is better told here than by the child.
+        if keep and keep.exists():
+            raise typer.BadParameter(f"{keep} exists. Name a new folder.", param_hint="--keep")
         if keep:
             keep.mkdir(parents=True)
         with nullcontext(str(keep)) if keep else tempfile.TemporaryDirectory(prefix="repertory-demo-") as folder:
@@ -56,11 +59,6 @@ def demo_command(
         for order in found.orders if model else ():
             if order.answer is not None and order.answer.reason in _MODEL_FAILURES:
                 raise RepertoryError(f"The model did not finish {order.name}. {order.answer.detail}")
-    except FileExistsError:
-        raise typer.BadParameter(f"{keep} exists. Name a new folder.", param_hint="--keep") from None
-    except (RepertoryError, ValueError, OSError) as error:
-        typer.echo(_printable(str(error)), err=True)
-        raise typer.Exit(2) from error
     _show_recovery(console, found)
     _show_promises(console, found)
     if keep:
@@ -120,7 +118,7 @@ def _entry_text(entry: Entry) -> Text:
         for call in entry.data.get("calls", ())
     ]
     error = f"[{entry.error}] " if entry.error else ""
-    return Text.assemble((error, "yellow"), _printable(entry.text), (_printable(" ".join(calls)), "cyan"))
+    return Text.assemble((error, "yellow"), one_line(entry.text), (one_line(" ".join(calls)), "cyan"))
 
 
 def _show_promises(console: Console, found: Audit) -> None:
@@ -128,7 +126,7 @@ def _show_promises(console: Console, found: Audit) -> None:
     table = Table.grid(padding=(0, 2))
     for promise, breaches in found.promises.items():
         if breaches:
-            example = _printable(f"{promise} {len(breaches)} failed, such as {breaches[0]}")
+            example = one_line(f"{promise} {len(breaches)} failed, such as {breaches[0]}")
             table.add_row(Text("BROKEN", "bold red"), Text(example))
         else:
             table.add_row(Text("kept", "green"), Text(promise))
@@ -138,8 +136,3 @@ def _show_promises(console: Console, found: Audit) -> None:
 def _rows(console: Console, rows: list[tuple[int, str]]) -> None:
     for count, what in rows:
         console.print(Text.assemble((f"{count:>6}  ", "bold"), what))
-
-
-def _printable(text: str) -> str:
-    """A model's text must not drive the terminal."""
-    return "".join(each if each.isprintable() else " " for each in text)

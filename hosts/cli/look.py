@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from ...actors import ConversationInfo, Entry, Harness, TaskNode
+from .addresses import Partition
 from .sources import Host, Source, existing, reading
-from .store import Partition
-from .terminal import AsJson, complain, execute, harmless, one_line, print_json, print_table, styled
+from .terminal import QUIET, AsJson, complain, execute, harmless, one_line, print_json, print_table, styled
 from .transcript import call_text, lines_of
 
 Name = Annotated[str, typer.Argument(help="A conversation's name or id.", show_default=False)]
@@ -93,9 +93,9 @@ def show_command(
                 return
             view = await chat.view(window=0)
         if view["streaming"]:
-            typer.echo(harmless(view["streaming"]["text"]) + styled(" [unfinished]", "bright_black"))
+            typer.echo(harmless(view["streaming"]["text"]) + styled(" [unfinished]", QUIET))
         for queued in view["inbox"]:
-            typer.echo(styled(f"[queued] {one_line(queued['text'])}", "bright_black"))
+            typer.echo(styled(f"[queued] {one_line(queued['text'])}", QUIET))
 
     execute(work())
 
@@ -148,5 +148,5 @@ async def tree_lines(host: Host, nodes: list[TaskNode]) -> list[str]:
             chat = await host.conversation(task.conversation_id, create=False)
             label += f" in {chat.name or chat.id}"
         label, activity = styled(one_line(label, 80), bold=True), one_line(node.activity)
-        lines.append(f"{indent}{branch}{label}  {activity}  {styled(task.id, 'bright_black')}")
+        lines.append(f"{indent}{branch}{label}  {activity}  {styled(task.id, QUIET)}")
     return lines or ["No live tasks."]

@@ -36,6 +36,10 @@ async def until_idle(host: Host, chat: Chat) -> None:
     await _attend(host, chat, chat.idle(), Follower(chat, typer.echo, await _newest_entry(chat)))
 
 
+def why_unanswered(answer: Answer) -> str:
+    return f"No answer ({answer.reason}). {answer.detail or ''}"
+
+
 def awaits_approval(tasks: Json) -> list[str]:
     return [each["id"] for each in tasks["tasks"] if (each["sleep"] or {}).get("signal") == "approval"]
 

@@ -10,7 +10,8 @@ from ...actors import Pruned
 from ...actors.api.pruning import prune_store
 from ...storage import opened, storage_for
 from ...storage.transfer import Progress
-from .store import Partition, Store, counted, open_to_read, run_with_progress, say
+from .addresses import Partition, Store, open_to_read
+from .terminal import counted, run_with_progress, say
 
 _UNITS: Final = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 

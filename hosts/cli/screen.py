@@ -18,9 +18,9 @@ from ...extensions.approvals import Approval
 from ..client import Client, RemoteSubmission
 from .approve import outcome
 from .look import tree_lines
-from .prompts import awaits_approval
+from .prompts import awaits_approval, why_unanswered
 from .sources import Chat, Host, decide, pending
-from .terminal import one_line, styled
+from .terminal import QUIET, one_line, styled
 from .transcript import Follower, call_text
 
 HELP: Final = """\
@@ -36,8 +36,6 @@ Ctrl-D, /quit  Leave. Unfinished work is kept.
 /reset [TEXT]  Start a new context
 /tree          Draw the live tasks
 //TEXT         Send a message that starts with a slash"""
-
-_QUIET: Final = "bright_black"
 
 
 class Screen(logging.Handler):
@@ -68,9 +66,9 @@ class Screen(logging.Handler):
     async def run(self) -> None:
         self._view = await self._chat.view()
         title = f"{self._chat.name or self._chat.id} · {self._view['agent'].get('model', 'no model')}"
-        self._print(styled(f"{one_line(title)} · /help lists keys and commands", _QUIET))
+        self._print(styled(f"{one_line(title)} · /help lists keys and commands", QUIET))
         if self._view["earlier"]:
-            self._print(styled("`repertory show` has the earlier entries.", _QUIET))
+            self._print(styled("`repertory show` has the earlier entries.", QUIET))
         await self._follower.show(self._view)
 
         def start() -> None:
@@ -88,7 +86,7 @@ class Screen(logging.Handler):
                 action.cancel()
         if self._is_busy():
             fate = "resumes at the next start" if isinstance(self._host, Harness) else "goes on at the server"
-            self._print(styled(f"The run {fate}.", _QUIET))
+            self._print(styled(f"The run {fate}.", QUIET))
 
     def emit(self, record: logging.LogRecord) -> None:
         self._loop.call_soon_threadsafe(self._print, styled(one_line(record.getMessage()), "red"))
@@ -206,9 +204,9 @@ class Screen(logging.Handler):
         silent = self._view["streaming"] is None  # Otherwise the answer's own entry says so.
         await self._chat.abort(wait=False)
         if silent:
-            self._print(styled("[aborted]", _QUIET))
+            self._print(styled("[aborted]", QUIET))
         for text in withdrawn:
-            self._print(styled(f"[not sent] {text}", _QUIET))
+            self._print(styled(f"[not sent] {text}", QUIET))
 
     async def _enter(self, text: str) -> None:
         chat, (command, *more) = self._chat, text.split(maxsplit=1)
@@ -225,7 +223,7 @@ class Screen(logging.Handler):
                 if not self._approvals:
                     raise InvalidInput("Nothing waits for approval.")
                 receipt = await decide(self._host, self._approvals[0].id, allow=command == "/allow", reason=rest)
-                self._print(styled(outcome(receipt), _QUIET))
+                self._print(styled(outcome(receipt), QUIET))
             case "/compact":
                 task = await chat.compact(rest or None)
                 self._keep(self._explain_compaction(task.id))
@@ -234,7 +232,7 @@ class Screen(logging.Handler):
             case "/tree":
                 self._print("\n".join(await tree_lines(self._host, await self._host.inspect(chat.id))))
             case "/help":
-                self._print(styled(HELP, _QUIET))
+                self._print(styled(HELP, QUIET))
             case _:
                 raise InvalidInput(f"There is no command {command}. /help lists them; /{command} sends it as text.")
 
@@ -246,12 +244,12 @@ class Screen(logging.Handler):
             self._print(styled(one_line(str(error)), "red"))
             return
         if answer.reason == "model_error":
-            self._print(styled("/retry asks again.", _QUIET))
+            self._print(styled("/retry asks again.", QUIET))
         elif answer.reason not in (None, "aborted", "reset"):
-            self._print(styled(one_line(f"No answer ({answer.reason}). {answer.detail or ''}"), "red"))
+            self._print(styled(one_line(why_unanswered(answer)), "red"))
 
     async def _explain_compaction(self, task_id: str) -> None:
         with suppress(RepertoryError):
             ended = await (await self._host.task(task_id)).wait()
             if ended.result is None:
-                self._print(styled(one_line(ended.error or "There is nothing old enough to summarize."), _QUIET))
+                self._print(styled(one_line(ended.error or "There is nothing old enough to summarize."), QUIET))

@@ -12,8 +12,8 @@ from ...extensions.approvals import Approval, Approvals, Receipt
 from ...storage import Row, keys
 from ...storage.protocol import Batch, Reader, snapshot_of
 from ..client import Client, RemoteConversation
+from .addresses import open_to_read
 from .serve import load
-from .store import open_to_read
 
 Host: TypeAlias = Harness[Any] | Client
 Chat: TypeAlias = Conversation | RemoteConversation

@@ -9,15 +9,15 @@ from typing import Annotated, Any, Final
 import typer
 
 from ...actors import Agent, Answer, Harness, InvalidInput, StorageLocked
+from ...actors.api.harness import ROOT
 from ...extensions.providers import provider_for
 from ..models import require_provider
 from ..wire import PORT
-from .prompts import NeedsApproval, answer_to, until_idle
+from .prompts import NeedsApproval, answer_to, until_idle, why_unanswered
 from .sources import Chat, Host, connected, harness_in, is_url
 from .terminal import AsJson, Result, complain, execute, harmless, print_json
 
 STORE: Final = "repertory.db"
-CONVERSATION: Final = "root"
 
 Model = Annotated[str | None, typer.Option("--model", "-m", help="PRESET/MODEL, as in ollama/qwen3.")]
 BaseUrl = Annotated[str | None, typer.Option(help="The model's server, if not the preset's own.")]
@@ -105,7 +105,7 @@ def run_command(
         result = {"status": answer.status, "text": answer.text, "reason": answer.reason, "detail": answer.detail}
         print_json({**result, "conversation_id": chat.id, "submission_id": answer.submission_id})
     elif answer.status != "done":
-        complain(f"No answer ({answer.reason}). {answer.detail or ''}")
+        complain(why_unanswered(answer))
     elif not live:
         typer.echo(harmless(answer.text))
     raise typer.Exit(0 if answer.status == "done" else 1)
@@ -116,7 +116,7 @@ def chat_command(
     model: Model = None,
     base_url: BaseUrl = None,
     instructions: Instructions = None,
-    conversation: Annotated[str, typer.Option("--conversation", "-c", help="Its name.")] = CONVERSATION,
+    conversation: Annotated[str, typer.Option("--conversation", "-c", help="Its name.")] = ROOT,
     store: Store = None,
 ) -> None:
     """Talk to an agent. Type to steer it; Esc or Ctrl-C aborts. Started again, it picks up where it was."""
@@ -124,7 +124,7 @@ def chat_command(
 
 
 def attach_command(
-    conversation: Annotated[str, typer.Argument(help="A name or an id. A new name creates one.")] = CONVERSATION,
+    conversation: Annotated[str, typer.Argument(help="A name or an id. A new name creates one.")] = ROOT,
     url: Annotated[str, typer.Option(envvar="REPERTORY_URL", help="The server.")] = f"http://127.0.0.1:{PORT}",
 ) -> None:
     """Watch and steer a conversation on a server, as in `chat`. The token is REPERTORY_TOKEN."""
@@ -149,7 +149,7 @@ def _converse(choice: _Choice, name: str) -> None:
             await until_idle(host, chat)
             for prompt in prompts:
                 if (answer := await answer_to(host, chat, prompt, live=True)).status != "done":
-                    complain(f"No answer ({answer.reason}). {answer.detail or ''}")
+                    complain(why_unanswered(answer))
                     return 1
             return 0
 
@@ -157,7 +157,7 @@ def _converse(choice: _Choice, name: str) -> None:
 
 
 def _execute(work: Coroutine[Any, Any, Result]) -> Result:
-    async def explained() -> Result:
+    async def with_advice() -> Result:
         try:
             return await work
         except StorageLocked:
@@ -167,7 +167,7 @@ def _execute(work: Coroutine[Any, Any, Result]) -> Result:
             ) from None
 
     try:
-        return execute(explained())
+        return execute(with_advice())
     except NeedsApproval as held:
         complain(str(held))
         raise typer.Exit(3) from None

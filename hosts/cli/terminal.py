@@ -4,18 +4,25 @@ import asyncio
 import json
 import logging
 import re
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from typing import Annotated, Any, Final, TypeVar
 
 import typer
 from rich.cells import cell_len
+from rich.console import Console
+from rich.progress import MofNCompleteColumn
+from rich.progress import Progress as ProgressBars
 
-from ...actors import RepertoryError
+from ...storage import RepertoryError, StorageCorrupt
+from ...storage.transfer import Progress
 
 Result = TypeVar("Result")
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]
+
+QUIET: Final = "bright_black"
 
 # Control characters, what reorders or breaks a line, and lone surrogates. Tabs and newlines stay.
 _UNSAFE: Final = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -24,6 +31,15 @@ _UNSAFE: Final = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2
 def harmless(text: str) -> str:
     """Whatever would drive the terminal is shown as an escape."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def spelled_out(text: str) -> str:
+    """Stricter than `harmless`: all that is invisible is shown as an escape, line breaks too."""
+    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def one_line(text: str, most: int | None = None) -> str:
@@ -48,21 +64,40 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         typer.echo(styled(line.rstrip(), bold=row is table[0]))
 
 
+def say(text: str, *, err: bool = False) -> None:
+    typer.echo(spelled_out(text), err=err)
+
+
 def complain(text: str) -> None:
     typer.echo(one_line(text), err=True)
 
 
-def execute(work: Coroutine[Any, Any, Result]) -> Result:
-    """Runs a command. What the user can mend ends it with one line, and the status 2."""
-    if logging.lastResort is not None:  # It is used only if the app has not set up logging itself.
-        logging.lastResort.setFormatter(_OneLine())
+@contextmanager
+def explained(*, if_damaged: int = 2) -> Iterator[None]:
+    """What the user can mend ends the command with one line, and the status 2."""
     try:
-        return asyncio.run(work)
+        yield
     except BrokenPipeError:
         raise  # As from `| head`. Typer ends quietly.
     except (RepertoryError, ValueError, ImportError, OSError) as error:
         complain(str(error))
-        raise typer.Exit(2) from error
+        raise typer.Exit(if_damaged if isinstance(error, StorageCorrupt) else 2) from error
+
+
+def execute(work: Coroutine[Any, Any, Result]) -> Result:
+    if logging.lastResort is not None:  # It is used only if the app has not set up logging itself.
+        logging.lastResort.setFormatter(_OneLine())
+    with explained():
+        return asyncio.run(work)
+
+
+def run_with_progress(label: str, work: Callable[[Progress], Coroutine[Any, Any, Result]]) -> Result:
+    console = Console(stderr=True)
+    columns = *ProgressBars.get_default_columns(), MofNCompleteColumn()
+    bars = ProgressBars(*columns, console=console, transient=True, disable=not console.is_terminal)
+    with explained(if_damaged=1), bars:
+        bar = bars.add_task(label, total=None)
+        return asyncio.run(work(lambda done, total: bars.update(bar, completed=done, total=total)))
 
 
 class _OneLine(logging.Formatter):

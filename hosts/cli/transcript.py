@@ -6,19 +6,17 @@ from typing import Final
 
 from ...actors import Entry, Json
 from .sources import Chat
-from .terminal import harmless, one_line, styled
+from .terminal import QUIET, harmless, one_line, spelled_out, styled
 
 _RESULT_LINES: Final = 6
 _LINE: Final = 200
 _LONGEST_UNFINISHED: Final = 600
-_QUIET: Final = "bright_black"
 
 
 def call_text(name: str, arguments: Mapping[str, Json]) -> str:
     """Invisible characters are spelled out, so that whoever approves a call reads it as it will run."""
     given = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in arguments.items())
-    text = f"{name}({', '.join(given)})"
-    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    return spelled_out(f"{name}({', '.join(given)})")
 
 
 def lines_of(entry: Entry, *, full: bool = False, skip: int = 0) -> list[str]:
@@ -33,20 +31,20 @@ def lines_of(entry: Entry, *, full: bool = False, skip: int = 0) -> list[str]:
             thinking = _split(entry.data.get("thinking", "")) if full else []
             calls = [call_text(each["name"], each["arguments"]) for each in entry.data.get("calls", ())]
             return [
-                *(styled(line, _QUIET) for line in thinking),
+                *(styled(line, QUIET) for line in thinking),
                 *_split(entry.text[skip:]),
                 *(styled(f"● {each if full else one_line(each, _LINE)}", "yellow") for each in calls),
-                *([styled("[cut off]", _QUIET)] if entry.error else []),
+                *([styled("[cut off]", QUIET)] if entry.error else []),
             ]
         case "tool_result":
             label = entry.data["name"] + (f" [{entry.error}]" if entry.error else "")
-            return _indented(f"└ {label}: {entry.text}{images}", "red" if entry.error else _QUIET, full)
+            return _indented(f"└ {label}: {entry.text}{images}", "red" if entry.error else QUIET, full)
         case "approval_request" | "approval_decision":
             reason = f" ({entry.data['reason']})" if entry.data.get("reason") else ""
             return _indented(entry.text + reason, "magenta", full)
         case "system":
             sections = entry.data.get("sections", {}).items() if full else ()
-            return [styled(f"[system: {name}] {'(gone)' if text is None else text}", _QUIET) for name, text in sections]
+            return [styled(f"[system: {name}] {'(gone)' if text is None else text}", QUIET) for name, text in sections]
     return _indented(f"[{entry.kind}] {entry.text}", "magenta", full)
 
 
@@ -96,6 +94,6 @@ class Follower:
     def _continue_as(self, text: str) -> int:
         """How much of this text has been printed."""
         if not text.startswith(self._printed):
-            self._print(styled("[withdrawn]", _QUIET))
+            self._print(styled("[withdrawn]", QUIET))
             self._printed = ""
         return len(self._printed)
