@@ -24,10 +24,10 @@ class Frame:
     """The whole view as it now stands. It is read-only, and shares what did not change with the view before."""
     ops: Sequence[Operation] | None = None
     """What turned the view before into this one. None in the first frame, and in one that replaces missed frames."""
-    events: Sequence[object] = field(default=(), repr=False, compare=False)
+    _events: Sequence[object] = field(default=(), repr=False, compare=False)
 
     @cached_property
-    def json(self) -> bytes:
+    def _json(self) -> bytes:
         """`seq` with either `view` or `ops`, on one line. It is encoded once for all watchers."""
         body = {"view": self.view} if self.ops is None else {"ops": self.ops}
         return json.dumps({"seq": self.seq, **body}, separators=(",", ":")).encode()

@@ -91,5 +91,5 @@ async def _events(projection: Projection) -> AsyncGenerator[ConversationEvent | 
             elif frame.ops is None:
                 yield Snapshot(frame.view)
             else:
-                for event in frame.events:
+                for event in frame._events:
                     yield cast(ConversationEvent, event)

@@ -73,7 +73,7 @@ def serve_command(
         _log_to_stderr()
 
         def announce(url: str) -> None:
-            if server.token_is_generated:
+            if server._token_is_generated:
                 typer.echo(f"The console: {url}/#token={server.token}", err=True)
             typer.echo(f"Serving {target} at {url}")
 

@@ -72,15 +72,15 @@ class Member(Server):
         super().__init__(harness, **options)
         if not isinstance(store := harness._options.storage, PostgresStorage):
             raise InvalidInput('A cluster needs PostgreSQL. Give the harness a "postgresql://…" store.')
-        if self.token_is_generated:
+        if self._token_is_generated:
             raise InvalidInput(
                 "A generated token would be wrong on the other members. Set REPERTORY_TOKEN on them all."
             )
         self.partitions, self.advertise = partitions, advertise
         self._ownership = Ownership(harness, store, partitions, lease)
         self._router = Router(self._ownership)
-        self.metrics.harnesses += self._ownership.harnesses
-        self.api.get("/v1/cluster", name="read_cluster")(self._describe)
+        self._metrics.harnesses += self._ownership.harnesses
+        self._api.get("/v1/cluster", name="read_cluster")(self._describe)
 
     @asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
@@ -91,10 +91,10 @@ class Member(Server):
         finally:
             await self._router.peers.close()
 
-    def is_healthy(self) -> bool:
+    def _is_healthy(self) -> bool:
         return self._ownership.has_lease and not self._ownership.draining
 
-    async def dispatch(self, caller: Caller, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _dispatch(self, caller: Caller, scope: Scope, receive: Receive, send: Send) -> None:
         call = _Call(caller, scope, await Request(scope, receive).body())
         answering, hang_up = asyncio.create_task(self._respond(call, send)), asyncio.ensure_future(receive())
         try:
@@ -196,7 +196,7 @@ class Member(Server):
             call.scope["route"] = scope.get("route")  # For the metrics.
             await send(message)
 
-        await self.answer(harness, call.caller, scope, _replay(call.body), send_named)
+        await self._run_routes(harness, call.caller, scope, _replay(call.body), send_named)
 
     async def _home(self, name: str) -> int:
         """Where a conversation lives, or would be created. A fork lives with its source, whatever its name."""

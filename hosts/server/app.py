@@ -77,45 +77,47 @@ class Server:
         self.harness = harness
         self._tokens = Tokens(token, tokens or {}, authenticate)
         self.token = self._tokens.token
-        self.token_is_generated = self._tokens.generated
+        self._token_is_generated = self._tokens.generated
         self._authorize = authorize
         self._sites = Sites(allowed_hosts, allowed_origins)
         self._max_body_bytes = max_body_bytes
         self._streams = Streams(max_watchers)
-        self.metrics = Metrics(self._streams)
-        self.metrics.follow(harness)
-        self.api = self._build_api()
+        self._metrics = Metrics(self._streams)
+        self._metrics.follow(harness)
+        self._api = self._build_api()
         self._entrance: ASGIApp = self._admit
         if self._sites.origins:
             self._entrance = CORSMiddleware(
                 self._admit, self._sites.origins, ["*"], ["Authorization", "Content-Type", "Last-Event-ID"]
             )
-        if self.token_is_generated:
+        if self._token_is_generated:
             print(f"REPERTORY_TOKEN is not set, so this run's token is: {self.token}", file=sys.stderr, flush=True)
 
     @asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
         """Keeps the harness open, also after it is poisoned. An app that mounts this one passes it as `lifespan=`."""
-        async with keep_open(self.harness, on_reopen=self.metrics.reopenings.inc):
+        async with keep_open(self.harness, on_reopen=self._metrics.reopenings.inc):
             yield
 
-    def is_healthy(self) -> bool:
+    def _is_healthy(self) -> bool:
         return self.harness.is_open
 
-    async def dispatch(self, caller: Caller, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _dispatch(self, caller: Caller, scope: Scope, receive: Receive, send: Send) -> None:
         """Takes a request that has passed the checks to its harness. `route_of(scope)` is its path."""
-        await self.answer(self.harness, caller, scope, receive, send)
+        await self._run_routes(self.harness, caller, scope, receive, send)
 
-    async def answer(self, harness: Harness[Any], caller: Caller, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _run_routes(
+        self, harness: Harness[Any], caller: Caller, scope: Scope, receive: Receive, send: Send
+    ) -> None:
         # The token travels in a header, so no form can be sent with it, and any body may be taken for JSON.
         MutableHeaders(scope=scope)["content-type"] = "application/json"
         scope["path"] = scope.get("root_path", "") + route_of(scope)
         scope["repertory.visit"] = Visit(harness, caller, self._authorize, self._streams)
-        await self.api(scope, receive, send)
+        await self._api(scope, receive, send)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            await self.api(scope, receive, send)
+            await self._api(scope, receive, send)
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close"})
         else:
@@ -131,8 +133,8 @@ class Server:
                 for name, value in _SAFETY_HEADERS.items():
                     headers.setdefault(name, value)
                 operation = getattr(scope.get("route"), "name", "other")
-                self.metrics.requests.labels(operation, message["status"]).inc()
-                self.metrics.durations.labels(operation).observe(time.perf_counter() - began)
+                self._metrics.requests.labels(operation, message["status"]).inc()
+                self._metrics.durations.labels(operation).observe(time.perf_counter() - began)
             await send(message)
 
         with suppress(ClientDisconnect):
@@ -144,7 +146,7 @@ class Server:
             self._sites.check(headers)
             app: ASGIApp | None = self._public(route_of(scope)) if scope["method"] in ("GET", "HEAD") else None
             if app is None:
-                app = partial(self.dispatch, await self._tokens.caller(headers.get("authorization", "")))
+                app = partial(self._dispatch, await self._tokens.caller(headers.get("authorization", "")))
                 receive = await read_body(scope, receive, self._max_body_bytes)
         except RepertoryError as error:
             app = errors.error_response(error)
@@ -161,7 +163,7 @@ class Server:
         return FileResponse(file)
 
     def _health(self) -> Response:
-        return JSONResponse({"status": "ok"}) if self.is_healthy() else JSONResponse({"status": "unavailable"}, 503)
+        return JSONResponse({"status": "ok"}) if self._is_healthy() else JSONResponse({"status": "unavailable"}, 503)
 
     def _build_api(self) -> FastAPI:
         api = FastAPI(
@@ -186,6 +188,6 @@ class Server:
         @api.get("/metrics", response_class=PlainTextResponse)
         async def metrics(visit: Visiting) -> Response:
             await visit.require("read")
-            return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+            return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
         return api

@@ -85,7 +85,7 @@ async def _write(send: Send, data: bytes) -> None:
 
 
 def _frame_bytes(frame: Frame) -> bytes:
-    return b"event: %s\nid: %d\ndata: %s\n\n" % (b"view" if frame.ops is None else b"ops", frame.seq, frame.json)
+    return b"event: %s\nid: %d\ndata: %s\n\n" % (b"view" if frame.ops is None else b"ops", frame.seq, frame._json)
 
 
 def _event_bytes(event: ConversationEvent) -> bytes:

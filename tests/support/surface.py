@@ -264,7 +264,7 @@ def command_facts(command):
 
 
 def http(server):
-    document = server.api.openapi()
+    document = server._api.openapi()
     routes = {
         f"{method.upper()} {path}": route_facts(operation)
         for path, methods in sorted(document["paths"].items())
@@ -274,7 +274,7 @@ def http(server):
     sent = schemas_below(
         [each.get("requestBody") for path in document["paths"].values() for each in path.values()], schemas
     )
-    metrics = [each for each in server.metrics.registry.collect() if each.name.startswith("repertory_")]
+    metrics = [each for each in server._metrics.registry.collect() if each.name.startswith("repertory_")]
     return {
         "routes": routes,
         "bodies": {name: body_facts(each, name in sent) for name, each in sorted(schemas.items())},

@@ -120,7 +120,7 @@ class Follower:
     async def _follow(self, watch):
         async with watch:
             async for frame in watch:
-                sent = json.loads(frame.json)
+                sent = json.loads(frame._json)
                 self.view = apply_ops(self.view, sent["ops"]) if "ops" in sent else sent["view"]
                 assert self.view == frame.view
                 assert frame.seq > self.seq
