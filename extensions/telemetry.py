@@ -36,8 +36,6 @@ from ..actors import (
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, TracerProvider
 
-__all__ = ["Telemetry"]
-
 _CONVERSATION: Final = "gen_ai.conversation.id"
 _OPERATION: Final = "gen_ai.operation.name"
 
@@ -170,7 +168,11 @@ class Telemetry(Extension):
         span = self._start(
             f"chat {request.model}",
             run.span if run else None,
-            {**attributes, "gen_ai.request.max_tokens": request.max_tokens},
+            {
+                **attributes,
+                "gen_ai.request.max_tokens": request.max_tokens,
+                "gen_ai.request.reasoning.level": request.thinking,
+            },
             kind=self._trace.SpanKind.CLIENT,
         )
         with self._current(span):
@@ -191,7 +193,7 @@ class Telemetry(Extension):
                 "gen_ai.usage.input_tokens": response.usage.input_tokens,
                 "gen_ai.usage.output_tokens": response.usage.output_tokens,
                 "gen_ai.usage.cache_read.input_tokens": response.usage.cache_read_tokens,
-                "gen_ai.usage.cache_creation.input_tokens": response.usage.cache_write_tokens,
+                "gen_ai.usage.cache_write.input_tokens": response.usage.cache_write_tokens,
                 "repertory.usage.cost": response.usage.cost,
             }
         )

@@ -1,9 +1,7 @@
 """Model providers over HTTP."""
 
-from .anthropic import Anthropic
-from .catalog import Price
-from .chat import OpenAIChat
-from .presets import provider_for
-from .responses import OpenAIResponses
-
-__all__ = ["Anthropic", "OpenAIChat", "OpenAIResponses", "Price", "provider_for"]
+from .anthropic import Anthropic as Anthropic
+from .catalog import Price as Price
+from .chat import OpenAIChat as OpenAIChat
+from .presets import provider_for as provider_for
+from .responses import OpenAIResponses as OpenAIResponses

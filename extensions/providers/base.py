@@ -15,7 +15,7 @@ import httpx
 
 from ...actors import Deferred, Emit, Json, ModelError, ModelInfo, Provider, Request, Response, UnknownModel
 from ...storage import clean_text
-from .catalog import Price, listed_cost, listed_window, load_catalog
+from .catalog import Price, cost_at, listed_cost, listed_window, load_catalog
 from .connections import BROKEN, UNREACHABLE, Connections
 from .endpoint import Endpoint
 from .events import DONE, events_of, json_or_text, payload
@@ -207,7 +207,7 @@ class HttpProvider(Provider):
 
     def _priced(self, reply: Response, model: str) -> Response:
         if price := self._prices.get(model):
-            cost = price.of(reply.usage)
+            cost = cost_at(price, reply.usage)
         else:
             cost = reply.usage.cost or listed_cost(self._listed_as, model, reply.usage, self._extra_body)
         return replace(reply, usage=replace(reply.usage, cost=cost))

@@ -25,14 +25,15 @@ class Price:
     cache_read: float | None = None
     cache_write: float | None = None
 
-    def of(self, usage: Usage) -> float:
-        fresh = usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens
-        return (
-            max(fresh, 0) * self.input
-            + usage.output_tokens * self.output
-            + usage.cache_read_tokens * (self.input if self.cache_read is None else self.cache_read)
-            + usage.cache_write_tokens * (self.input if self.cache_write is None else self.cache_write)
-        ) / 1e6
+
+def cost_at(price: Price, usage: Usage) -> float:
+    fresh = usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens
+    return (
+        max(fresh, 0) * price.input
+        + usage.output_tokens * price.output
+        + usage.cache_read_tokens * (price.input if price.cache_read is None else price.cache_read)
+        + usage.cache_write_tokens * (price.input if price.cache_write is None else price.cache_write)
+    ) / 1e6
 
 
 def is_openai_model(model: str) -> bool:

@@ -59,6 +59,18 @@ async def grow(ctx: Context) -> str:
     return "Grown."
 
 
+@server.tool()
+async def screenshot(ctx: Context) -> Image:
+    await ctx.report_progress(1)  # So that the result comes in a stream.
+    return Image(data=PNG + bytes(2_000_000), format="png")
+
+
+@server.tool()
+def misdeclared() -> int:
+    return 7
+
+
+server._tool_manager.get_tool("misdeclared").output_schema["required"] = ["absent"]
 server.add_tool(lambda: "", name="malformed")
 server._tool_manager.get_tool("malformed").parameters["properties"] = {"a": {"type": "no such type"}}
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from repertory.actors import RepertoryError
-from repertory.extensions.mcp import MCP
+from repertory.extensions import MCP
 from support.obedient import Obedient, call, obedient_harness, order, results
 from support.process_groups import alive, until_ended
 
@@ -71,6 +71,8 @@ async def test_remote_tools_are_ordinary_tools():
         assert offered["shop_add"].description == "Add two numbers."
         assert "shop_malformed" not in offered
         assert (await call(chat, "shop_add", a="two")).error == "invalid_arguments"
+        misdeclared = await call(chat, "shop_misdeclared")
+        assert (misdeclared.text, misdeclared.error) == ("7", None)
         refused = await call(chat, "shop_refuse")
         assert (refused.error, "Out of stock." in refused.text) == ("tool_error", True)
 
@@ -114,6 +116,28 @@ async def test_a_server_killed_mid_call_gives_an_error_and_is_reconnected(transp
         restart()
         assert int((await call(chat, "shop_pid")).text) not in (first, second)
     assert len((tmp_path / "ledger").read_text().split()) == 1
+
+
+async def test_a_large_image_comes_over_http(http):
+    http.start()
+    model = Obedient()
+    async with obedient_harness(MCP("shop", url=http.url, headers=HEADERS), model=model) as harness:
+        assert (await call(await harness.conversation("chat"), "shop_screenshot")).error is None
+    assert len(model.requests[-1].messages[-1].images[0].data) > 2_000_000
+
+
+async def test_changes_are_still_heard_of_after_a_stateless_server_restarts(http):
+    http.start()
+    async with obedient_harness(MCP("shop", url=http.url, headers=HEADERS)) as harness:
+        chat = await harness.conversation("chat")
+        first = int((await call(chat, "shop_pid")).text)
+        os.kill(first, signal.SIGKILL)
+        await until_ended([first])
+        http.start()
+        assert (await call(chat, "shop_grow")).text == "Grown."
+        async with asyncio.timeout(20):
+            while (await call(chat, "shop_grown")).error:
+                await asyncio.sleep(0.05)
 
 
 @pytest.mark.parametrize(("safe", "error", "starts"), [([], "interrupted", 1), (["charge"], None, 2)])

@@ -11,7 +11,7 @@ from email.utils import formatdate
 import pytest
 
 from repertory.actors import ModelError, Request, UnknownModel
-from repertory.extensions.providers import OpenAIChat
+from repertory.extensions import OpenAIChat
 from support.fake_models import HELLO, PROTOCOLS, Raw, Reply, ask, error, sse
 
 KEY = "sk-very/secret+0123456789"

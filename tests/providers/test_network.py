@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from repertory.actors import Message, ModelError, Request
-from repertory.extensions.providers import OpenAIChat
+from repertory.extensions import OpenAIChat
 from support.fake_models import FakeModels, Reply, ask
 
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from repertory.actors import ModelError, UnknownModel
-from repertory.extensions.providers import Anthropic, OpenAIChat, OpenAIResponses, Price, provider_for
+from repertory.extensions import Anthropic, OpenAIChat, OpenAIResponses, Price, provider_for
 from support.fake_models import Raw, ask, sse
 
 
@@ -112,7 +112,7 @@ def test_providers_work_without_the_price_package():
     program = """
 import sys
 sys.modules["genai_prices"] = None
-from repertory.extensions.providers import Anthropic
+from repertory.extensions import Anthropic
 print(Anthropic().describe("claude-haiku-4-5").context_window)
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "None\n"
@@ -121,7 +121,7 @@ print(Anthropic().describe("claude-haiku-4-5").context_window)
 def test_the_catalog_is_loaded_before_the_first_request_and_not_for_a_local_server():
     program = """
 import sys
-from repertory.extensions.providers import Anthropic, provider_for
+from repertory.extensions import Anthropic, provider_for
 for make in (lambda: provider_for("ollama/m"), Anthropic):
     make()
     print("genai_prices.data" in sys.modules)

@@ -9,7 +9,7 @@ from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from opentelemetry.trace import SpanKind, StatusCode
 
 from repertory.actors import Extension, Image, ModelError, RetryPolicy, Sleep, ToolContext, ToolResult, tool
-from repertory.extensions.telemetry import Telemetry
+from repertory.extensions import Telemetry
 from support.obedient import call, obedient_harness, order
 
 
@@ -126,7 +126,9 @@ async def test_spans_follow_the_conventions(traces):
     assert executed.attributes["gen_ai.tool.call.arguments"] == '{"text": "crème"}'
     assert executed.attributes["gen_ai.tool.call.result"] == "crème"
     used = {key for span in traces.named() for key in span.attributes if key.startswith("gen_ai.")}
-    assert used <= {value for value in vars(gen_ai_attributes).values() if isinstance(value, str)}
+    # The conventions have moved to a repository of their own, and the package lacks the names that came since.
+    packaged = {value for value in vars(gen_ai_attributes).values() if isinstance(value, str)}
+    assert used - packaged <= {"gen_ai.usage.cache_write.input_tokens"} <= used
 
 
 async def test_failures_are_marked_and_no_content_leaks(traces):

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
-from repertory.extensions.providers import Anthropic, OpenAIChat, OpenAIResponses
+from repertory.extensions import Anthropic, OpenAIChat, OpenAIResponses
 
 from . import rules, streams
 from .streams import Reply

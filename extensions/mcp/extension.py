@@ -1,0 +1,172 @@
+"""Keeps a server connected, and its tools installed. The SDK is an extra, so what needs it is imported late."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import hashlib
+import logging
+import os
+import re
+import shlex
+from collections.abc import Collection, Coroutine, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, Final
+
+from ...actors import Extension, Harness, RepertoryError, Tool, ToolContext, ToolError, ToolResult
+
+if TYPE_CHECKING:
+    from mcp import types
+
+    from .connection import Connection
+
+log: Final = logging.getLogger("repertory.mcp")
+
+_LONGEST_RETRY_SECONDS: Final = 30
+
+
+class MCP(Extension):
+    """Connects to one MCP server, and offers each of its tools as `{name}_{tool}`.
+
+    Args:
+        command: Starts a server that speaks on stdio, in `directory` and with `variables`.
+        url: Of a server that speaks streamable HTTP, which is sent `headers`.
+        only: The server's tools to offer. By default, all.
+        safe: The server's tools that may run again after a crash. The server's own hints are not trusted.
+        timeout: Seconds that a call may take.
+        connect_timeout: Seconds that the server may take to start and list its tools.
+        required: Whether the harness refuses to open without the server. If not, its tools come when it does.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        command: str | Sequence[str] | None = None,
+        directory: str | os.PathLike[str] | None = None,
+        variables: Mapping[str, str] | None = None,
+        url: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        only: Collection[str] | None = None,
+        safe: Collection[str] = (),
+        timeout: float | None = 600,
+        connect_timeout: float = 60,
+        required: bool = True,
+    ) -> None:
+        try:
+            from . import transports
+        except ImportError as error:
+            raise RepertoryError(
+                "MCP needs the `mcp` package, 2.4 or newer. Install Repertory with its `mcp` extra."
+            ) from error
+        if isinstance(only, str) or isinstance(safe, str):
+            raise TypeError('`only` and `safe` each take a list of tool names, such as safe=["search"].')
+        self._connect: transports.Connect
+        if command and not (url or headers):
+            words = shlex.split(command) if isinstance(command, str) else command
+            self._connect = partial(transports.stdio, words, directory, variables)
+        elif url and not (command or directory or variables):
+            self._connect = lambda _gone: transports.http(url, headers)
+        else:
+            raise TypeError("Give MCP either command= (with directory= and variables=) or url= (with headers=).")
+        super().__init__(name)
+        self._only, self._safe, self._required = only, safe, required
+        self._timeout, self._connect_timeout = timeout, connect_timeout
+        self._harness: Harness[Any] | None = None
+        self._connection: Connection | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._listed: list[types.Tool] = []
+
+    async def open(self, harness: Harness[Any]) -> None:
+        self._harness = harness
+        try:
+            await self._connected()
+        except ToolError as error:
+            if self._required:
+                await self.close()
+                raise RepertoryError(f"{error} To open without it, pass required=False.") from None
+            log.warning("%s Its tools are missing until it answers.", error)
+            self._start(self._keep_trying())
+        except BaseException:
+            await self.close()
+            raise
+
+    async def close(self) -> None:
+        self._harness = self._connection = None
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        # A connection serves every conversation, so it takes on the context of none.
+        task = asyncio.create_task(work, context=contextvars.Context())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _keep_trying(self) -> None:
+        delay = 0.1
+        while True:
+            await asyncio.sleep(delay)
+            with suppress(ToolError):
+                await self._connected()
+                return
+            delay = min(delay * 2, _LONGEST_RETRY_SECONDS)
+
+    async def _connected(self) -> Connection:
+        from .connection import Connection
+
+        if self._harness is None:
+            raise ToolError(f"The MCP extension {self.name!r} is closed.")
+        if self._connection is None or self._connection.retired:
+            self._connection = Connection(self.name)
+            self._start(self._connection.hold(self._connect, self._connect_timeout, self._offer))
+        connection = self._connection
+        await connection.settled.wait()
+        if connection.client is None:
+            raise ToolError(f"Cannot connect to the MCP server {self.name!r}: {connection.failure}.")
+        return connection
+
+    def _offer(self, listed: list[types.Tool]) -> None:
+        if listed == self._listed or self._harness is None:
+            return
+        self._listed = listed
+        names = {each.name for each in listed}
+        if unknown := {*self._safe, *(self._only or ())} - names:
+            log.warning("The MCP server %r has no tool %s. It has %s.", self.name, sorted(unknown), sorted(names))
+        tools = {}
+        for each in listed:
+            if self._only is None or each.name in self._only:
+                try:
+                    tools[each.name] = self._tool(each)
+                except (RepertoryError, TypeError, ValueError) as error:
+                    log.warning("The tool %r of the MCP server %r is left out: %s", each.name, self.name, error)
+        self.tools = list(tools.values())
+        self._harness.install(self)
+
+    def _tool(self, remote: types.Tool) -> Tool:
+        return Tool.from_schema(
+            _tool_name(self.name, remote.name),
+            remote.description or remote.title or remote.name,
+            remote.input_schema,
+            partial(self._call, remote.name),
+            replay="safe" if remote.name in self._safe else "unsafe",
+            timeout=self._timeout,
+        )
+
+    async def _call(self, name: str, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> ToolResult:
+        from .connection import SessionForgotten
+
+        try:
+            return await (await self._connected()).call(name, ctx, arguments)
+        except SessionForgotten:
+            return await (await self._connected()).call(name, ctx, arguments)
+
+
+def _tool_name(server: str, remote: str) -> str:
+    """MCP allows names that model providers refuse. A name that has to change gets a digest, to stay unique."""
+    name = f"{server}_{remote}"
+    allowed = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+    if allowed == name and len(name) <= 64:
+        return name
+    return f"{allowed[:55]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
