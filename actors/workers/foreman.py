@@ -15,11 +15,13 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from thespian.actors import Actor, ActorAddress, ActorExitRequest, ActorSystem, ActorSystemConventionUpdate
+from thespian.system.utilis import thesplog_control
 
 from .keeper import keep
 from .lifeline import tie
 from .link import Refused, derive
 from .nursery import Plan
+from .queue_base import prepare_queue_base
 from .tcp_base import prepare_tcp_base
 
 _NO_LOG: Final = {"version": 1, "handlers": {"none": {"class": "logging.NullHandler"}}, "root": {"handlers": ["none"]}}
@@ -83,12 +85,14 @@ def main() -> None:
     _control = socket.socket(fileno=int(sys.argv[2]))
     orders = map(json.loads, _control.makefile())
     _plan = Plan(**next(orders))
-    os.environ["THESPLOG_FILE_MAXSIZE"] = "0"
+    thesplog_control(useLogging=False, tmpFileMaxSize=0)  # It would keep a log of its own in /tmp.
     base, capabilities = "multiprocQueueBase", dict[str, Any]({_ANNOUNCEMENT: _plan.announces})
     if _plan.address is not None and _plan.leader is not None:
         prepare_tcp_base(_plan.address[0], derive(_plan.secret, f"convention {_plan.epoch}".encode()))
         base = "multiprocTCPBase"
         capabilities |= {"Admin Port": _plan.address[1], "Convention Address.IPv4": _pair(_plan.leader)}
+    else:
+        prepare_queue_base()
     with _staying_in_group():
         system = ActorSystem(base, capabilities, _NO_LOG)
     if _plan.announces:  # A member's keepers are hired by the leader's foreman.

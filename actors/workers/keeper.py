@@ -12,6 +12,7 @@ import os
 import re
 import signal
 import socket
+import sys
 import tempfile
 import time
 import traceback
@@ -154,12 +155,15 @@ def _become_runner(connection: socket.socket, lifeline: int, faults: int) -> NoR
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+        sys.stdin = open(0, closefd=False)  # noqa: SIM115  Multiprocessing's is among the descriptors that are closed.
+        del sys.argv[1:]
         for descriptor in set(map(int, os.listdir("/dev/fd"))) - {0, 1, 2, connection.fileno(), lifeline, faults}:
             with contextlib.suppress(OSError):
                 os.close(descriptor)
         faulthandler.enable(faults, all_threads=False)
         logging.root, logging.Logger.manager = _LOGGING
         logging.Logger.root = logging.root
+        logging.root.handlers.clear()  # With one, basicConfig would do nothing.
         os.environ.clear()
         os.environ.update(_ENVIRONMENT)
         time.tzset()

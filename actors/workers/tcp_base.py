@@ -3,14 +3,21 @@
 import hmac
 import os
 import pickle
+import re
+from datetime import timedelta
 from importlib.metadata import version
 from typing import Any, Final
+
+from thespian.system.transport import streamBuffer
 
 from ...storage import RepertoryError
 
 PATCHED_VERSION: Final = "4.0.1"
 MISSED_CHECK_INS: Final = 6
 """A member checks in every second, and is lost when it has missed these."""
+
+_LENGTH: Final = re.compile(rb"\d{1,6}>|\d{0,6}\Z")
+"""How a frame begins, or has begun so far. The convention's messages are far below the megabyte that this allows."""
 
 
 class Signed:
@@ -30,6 +37,17 @@ class Signed:
         return pickle.loads(body) if signed else self._rejected
 
 
+class BoundedBuffer(streamBuffer.ReceiveBuffer):  # type: ignore[misc]
+    """A frame is held whole before its signature is checked, so its length cannot be left to the sender."""
+
+    _buf: bytes
+
+    def addMore(self, received: bytes) -> None:
+        if self._size is None and not _LENGTH.match(self._buf + received):
+            self._buf, received = b"", b"0>"  # An empty frame, which is rejected as any unsigned one is.
+        super().addMore(received)
+
+
 def require_patched_version() -> None:
     if (found := version("thespian")) != PATCHED_VERSION:
         raise RepertoryError(
@@ -40,14 +58,13 @@ def require_patched_version() -> None:
 
 def prepare_tcp_base(address: str, key: bytes) -> None:
     """Call it before anything imports the base. The system's processes are forks, and inherit all of it."""
-    os.environ |= {
-        "THESPIAN_BASE_IPADDR": address,  # Otherwise it finds its address by pointing a socket at a public host.
-        "CONVENTION_REREGISTRATION_PERIOD": "0:1",
-        "CONVENTION_RESTART_PERIOD": "0:1",
-        "CONVENTION_REGISTRATION_MISS_MAX": str(MISSED_CHECK_INS),
-    }
-    from thespian.system.transport import IPBase, TCPTransport, streamBuffer
+    os.environ["THESPIAN_BASE_IPADDR"] = address  # Otherwise it finds that by pointing a socket at a public host.
+    from thespian.system.admin import convention
+    from thespian.system.transport import IPBase, TCPTransport
 
+    convention.CONVENTION_REREGISTRATION_PERIOD = convention.CONVENTION_RESTART_PERIOD = timedelta(seconds=1)
+    convention.CONVENTION_REGISTRATION_MISS_MAX = MISSED_CHECK_INS
+    TCPTransport.ReceiveBuffer = BoundedBuffer
     signed = TCPTransport.serializer = Signed(key, streamBuffer.ackDataErrPacket)
     TCPTransport.ackMsg = streamBuffer.toSendBuffer(streamBuffer.ackPacket, signed.dumps)
     TCPTransport.ackDataErrMsg = streamBuffer.toSendBuffer(streamBuffer.ackDataErrPacket, signed.dumps)

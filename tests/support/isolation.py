@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from repertory.actors import Streamed
@@ -43,13 +44,19 @@ def marked_processes(mark):
     """The live processes whose environment has this text, which are those that a test's host started."""
     found = []
     for entry in Path("/proc").glob("[0-9]*"):
-        try:
+        with suppress(OSError):
             if mark.encode() in (entry / "environ").read_bytes() and int(entry.name) != os.getpid():
                 found.append(int(entry.name))
-        except OSError:
-            pass
     return found
 
 
 def descriptors(pid):
-    return [os.readlink(each) for each in Path(f"/proc/{pid}/fd").iterdir() if each.exists()]
+    found = []
+    for each in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            found.append(os.readlink(each))
+    return found
+
+
+def parent_of(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])

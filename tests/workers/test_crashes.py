@@ -5,13 +5,13 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
 from repertory.actors import ToolContext, ToolPrinted, Workers, tool
 from support.agents import make_harness
-from support.isolation import Printed, last_result, marked_processes, result_of
+from support.clusters import until
+from support.isolation import Printed, descriptors, last_result, marked_processes, parent_of, result_of
 from support.process_groups import alive, until_ended
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="These tests read /proc.")
@@ -167,9 +167,6 @@ async def test_a_tool_that_ignores_cancellation_is_killed_with_what_it_started(h
 
 
 async def test_the_pool_recovers_from_the_death_of_any_of_its_processes():
-    def parent_of(pid):
-        return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
-
     @tool(isolation="process")
     def stay(ctx: ToolContext):
         ctx.print(os.getpid())
@@ -189,6 +186,26 @@ async def test_the_pool_recovers_from_the_death_of_any_of_its_processes():
             assert (await call).error == "interrupted"
             await until_ended([pid])
             assert (await result_of(harness, "where")).error is None
+
+
+async def test_many_workers_killed_at_once_leave_no_descriptor_and_a_working_pool():
+    @tool(isolation="process")
+    def stay(ctx: ToolContext):
+        ctx.print(os.getpid())
+        time.sleep(600)
+
+    async with make_harness(tools=[stay, where], workers=Workers(processes=12)) as harness:
+        printed = Printed(harness)
+        foreman = parent_of(parent_of(int((await result_of(harness, "where")).text)))
+        before = {pid: len(descriptors(pid)) for pid in (os.getpid(), foreman)}
+        calls = asyncio.gather(*(result_of(harness, "stay") for _ in range(12)))
+        keepers = [parent_of(await printed.pid()) for _ in range(12)]
+        for pid in keepers:
+            os.kill(pid, signal.SIGKILL)
+        assert {each.error for each in await calls} == {"interrupted"}
+        await until_ended(keepers)
+        assert parent_of(parent_of(int((await result_of(harness, "where")).text))) == foreman
+        await until(lambda: all(len(descriptors(pid)) <= count for pid, count in before.items()), 15)
 
 
 HOST = """

@@ -1,6 +1,7 @@
 """Workers on other machines. All of it runs in network namespaces, the host included."""
 
 import asyncio
+import contextlib
 import ctypes
 import os
 import pickle
@@ -163,13 +164,21 @@ class Touch:
         return self.path.touch, ()
 
 
-async def test_a_frame_without_the_secret_is_dropped_before_it_is_unpickled(home, start_worker, tmp_path, marks):
+async def test_a_frame_without_the_secret_is_dropped_before_it_is_unpickled(
+    home, start_worker, tmp_path, marks, monkeypatch
+):
+    async def until_closed(reader):
+        with contextlib.suppress(ConnectionResetError):
+            await reader.read()
+
     def listening(machine):
         lines = machine.run("ss", "-Hltn", capture_output=True).stdout.splitlines()
-        return [line.split()[3].split(":") for line in lines]
+        return sorted(line.split()[3].split(":") for line in lines)
 
     payload = pickle.dumps(Touch(tmp_path / "unpickled"))
     frames = [b"%d>%s" % (len(body), body) for body in (payload, bytes(32) + payload)]
+    frames += [b"%d>" % 2**40, b"-5>", b"9" * 100, b"x>"]  # These are dropped without a wait for more.
+    monkeypatch.setenv("THESPLOG_FILE", str(tmp_path / "thespian.log"))
     greeted = b"repertory workers\n" + bytes(32) + b"\x01" + len(payload).to_bytes(4) + bytes(32) + payload
     (tmp_path / "go").touch()
     async with make_harness(tools=[held_tool("hold", tmp_path / "go", marks)], workers=home.workers) as harness:
@@ -186,7 +195,7 @@ async def test_a_frame_without_the_secret_is_dropped_before_it_is_unpickled(home
                 writer.write(frame)
                 writers.append((reader, writer))
         # Admins, loggers and the foreman read at once. The others listen, and never read again.
-        readings = [asyncio.create_task(reader.read()) for reader, _ in writers]
+        readings = [asyncio.create_task(until_closed(reader)) for reader, _ in writers]
         for count, reading in enumerate(asyncio.as_completed(readings, timeout=60), 1):
             await reading
             if count == 1 + 5 * len(frames):
@@ -195,9 +204,10 @@ async def test_a_frame_without_the_secret_is_dropped_before_it_is_unpickled(home
             reading.cancel()
             writer.close()
         assert (await result_of(harness, "hold")).text == "far"
+        assert listening(home) + listening(far) == sockets
         await until_said(stranger, "The host has another secret")
         assert await asyncio.to_thread(stranger.worker.wait, 30) == 2
-    assert not (tmp_path / "unpickled").exists()
+    assert not (tmp_path / "unpickled").exists() and not (tmp_path / "thespian.log").exists()
     pickle.loads(payload)
     assert (tmp_path / "unpickled").exists()
 

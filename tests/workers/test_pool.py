@@ -1,4 +1,7 @@
 import asyncio
+import contextlib
+import json
+import logging
 import mmap
 import os
 import resource
@@ -136,6 +139,21 @@ async def test_workers_hold_nothing_of_the_store_and_open_no_network_socket(tmp_
         inherited = set(map(os.readlink, (f"/proc/{runner}/fd/{number}" for number in (1, 2))))
         assert {each for each in held if each.startswith("socket:")} - unix - inherited == set()
     await until_ended(family)
+
+
+async def test_a_tool_finds_a_plain_interpreter(tmp_path):
+    @tool(isolation="process")
+    def look() -> list:
+        logging.basicConfig(filename=tmp_path / "log", level="INFO", format="%(message)s")
+        logging.info("logged")
+        with contextlib.ExitStack() as files:
+            for _ in range(50):  # They take the numbers of the descriptors that its process has closed.
+                files.enter_context(open(os.__file__))
+            return [sys.stdin.read(), sys.argv[1:]]
+
+    async with make_harness(tools=[look]) as harness:
+        assert json.loads((await result_of(harness, "look")).text) == ["", []]
+    assert (tmp_path / "log").read_text() == "logged\n"
 
 
 def test_a_harness_with_no_isolated_tool_starts_no_process_and_imports_no_worker_code():
