@@ -95,7 +95,9 @@ class Compactions(TaskKind):
             if answer is not None:
                 return self._place(answer, through, Usage())
         # Two characters a token is cautious, and leaves half the window for the summary in all but the densest text.
-        room = (2 * window if window else sum(map(estimate_tokens, older)) * 8) >> state.get("halved", 0)
+        room = 2 * window if window else sum(map(estimate_tokens, older)) * 8
+        if halved := state.get("halved", 0):
+            room = min(room, sum(len(_as_text(each)) for each in older)) >> halved
         text = f"<conversation>\n{_render(older, room)}\n</conversation>\n\nSummarize this conversation."
         asked = Message("user", f"{text}\n{given['instructions']}" if given["instructions"] else text)
         request = Request(
