@@ -151,9 +151,13 @@ def inbox_slot(conversation_id: str, lane: str, number: int) -> str:
     return f"{inbox(conversation_id)}{lane}/{ordinal(number)}"
 
 
-def memo(task_id: str, purpose: str, memo_key: str) -> str:
-    """Holds `{"value": ...}`."""
-    return f"memo/{task_id}/{purpose}/{segment(memo_key)}"
+def memos(owner: str) -> str:
+    return f"memo/{owner}/"
+
+
+def memo(owner: str, purpose: str, memo_key: str) -> str:
+    """Holds `{"value": ...}`. `owner` is a task's id, or a conversation's."""
+    return f"{memos(owner)}{purpose}/{segment(memo_key)}"
 
 
 def piece(task_id: str, number: int) -> str:

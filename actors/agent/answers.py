@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from ...storage import Json
+from ...storage.values import freeze
 from ..errors import DefinitionError
 from .schemas import explain, schema_checker
 
@@ -16,6 +17,7 @@ _classes: dict[str, type[Any]] = {}
 
 
 adapter_for: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+_schema_for: Callable[[Any], Mapping[str, Json]] = cache(lambda output: freeze(adapter_for(output).json_schema()))
 
 
 def schema_of(output: type[Any] | Mapping[str, Json]) -> Mapping[str, Json]:
@@ -23,7 +25,7 @@ def schema_of(output: type[Any] | Mapping[str, Json]) -> Mapping[str, Json]:
         schema_checker(output, "Agent.output")
         return output
     try:
-        schema = adapter_for(output).json_schema()
+        schema = _schema_for(output)
     except (PydanticUserError, TypeError) as error:
         raise DefinitionError(
             f"Agent.output must be the class of a pydantic model or a dataclass, or a JSON Schema, not {output!r:.80}. "

@@ -108,10 +108,10 @@ class Scope:
             self.hook_failed(label, error)
             return None
 
-    def hook_failed(self, label: str, error: BaseException) -> None:
+    def hook_failed(self, label: str, error: BaseException, what: str = "hook") -> None:
         self.reraise_if_stopped(error)
         task_id = self.turn.task.id
-        self.kernel.runtime.report(Report("hook", f"The hook {label} failed: {describe(error)}", task_id, error))
+        self.kernel.runtime.report(Report("hook", f"The {what} {label} failed: {describe(error)}", task_id, error))
 
     def reraise_if_stopped(self, error: BaseException) -> None:
         """An error is the user's code's own, unless the turn was cut off or the harness has stopped."""

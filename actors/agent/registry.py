@@ -62,6 +62,9 @@ class Registry:
         selected = [self.extensions[name] for name in dict.fromkeys(names) if name in self.extensions]
         tools = {each.name: each for extension in selected for each in extension.tools}
         if "tools" in data:
+            installed = {each.name for extension in self.extensions.values() for each in extension.tools}
+            if unknown := [name for name in data["tools"] if name not in installed]:
+                log.warning("An agent selects tools that are not installed, and goes without: %s", ", ".join(unknown))
             tools = {name: each for name, each in tools.items() if name in data["tools"]}
         sections = {name: text for extension in selected for name, text in extension.sections.items()}
         if "instructions" in data:

@@ -127,7 +127,7 @@ async def send(scope: Scope, provider: Provider, request: Request, emit: Emit) -
         raise
     except Exception as error:
         scope.reraise_if_stopped(error)
-        scope.hook_failed(f"provider {request.provider}", error)
+        scope.hook_failed(request.provider, error, "provider")
         raise ModelError(f"The provider {request.provider} raised {describe(error)}") from error
     if not isinstance(reply, Response | Deferred):
         raise ModelError(f"The provider {request.provider}, or a wrapper, gave {type(reply).__name__} for a Response.")
@@ -142,7 +142,7 @@ async def cancel_deferred(scope: Scope, model: str | None, handle: Json) -> None
             async with asyncio.timeout(CANCEL_GRACE):
                 await provider.cancel(handle)
         except Exception as error:
-            scope.hook_failed(f"cancel of provider {name}", error)
+            scope.hook_failed(name, error, "cancel of provider")
 
 
 def parse_arguments(arguments: Mapping[str, Json] | str, *, cut_off: bool) -> Mapping[str, Json] | str:

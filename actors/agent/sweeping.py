@@ -93,6 +93,7 @@ class Sweeper:
             await self._delete([key for key, _ in page] + [keys.request(conversation_id, each) for each in ids])
         await self._delete_all(keys.requests(conversation_id))  # Those of damaged submissions.
         await self._delete_all(members("memo", "t"))
+        await self._delete_all(keys.memos(conversation_id))
         await self._cut_documents(members("document", "t"), _NO_COMMIT)
         await self._delete_all(members("task", "t"))
         reach = await self._reach(conversation_id)
