@@ -93,7 +93,7 @@ class Invariants:
                 self._counted[keys.conversation(parts[0]), f"submissions in the lane {parts[1]}"] += 1
                 yield Need("submission", keys.submission(value), lambda found: _slot_of(found) == key)
             case "memo":
-                yield Need("task", keys.task(parts[0]))
+                yield Need("owner", _record_key(parts[0]))
             case "piece":
                 yield Need("task", keys.task(parts[0]), lambda found: keys.from_ordinal(parts[1]) < found.pieces)
             case "sweep":
