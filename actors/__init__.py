@@ -13,7 +13,7 @@ from ..storage import (
     StorageRejected,
 )
 from .agent.config import Agent, Budget, CompactionPolicy, RetryPolicy
-from .agent.environment import Environment, EnvironmentFactory
+from .agent.environment import Environment
 from .agent.events import ConversationCreated, ConversationDeleted, RunEnded, RunStarted, Streamed, ToolStarted
 from .agent.extension import Block, Compacting, Extension, Tool, ToolResult
 from .agent.model import (
@@ -94,7 +94,6 @@ __all__ = [
     "Emit",
     "Entry",
     "Environment",
-    "EnvironmentFactory",
     "Event",
     "Extension",
     "Fail",

@@ -23,7 +23,7 @@ from ..ledger.line import Line
 from ..ledger.messages import Commit, Drain
 from ..system.base import AsyncioBase
 from ..system.clock import SystemClock
-from .removal import entomb, family, live_tasks
+from .removal import entomb, family_records, live_task_ids
 
 Age: TypeAlias = float | timedelta | None
 
@@ -107,7 +107,7 @@ class _Pruning:
         unread = [each for each in live if keys.is_id(each, "t")]
         while unread:
             task_id = unread.pop()
-            for prefix in (keys.task(task_id), f"memo/{task_id}/", f"revision/{task_id}/"):
+            for prefix in (keys.task(task_id), keys.memos(task_id), f"revision/{task_id}/"):
                 async for page in self._pages(prefix):
                     for found in set(_MENTION.findall(repr([decode(*row) for row in page]))) - self._needed:
                         self._needed.update([found] if found.count("_") == 1 else [found, keys.conversation_of(found)])
@@ -133,8 +133,8 @@ class _Pruning:
 
     async def _take_conversations(self, records: Sequence[Any]) -> int:
         def change(tx: Draft, conversation_id: str) -> int:
-            members = family(tx, conversation_id)
-            if not all(self._is_old(each) and not each.inbox and not live_tasks(tx, each.id) for each in members):
+            members = family_records(tx, conversation_id)
+            if not all(self._is_old(each) and not each.inbox and not live_task_ids(tx, each.id) for each in members):
                 return 0
             if not self._dry_run:
                 entomb(tx, members)
@@ -159,7 +159,7 @@ class _Pruning:
 def _rows_below(tx: Draft, key: str) -> Sequence[str]:
     if keys.family(key) == "task":
         task_id = keys.last_part(key)
-        return [*tx.scan(f"memo/{task_id}/"), *tx.scan(keys.documents(task_id))]
+        return [*tx.scan(keys.memos(task_id)), *tx.scan(keys.documents(task_id))]
     return list(tx.scan(keys.revisions_of(key))) if keys.family(key) == "document" else ()
 
 

@@ -25,7 +25,7 @@ async def delete(access: Access, conversation_id: str, *, erase: bool) -> None:
 
     def attempt(tx: Draft, patient: bool) -> Sequence[str]:
         """Returns the tasks to wait for. With none, it is deleted."""
-        doomed = family(tx, conversation_id, with_forks=erase)
+        doomed = family_records(tx, conversation_id, with_forks=erase)
         if caller is not None and any(each.id == caller.task.conversation for each in doomed):
             raise SelfWait(
                 f"Task {caller.task.id} would be deleted with {conversation_id}, and so cannot wait for that. "
@@ -52,13 +52,13 @@ async def delete(access: Access, conversation_id: str, *, erase: bool) -> None:
     await kernel.sweeper.finish()
 
 
-def family(tx: Draft, conversation_id: str, *, with_forks: bool = False) -> list[ConversationRecord]:
+def family_records(tx: Draft, conversation_id: str, *, with_forks: bool = False) -> list[ConversationRecord]:
     """A conversation and its subagents, with or without the forks of all these. Deleted ones are left out."""
 
     def below(tx: Draft, each: str) -> Sequence[str]:
         if tx.get(keys.conversation(each)) is None:
             return ()
-        live_tasks(tx, each)  # Every caller asks next; loading it here spares a rerun each.
+        live_task_ids(tx, each)  # Every caller asks next; loading it here spares a rerun each.
         prefixes = [keys.children(each), keys.forks(each)] if with_forks else [keys.children(each)]
         return [keys.last_part(key) for prefix in prefixes for key in tx.scan(prefix)]
 
@@ -66,7 +66,7 @@ def family(tx: Draft, conversation_id: str, *, with_forks: bool = False) -> list
     return [each for each in found if each is not None and not each.deleted]
 
 
-def live_tasks(tx: Draft, conversation_id: str) -> list[str]:
+def live_task_ids(tx: Draft, conversation_id: str) -> list[str]:
     """All of a conversation's unfinished tasks, in the background too."""
     rows = list(tx.scan(keys.live(conversation_id)))
     if rows:
@@ -93,7 +93,7 @@ def _abort_all(kernel: Kernel, tx: Draft, conversations: Sequence[ConversationRe
     for each in conversations:
         for submission in queued(tx, each.id):
             kernel.inbox.withdraw(tx, submission.id)
-    tasks = [task_id for each in conversations for task_id in live_tasks(tx, each.id)]
+    tasks = [task_id for each in conversations for task_id in live_task_ids(tx, each.id)]
     tasks.sort(key=lambda task_id: task_id.rpartition("_")[2], reverse=True)
     tx.get_many([keys.task(each) for each in tasks])
     kernel.tree.abort(tx, [each for each in tasks if tx.task(each).owner is None])

@@ -2,8 +2,7 @@
 
 import asyncio
 import contextvars
-import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -28,6 +27,7 @@ from ..agent.transcripts import Contexts
 from ..errors import HarnessClosed
 from ..ledger.actor import Ledger
 from ..ledger.draft import Draft
+from ..ledger.feed import log
 from ..ledger.line import Line
 from ..ledger.messages import Commit, Drain
 from ..supervision.recovery import reconcile
@@ -45,8 +45,6 @@ from .user_tasks import UserTasks
 
 if TYPE_CHECKING:
     from ..workers.pool import Pool
-
-log = logging.getLogger("repertory")
 
 _LOOP_ENDED: Final = (
     "The harness stopped when its event loop's tasks were cancelled, as they are at the end of asyncio.run(). "
@@ -70,6 +68,15 @@ class Options:
     deps: Callable[[], Any]
     workers: Workers
     closes_providers: bool = True
+
+
+async def close_all(closers: Iterable[Callable[[], Awaitable[object]]]) -> None:
+    """One that fails is logged, and keeps no other open."""
+    for close in closers:
+        try:
+            await close()
+        except Exception:
+            log.exception("Closing %r failed", getattr(close, "__self__", close))
 
 
 class Session:
@@ -176,11 +183,7 @@ class Session:
         workers = [] if self._pool is None else [self._pool.leave]
         closers += [each.close for each in options.settings.providers.values() if options.closes_providers]
         try:
-            for close in (*workers, self.kernel.sweeper.close, options.storage.close, *closers):
-                try:
-                    await close()
-                except Exception:
-                    log.exception("Closing %r failed", getattr(close, "__self__", close))
+            await close_all([*workers, self.kernel.sweeper.close, options.storage.close, *closers])
         finally:
             self.ended.set()
 

@@ -6,11 +6,10 @@ from typing import Any, Self
 
 from ...storage import Storage
 from ..agent.extension import Extension
-from ..agent.model import Provider
 from ..errors import InvalidInput
-from ..ledger.feed import Publication, log
+from ..ledger.feed import Publication
 from .harness import Harness
-from .session import Session
+from .session import Session, close_all
 
 
 class Siblings:
@@ -38,12 +37,7 @@ class Siblings:
         """Close the siblings first."""
         self._harness._siblings = None
         providers = self._harness._options.settings.providers.values()
-        closing: list[Extension | Provider] = [*reversed(self.opened_extensions), *providers]
-        for each in closing:
-            try:
-                await each.close()
-            except Exception:
-                log.exception("Closing %r failed", each)
+        await close_all([each.close for each in reversed(self.opened_extensions)] + [each.close for each in providers])
         self.opened_extensions.clear()
 
     def make(self, storage: Storage, partition: int) -> Harness[Any]:
