@@ -17,6 +17,21 @@ def checksum(key: str, body: bytes) -> int:
     return crc32(body, crc32(key.encode()))
 
 
+def foreign(name: str) -> StorageFormatError:
+    return StorageFormatError(
+        f"{name} is not a Repertory store, or its header is damaged. It was left untouched. "
+        "Check the address, or give a new one."
+    )
+
+
+def require_known_format(name: str, found: int, known: int) -> None:
+    if found > known:
+        raise StorageFormatError(
+            f"{name} has format {found}, and this version of Repertory reads up to {known}. "
+            "It was left untouched. Upgrade Repertory."
+        )
+
+
 class Backend:
     """The options of a store. `name` says where it is, and is safe to show."""
 
@@ -57,17 +72,10 @@ class Backend:
             raise StorageRejected(f"{self.name} was opened with read_only=True. Open it without, to write.")
 
     def _foreign(self) -> StorageFormatError:
-        return StorageFormatError(
-            f"{self.name} is not a Repertory store, or its header is damaged. It was left untouched. "
-            "Check the address, or give a new one."
-        )
+        return foreign(self.name)
 
     def _check_format(self, found: int, known: int) -> None:
-        if found > known:
-            raise StorageFormatError(
-                f"{self.name} has format {found}, and this version of Repertory reads up to {known}. "
-                "It was left untouched. Upgrade Repertory."
-            )
+        require_known_format(self.name, found, known)
         if found < known and self.read_only:
             raise StorageFormatError(
                 f"{self.name} has format {found}, and must be migrated to {known}. Open it once for writing."

@@ -17,7 +17,7 @@ except ImportError as error:
 
 DatabaseError: Final = psycopg.Error
 
-_CLIENT_DEFAULTS: Final = {"application_name": "repertory", "keepalives_idle": 10, "keepalives_interval": 5}
+_CLIENT_DEFAULTS: Final = {"fallback_application_name": "repertory", "keepalives_idle": 10, "keepalives_interval": 5}
 _SESSION_SETTINGS: Final = {
     # The server drops a vanished writer, and so frees its lock, in about 25 seconds; a quiet one it keeps.
     "tcp_keepalives_idle": "10",
@@ -26,6 +26,9 @@ _SESSION_SETTINGS: Final = {
     "tcp_user_timeout": "25000",
     "idle_session_timeout": "0",
     "idle_in_transaction_session_timeout": "0",
+    # A backup is one long transaction, and a migration or VACUUM one long statement. `timeout` bounds the rest.
+    "transaction_timeout": "0",
+    "statement_timeout": "0",
     "default_transaction_isolation": "read committed",
     # Every statement walks the primary key. A plan made while the table was small must not choose otherwise.
     "enable_seqscan": "off",
@@ -77,7 +80,8 @@ class Link:
 
     @classmethod
     async def connect(cls, parameters: Mapping[str, Any], timeout: float) -> Self:
-        settings: dict[str, Any] = {**_CLIENT_DEFAULTS, "connect_timeout": max(2, min(10, int(timeout))), **parameters}
+        to_connect = os.environ.get("PGCONNECT_TIMEOUT") or max(2, int(min(10, timeout)))
+        settings: dict[str, Any] = {**_CLIENT_DEFAULTS, "connect_timeout": to_connect, **parameters}
         settings["client_encoding"] = "UTF8"
         connection = await psycopg.AsyncConnection.connect(
             autocommit=True, cursor_factory=psycopg.AsyncRawCursor, **settings

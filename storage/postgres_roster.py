@@ -13,8 +13,9 @@ from typing import Any, Final
 
 from . import keys
 from .errors import StorageError
-from .postgres import UNIQUE_NAMES, PostgresStorage
+from .postgres import PostgresStorage
 from .postgres_link import Link
+from .postgres_schema import UNIQUE_NAMES, named_errors
 
 _MEMBER: Final = "repertory member "
 _IS_NAME: Final = "key >= 'name/' AND key < 'name0'"
@@ -70,10 +71,9 @@ class Roster:
 
     def __init__(self, store: PostgresStorage, partitions: int, lease: float) -> None:
         self.name = _MEMBER + secrets.token_hex(8)
-        self._store = store.sibling(0, holder=self.name, timeout=lease)
-        self._store.name = store._address
+        self._schema = store.schema.held_by(self.name, lease)
         self._partitions, self._lease = partitions, lease
-        self._by_lock = {store._lock_key(partition): partition for partition in range(partitions)}
+        self._by_lock = {store.schema.lock_key(partition): partition for partition in range(partitions)}
         self._link: Link | None = None
         self._finding: Link | None = None
 
@@ -82,16 +82,16 @@ class Roster:
         """Forms the cluster, if this is its first member."""
         links: list[Link] = []
         try:
-            with self._store._errors():
-                self._link = link = await self._store._connect()
+            with named_errors(self._schema.address()):
+                self._link = link = await self._schema.connect()
                 links.append(link)
-                await self._store._migrate(link)
+                await self._schema.migrate(link)
                 await self._form(link)
                 # What is left of this member's last stay would hold its locks.
                 await self._run("DELETE FROM {schema}.members WHERE name = $1", self.name)
                 await self._run(_DISCONNECT, self.name)
                 await self._run(_JOIN, self.name, url, self._lease)
-                self._finding = await self._store._connect()  # Its own, so that no burst of requests delays the lease.
+                self._finding = await self._schema.connect()  # Its own, so that no burst of requests delays the lease.
                 links.append(self._finding)
             yield
         finally:
@@ -104,7 +104,7 @@ class Roster:
         if not await self._run(_RENEW, self.name, self._lease, draining):
             raise StorageError(f"The lease of {self._lease:g} s ran out, and the other members took over.")
         if self._finding is not None and self._finding.lost:
-            raise StorageError(f"A connection to {self._store.name} was lost.")
+            raise StorageError(f"A connection to {self._schema.address()} was lost.")
 
     async def survey(self) -> Survey:
         """Also evicts the members that are not alive, which frees their partitions."""
@@ -123,7 +123,7 @@ class Roster:
         sql = (
             f"SELECT pg_terminate_backend(pid) FROM ({_LOCKS}) AS held (lock, name, pid) WHERE lock = $1 AND name = $2"
         )
-        await self._run(sql, self._store._lock_key(partition), self.name)
+        await self._run(sql, self._schema.lock_key(partition), self.name)
 
     async def find(self, name: str) -> int | None:
         """The partition of the conversation with this name."""
@@ -131,25 +131,25 @@ class Roster:
         return int(found[0][0]) if found else None
 
     async def _form(self, link: Link) -> None:
-        store = self._store
-        if not await store._is_cluster(link):
-            await link.run(f"BEGIN; SELECT pg_advisory_xact_lock({store._lock_key('migration')})", patient=True)
-            if not await store._is_cluster(link):
+        schema = self._schema
+        if not await schema.is_cluster(link):
+            await schema.begin_change(link)
+            if not await schema.is_cluster(link):
                 [(used,)] = await self._run("SELECT coalesce(max(partition), 0) FROM {schema}.writers")
                 if used >= self._partitions:
-                    raise StorageError(f"{store.name} has a partition {used}. Give --partitions a higher number.")
-                await link.run(store._sql(_FORM), patient=True)
+                    raise StorageError(f"{schema.address()} has a partition {used}. Give --partitions a higher number.")
+                await link.run(schema.sql(_FORM), patient=True)
                 await self._run("INSERT INTO {schema}.cluster VALUES ($1)", self._partitions)
             await link.run("COMMIT")
         [(stored,)] = await self._run("SELECT partitions FROM {schema}.cluster")
         if stored != self._partitions:
             raise StorageError(
-                f"{store.name} has {stored} partitions, not {self._partitions}, and the number is fixed. "
+                f"{schema.address()} has {stored} partitions, not {self._partitions}, and the number is fixed. "
                 f"Start every member with --partitions {stored}."
             )
 
     async def _run(self, sql: str, *parameters: object, finding: bool = False) -> Sequence[Any]:
         if (link := self._finding if finding else self._link) is None:
-            raise StorageError(f"This member is not connected to {self._store.name}.")
-        with self._store._errors():
-            return await link.run(self._store._sql(sql), parameters)
+            raise StorageError(f"This member is not connected to {self._schema.address()}.")
+        with named_errors(self._schema.address()):
+            return await link.run(self._schema.sql(sql), parameters)

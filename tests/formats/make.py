@@ -20,7 +20,7 @@ from repertory.storage import (
     import_store,
     jsonl_files,
     opened,
-    postgres,
+    postgres_schema,
     search_entries,
     sqlite,
     storage_for,
@@ -38,7 +38,7 @@ def format_numbers():
     return {
         "sqlite": len(sqlite.MIGRATIONS),
         "jsonl": jsonl_files.FORMAT,
-        "postgres": len(postgres.MIGRATIONS),
+        "postgres": len(postgres_schema.MIGRATIONS),
         "export": transfer.EXPORT_FORMAT,
     }
 

@@ -1,4 +1,5 @@
 import asyncio
+import math
 import traceback
 from contextlib import asynccontextmanager, suppress
 
@@ -12,7 +13,7 @@ from repertory.storage import (
     StorageLocked,
     StorageRejected,
     opened,
-    postgres,
+    postgres_schema,
 )
 from repertory.storage.values import pack
 from support.postgres import PASSWORD, run_sql
@@ -119,6 +120,29 @@ async def test_a_statement_that_the_server_refuses_is_a_rejection(postgres_url):
         assert await store.get(["a", "b", "c"]) == [ONE, None, ONE]
 
 
+async def test_a_batch_that_the_server_would_hang_up_on_is_a_rejection(postgres_url):
+    async with opened(PostgresStorage(postgres_url)) as store:
+        with pytest.raises(StorageRejected, match="too large"):
+            await store.commit(dict.fromkeys(map(str, range(1100)), pack("x" * 2**20)))
+        await store.commit({"a": ONE})
+
+
+async def test_a_databases_statement_timeout_does_not_end_long_work(postgres_url):
+    async with opened(PostgresStorage(postgres_url)) as store:
+        run_sql(postgres_url, f"ALTER DATABASE {postgres_url.rpartition('/')[2]} SET statement_timeout = 200")
+        await store.commit({"a": ONE})
+        async with store.snapshot() as snapshot:
+            await snapshot.query("SELECT pg_sleep(0.3)", ())
+            assert await snapshot.get(["a"]) == [ONE]
+
+
+async def test_libpqs_variables_are_followed(postgres_url, monkeypatch):
+    monkeypatch.setenv("PGAPPNAME", "billing")
+    async with opened(PostgresStorage(postgres_url, timeout=math.inf)):
+        holders = "SELECT application_name FROM pg_locks JOIN pg_stat_activity USING (pid) WHERE locktype = 'advisory'"
+        assert run_sql(postgres_url, f"{holders} AND datname = current_database()") == [("billing",)]
+
+
 async def test_a_damaged_row_fails_only_the_reads_that_reach_it(postgres_url):
     async with opened(PostgresStorage(postgres_url)) as store:
         await store.commit({"a": ONE, "b": ONE})
@@ -152,8 +176,8 @@ async def test_what_is_not_ours_to_read_is_refused_untouched(postgres_url):
 async def test_a_migration_is_atomic_and_stops_writers_of_the_old_format(postgres_url, monkeypatch):
     async with opened(PostgresStorage(postgres_url, partition=1)) as old:
         await old.commit({"a": ONE})
-        steps = [*postgres.MIGRATIONS, "DELETE FROM {schema}.rows; SELECT mistake"]
-        monkeypatch.setattr(postgres, "MIGRATIONS", steps)
+        steps = [*postgres_schema.MIGRATIONS, "DELETE FROM {schema}.rows; SELECT mistake"]
+        monkeypatch.setattr(postgres_schema, "MIGRATIONS", steps)
         with pytest.raises(StorageError, match="mistake"):
             await PostgresStorage(postgres_url).open()
         await old.commit({"b": ONE})
