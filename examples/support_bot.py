@@ -14,8 +14,9 @@ import contextlib
 import os
 import re
 from dataclasses import dataclass
+from typing import Annotated
 
-from fastapi import FastAPI, HTTPException
+from fastapi import FastAPI, HTTPException, Query
 from pydantic import BaseModel
 
 from repertory.actors import (
@@ -107,6 +108,9 @@ for mistake in (InvalidInput, LimitExceeded, NotFound, RequestConflict):
     app.add_exception_handler(mistake, refuse)
 
 
+Seconds = Annotated[float, Query(ge=0, le=60)]
+
+
 class Message(BaseModel):
     id: str
     """Made by the browser, so that a retry is the same message."""
@@ -127,13 +131,13 @@ async def reply(chat: Conversation, message: Message, wait: float) -> Answer:
 
 
 @app.post("/customers/{customer}/messages")
-async def send(customer: str, message: Message, wait: float = 2) -> Answer:
+async def send(customer: str, message: Message, wait: Seconds = 2) -> Answer:
     return await reply(await chat_of(customer), message, wait)
 
 
 @app.post("/customers/{customer}/threads/{thread}/messages")
 async def send_in_thread(
-    customer: str, thread: str, message: Message, at: str | None = None, wait: float = 2
+    customer: str, thread: str, message: Message, at: str | None = None, wait: Seconds = 2
 ) -> Answer:
     """A thread sees the chat as it was when the thread began, or up to the `entry_id` of the answer `at`."""
     chat = await chat_of(customer)

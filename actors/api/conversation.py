@@ -3,17 +3,18 @@
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from ...storage import Entry, Json, keys, search_entries
-from ...storage.records import Lane
+from ...storage.records import Lane, TaskRecord
 from ...storage.values import freeze
 from ..agent.compaction import start_compaction
 from ..agent.config import Agent, require_number
 from ..agent.conversations import AGENT, create_conversation, in_transcript, stored_agent
 from ..agent.inbox import queued
 from ..agent.transcripts import entry_ranges, read_entries
-from ..errors import InvalidInput, NotFound
+from ..errors import InvalidInput, NotFound, RequestConflict
 from ..ledger.draft import Draft
 from ..supervision.steps import HasId
 from ..supervision.tree import idle_topic
@@ -179,9 +180,16 @@ class Conversation:
         """Changes fields of the stored `Agent`, from the next request on. None goes back to the harness's default."""
         await self.commit(lambda tx: tx.configure(**changes))
 
-    async def start(self, task: Task | str, input: Any = None, *, background: bool = False) -> TaskHandle:
-        """Starts a task that the conversation owns."""
-        return TaskHandle(self._access, await self.commit(lambda tx: tx.start(task, input, background=background)))
+    async def start(
+        self, task: Task | str, input: Any = None, *, key: str | None = None, background: bool = False
+    ) -> TaskHandle:
+        """Starts a task that the conversation owns. The same `key` finds the same task, whatever the input."""
+        start = as_change(self._access.kernel(), lambda tx: tx.start(task, input, background=background), self.id)
+        needs = [keys.conversation(self.id)]
+        if key is not None:
+            needs.append(keys.memo(self.id, "task", inputs.checked_name(key, "A task's key")))
+            start = partial(self._start_once, start=start, key=key, kind=getattr(task, "name", task))
+        return TaskHandle(self._access, await self._access.commit(start, needs=needs, conversation_id=self.id))
 
     async def commit(self, change: Callable[[Transaction], Value]) -> Value:
         """Runs `change(tx)` as one commit, and returns its result once that is stored."""
@@ -258,6 +266,18 @@ class Conversation:
     def watch_tasks(self) -> Watch[Frame]:
         """Its live tasks and those of its subagents, and then each change."""
         return frames_of(TasksView(self._access.kernel(), self.id))
+
+    def _start_once(self, tx: Draft, start: Callable[[Draft], str], key: str, kind: object) -> str:
+        row = keys.memo(tx.conversation(self.id).id, "task", key)
+        if (memo := tx.get(row)) is None:
+            tx.put(row, {"value": (task_id := start(tx))})
+            return task_id
+        found: TaskRecord | None = tx.get(keys.task(memo["value"]))
+        if found is None:
+            raise NotFound(f"The task with the key {key!r} has ended and was pruned. To start another, use a new key.")
+        if found.kind != kind:
+            raise RequestConflict(f"The key {key!r} started a {found.kind} task here. Use another key for {kind}.")
+        return found.id
 
     async def _has_fork(self, other: "Conversation") -> bool:
         if other.id == self.id:

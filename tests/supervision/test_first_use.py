@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from repertory.actors import (
+    Agent,
     DefinitionError,
     Document,
     Extension,
@@ -14,12 +15,14 @@ from repertory.actors import (
     HarnessClosed,
     InvalidInput,
     NotFound,
+    RequestConflict,
     Sleep,
     Unanswered,
     task,
     tool,
 )
 from repertory.extensions import Approvals
+from repertory.storage import storage_for, verify
 from support.agents import Gate, make_harness
 from support.watching import in_status
 
@@ -54,6 +57,35 @@ async def test_a_name_does_wherever_a_conversation_is_asked_for():
             assert [each.owner_id async for each in harness.conversations(parent=name)] == expected
         with pytest.raises(NotFound, match="no conversation named 'shp'"):
             await harness.inspect("shp")
+
+
+async def test_a_key_starts_one_task_in_its_conversation_for_good(tmp_path):
+    @task
+    async def job(ctx, number: int):
+        return number
+
+    @task
+    async def other_job(ctx): ...
+
+    async with make_harness(tmp_path / "a.db", tasks=[job]) as harness:
+        chat = await harness.root()
+        with pytest.raises(InvalidInput):
+            await chat.start(job, "no number", key="a/b")
+        first, twin = await asyncio.gather(chat.start(job, 1, key="a/b"), chat.start("job", 2, key="a/b"))
+        assert first == twin
+    storage = storage_for(tmp_path / "a.db")
+    async with make_harness(storage, tasks=[job, other_job]) as harness:
+        chat = await harness.root()
+        assert (await (await chat.start(job, 3, key="a/b")).wait()).result == 1
+        assert (await (await (await chat.fork()).start(job, 4, key="a/b")).wait()).result == 4
+        with pytest.raises(RequestConflict, match="started a job task"):
+            await chat.start(other_job, key="a/b")
+        await harness.prune(tasks=0)
+        with pytest.raises(NotFound, match="was pruned"):
+            await chat.start(job, 5, key="a/b")
+        assert await verify(storage) == []
+        await chat.delete()
+        assert await verify(storage) == []
 
 
 async def test_parsing_what_has_no_value_says_why():
@@ -93,6 +125,8 @@ async def test_a_misspelt_name_is_pointed_out(caplog):
         assert "not installed: refnd. A misspelt name holds nothing" in caplog.text
         with pytest.raises(InvalidInput, match=r"no field 'modle'\. It has model, "):
             await (await harness.root()).configure(modle="test/other")
+        await (await harness.conversation(agent=Agent(tools=["refund", "rfund"]))).ask("hi")
+        assert "tools that are not installed, and goes without: rfund\n" in caplog.text
 
 
 @pytest.mark.parametrize("turns", range(1, 6))
