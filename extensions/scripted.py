@@ -27,17 +27,22 @@ class Scripted(Provider):
         if window is not None and request.estimated_tokens > window:
             raise ModelError(f"The request has {request.estimated_tokens} tokens, and {window} fit.", overflow=True)
         reply = self._reply(request)
-        if inspect.isasyncgen(reply):
-            reply = await _stream(reply, emit)
-        elif not isinstance(reply, str | Call) and inspect.isawaitable(reply):
-            reply = await reply
-        if isinstance(reply, Response | Deferred):
-            return reply
-        parts = reply if isinstance(reply, list | tuple) else [reply]
-        if not all(isinstance(part, str | Call) for part in parts):
-            raise ModelError(f"A scripted reply is a str, a Call or a list of them, not {reply!r:.80}.")
-        text = "".join([part for part in parts if isinstance(part, str)])
-        calls = [part for part in parts if isinstance(part, Call)]
+        if not isinstance(reply, (str, Call)):
+            if inspect.isasyncgen(reply):
+                reply = await _stream(reply, emit)
+            elif inspect.isawaitable(reply):
+                reply = await reply
+            if isinstance(reply, (Response, Deferred)):
+                return reply
+        texts, calls = [], []
+        for part in reply if isinstance(reply, (list, tuple)) else [reply]:
+            if isinstance(part, str):
+                texts.append(part)
+            elif isinstance(part, Call):
+                calls.append(part)
+            else:
+                raise ModelError(f"A scripted reply is a str, a Call or a list of them, not {reply!r:.80}.")
+        text = "".join(texts)
         return Response(text, calls, usage=Usage(request.estimated_tokens, 1 + len(text) // 4 + 10 * len(calls)))
 
 

@@ -4,12 +4,12 @@ A committed record is never changed: a commit edits a copy. Field values are JSO
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import MISSING, dataclass, field, fields
-from operator import attrgetter
+from dataclasses import dataclass, field
 from typing import Any, Final, Literal, TypeVar
 
 from . import keys
 from .errors import StorageCorrupt
+from .generated import copier, encoder, quick_init
 from .values import EMPTY, Json, pack, unpack
 
 TaskStatus = Literal["pending", "running", "waiting", "sleeping", "completing", "terminal"]
@@ -23,6 +23,7 @@ def _empty() -> Mapping[str, Json]:
     return EMPTY
 
 
+@quick_init
 @dataclass(frozen=True, slots=True)
 class Entry:
     """One row of a transcript.
@@ -231,27 +232,15 @@ INDEXES: Final = frozenset({"live", "ready", "timer", "signal", "child", "fork",
 Record = TypeVar("Record")
 
 
-def _encoder(record_type: type[Any]) -> Callable[[Any], bytes]:
-    """Written out field by field, as `dataclasses` writes its methods, which is three times quicker than a loop."""
-    lines = ["def encode(record):", "    body = {}"]
-    names: dict[str, Any] = {"pack": pack}
-    for each in fields(record_type):
-        if each.metadata.get("stored", True):
-            names[each.name] = each.default if each.default_factory is MISSING else each.default_factory()
-            # Identity is quicker than equality, and at worst stores a field that it could have left out.
-            lines.append(f"    if record.{each.name} is not {each.name}: body[{each.name!r}] = record.{each.name}")
-    exec("\n".join([*lines, "    return pack(body)"]), names)
-    encode_record: Callable[[Any], bytes] = names["encode"]
-    return encode_record
-
-
-_ENCODERS = {record_type: _encoder(record_type) for record_type in RECORDS.values()}
-_FIELDS = {record_type: attrgetter(*(each.name for each in fields(record_type))) for record_type in RECORDS.values()}
+ENCODERS: Final = {record_type: encoder(record_type) for record_type in RECORDS.values()}
+_COPIERS: Final[Mapping[type[Any], Callable[[Any], Any]]] = {
+    record_type: copier(record_type) for record_type in (ConversationRecord, SubmissionRecord, TaskRecord)
+}
 
 
 def encode(value: object) -> bytes:
     """The body of a row that holds a record or plain data."""
-    return _ENCODERS.get(type(value), pack)(value)
+    return ENCODERS.get(type(value), pack)(value)
 
 
 def decode(key: str, body: bytes) -> Any:
@@ -267,5 +256,5 @@ def decode(key: str, body: bytes) -> Any:
 
 
 def copy_record(record: Record) -> Record:
-    record_type = type(record)
-    return record_type(*_FIELDS[record_type](record))
+    copy: Record = _COPIERS[type(record)](record)
+    return copy

@@ -155,6 +155,7 @@ class SqliteStorage(Backend):
             uri += "?immutable=1"  # A closed store on read-only media, where SQLite cannot make its log's index.
         connection = apsw.Connection(uri, flags | apsw.SQLITE_OPEN_URI, self._vfs, statementcachesize=256)
         connection.set_busy_timeout(5000)
+        connection.config(apsw.SQLITE_DBCONFIG_ENABLE_QPSG, 1)  # Or a scan is compiled anew for each LIMIT bound to it.
         return connection
 
     def _reader(self, resources: ExitStack, *, writable: bool = False) -> SqliteReader:

@@ -79,9 +79,9 @@ def _freeze(value: object, what: str, depth: int) -> Json:
         return float(value)
     if depth >= MAX_NESTING:
         raise LimitExceeded(f"{what} is nested more than {MAX_NESTING} levels deep, or holds itself. Flatten it.")
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return FrozenList([_freeze(item, what, depth + 1) for item in value])
-    if isinstance(value, dict | Mapping):
+    if isinstance(value, (dict, Mapping)):
         return FrozenDict({_freeze_key(key, what): _freeze(item, what, depth + 1) for key, item in value.items()})
     raise NotStorable(
         f"{what} holds a value of type {type(value).__name__}, which is not JSON data. "
@@ -111,11 +111,11 @@ class _Packers(threading.local):
         self.pack: Callable[[Json], bytes] = msgpack.Packer(buf_size=4096).pack
 
 
-_packers = _Packers()
+packers: Final = _Packers()
 
 
 def pack(value: Json) -> bytes:
-    return _packers.pack(value)
+    return packers.pack(value)
 
 
 def unpack(body: bytes) -> Json:

@@ -20,12 +20,21 @@ _TOKENS_PER_IMAGE: Final = 1500
 
 
 def estimate_tokens(message: Message) -> int:
-    characters = len(message.text) + len(message.thinking) + sum(len(str(call.arguments)) for call in message.calls)
+    characters = len(message.text) + len(message.thinking)
+    for call in message.calls:
+        characters += len(str(call.arguments))
     return 4 + characters // CHARACTERS_PER_TOKEN + _TOKENS_PER_IMAGE * len(message.images)
 
 
 def render_prompt(sections: Mapping[str, str]) -> str:
     return "\n\n".join(sections.values())
+
+
+def _result(found: Message | Call) -> Message:
+    """A call that has no result gets a stand-in."""
+    if isinstance(found, Message):
+        return found
+    return Message("tool", NO_RESULT, call_id=found.id, name=found.name, error="interrupted")
 
 
 class Messages(Sequence[Message]):
@@ -49,7 +58,7 @@ class Messages(Sequence[Message]):
     def __getitem__(self, index: int | slice) -> Message | Sequence[Message]:
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
-        position = range(len(self))[index]
+        position = range(self._count + len(self._more))[index]
         return self._shared[position] if position < self._count else self._more[position - self._count]
 
     def __repr__(self) -> str:
@@ -82,8 +91,8 @@ class ModelContext:
         self._messages: list[Message] = []
         self.ends: list[str] = []
         """For each message, the last entry that a summary must stand for to replace it and all before it."""
-        self._round: dict[str, Message] | None = None
-        """By call id, the results of the newest assistant message while some are missing, with stand-ins for those."""
+        self._round: dict[str, Message | Call] | None = None
+        """By call id, the results of the newest assistant message while some are missing, and the calls of those."""
         self._unanswered = 0
         self.sections: Mapping[str, str] = {}
         self.prompt_history: tuple[tuple[int, str], ...] = ()
@@ -99,7 +108,10 @@ class ModelContext:
         """Roughly its bytes in memory."""
 
     def messages(self) -> Sequence[Message]:
-        return Messages(self._messages, tuple(self._round.values()) if self._round else ())
+        return Messages(self._messages, tuple(map(_result, self._round.values())) if self._round else ())
+
+    def awaits_answer(self) -> bool:
+        return bool(self._round or (self._messages and self._messages[-1].role != "assistant"))
 
     def add(self, entry: Entry) -> None:
         if entry.id <= self.last:
@@ -139,10 +151,7 @@ class ModelContext:
             self.tokens, self.measured = usage["input_tokens"] + usage.get("output_tokens", 0), True
         if calls:
             self._unanswered = len(calls)
-            self._round = {
-                call.id: Message("tool", NO_RESULT, call_id=call.id, name=call.name, error="interrupted")
-                for call in calls
-            }
+            self._round = {call.id: call for call in calls}
 
     def _add_result(self, entry: Entry) -> None:
         call_id = entry.data["call"]
@@ -161,8 +170,8 @@ class ModelContext:
     def _close_round(self) -> None:
         if self._round is not None:
             results, self._round = self._round, None
-            for message in results.values():
-                self._append(self.ends[-1], message)
+            for result in results.values():
+                self._append(self.ends[-1], _result(result))
 
     def _append(self, end: str, message: Message) -> None:
         self._messages.append(message)

@@ -9,7 +9,7 @@ from ...storage import Entry, Json, keys
 from ...storage.records import ConversationRecord, DocumentRecord
 from ...storage.values import EMPTY, FrozenDict
 from ..errors import InvalidInput
-from ..ledger.documents import fork_documents, read_document, write_document
+from ..ledger.documents import document_value, fork_documents, write_document
 from ..ledger.draft import Draft
 from .events import ConversationCreated
 from .model import Image, Usage
@@ -19,6 +19,10 @@ AGENT: Final = "repertory.agent"
 
 _USAGE_FIELDS: Final = tuple((each.name, float if each.name == "cost" else int) for each in fields(Usage))
 """With the type that each is stored as, since price lists give a `Decimal`."""
+
+
+def agent_key(conversation_id: str) -> str:
+    return keys.documents(conversation_id) + AGENT  # The name needs no quoting.
 
 
 def create_conversation(
@@ -38,7 +42,7 @@ def create_conversation(
     record.fork, record.parent, record.owner = last.id if last else None, parent, owner
     if parent is not None:
         record.depth = tx.conversation(parent).depth + 1
-    tx.assume_absent(keys.document(record.id, AGENT))
+    tx.assume_absent(agent_key(record.id))
     if source is not None:
         record.metadata = FrozenDict({**source.metadata, **metadata})
         author, seq = (last.conversation_id, last.seq) if last and fork and fork[1] else (source.id, tx.seq)
@@ -96,8 +100,8 @@ def append_entry(
 
 
 def stored_agent(tx: Draft, conversation_id: str) -> Mapping[str, Json]:
-    document = read_document(tx, conversation_id, AGENT)
-    return EMPTY if document is None else document.value
+    document = tx.get(agent_key(conversation_id))
+    return EMPTY if document is None else document_value(tx, document)
 
 
 def store_agent(tx: Draft, conversation_id: str, data: Mapping[str, Json]) -> None:
@@ -106,13 +110,15 @@ def store_agent(tx: Draft, conversation_id: str, data: Mapping[str, Json]) -> No
 
 def ancestors(tx: Draft, conversation: ConversationRecord) -> list[ConversationRecord]:
     """The conversations above a subagent's, nearest first."""
+    if conversation.parent is None:
+        return []
+    return [tx.conversation(each) for each in tx.walk([conversation.parent], _above)]
 
-    def above(tx: Draft, conversation_id: str) -> Sequence[str]:
-        tx.get(keys.document(conversation_id, AGENT))  # Budgets are read next; loading it here spares a rerun each.
-        parent = tx.conversation(conversation_id).parent
-        return [parent] if parent else []
 
-    return [tx.conversation(each) for each in tx.walk([conversation.parent], above)] if conversation.parent else []
+def _above(tx: Draft, conversation_id: str) -> Sequence[str]:
+    tx.get(agent_key(conversation_id))  # Budgets are read next; loading it here spares a rerun each.
+    parent = tx.conversation(conversation_id).parent
+    return [parent] if parent else []
 
 
 def usage_data(usage: Usage, **counted: int) -> Mapping[str, float]:
@@ -120,7 +126,10 @@ def usage_data(usage: Usage, **counted: int) -> Mapping[str, float]:
 
 
 def sum_usage(first: Mapping[str, float], second: Mapping[str, float]) -> Mapping[str, float]:
-    return {**first, **{name: first.get(name, 0) + value for name, value in second.items()}}
+    total = dict(first)
+    for name, value in second.items():
+        total[name] = total.get(name, 0) + value
+    return total
 
 
 def add_usage(tx: Draft, conversation_id: str, usage: Mapping[str, float]) -> None:

@@ -27,7 +27,6 @@ from .progress import PartialAnswer, clear_streamed, streamed
 from .request import (
     build_request,
     cancel_deferred,
-    estimate,
     exhausted_budget,
     parse_arguments,
     record_prompt,
@@ -57,6 +56,9 @@ class Runs(TaskKind):
     def needs(self, task: TaskRecord) -> Sequence[str]:
         return [keys.submission(each) for each in task.state["inputs"]]
 
+    def needs_to_start(self, task: TaskRecord) -> Sequence[str]:
+        return scope_keys(task)
+
     async def run(self, turn: Turn) -> Decision:
         kernel, state = self._kernel, turn.task.state
         # After a crash, this also lets an owner that it ended abort the run before another request is paid for.
@@ -65,6 +67,8 @@ class Runs(TaskKind):
 
         def look(tx: Draft) -> tuple[Scope, str | None]:
             scope = kernel.look(tx, turn)
+            if scope.conversation.parent is None and scope.setup.agent.budget is None:
+                return scope, None
             return scope, exhausted_budget(tx, scope.conversation, kernel.registry.default.get("budget"))
 
         scope, over_budget = await kernel.line.read(look, scope_keys(turn.task))
@@ -90,8 +94,8 @@ class Runs(TaskKind):
         asked_of, handle = state.get("deferred", (None, None))
         deferred = handle if asked_of == scope.setup.agent.model else None
         request = build_request(scope, context, images="no_images" not in state, deferred=deferred)
-        has_images, tokens = context.has_images, estimate(scope, context)
-        if not request.messages or request.messages[-1].role == "assistant":
+        has_images, tokens = context.has_images, request.estimated_tokens
+        if not context.awaits_answer():
             return self._give_up("nothing_to_answer", "The transcript does not end on an input. Submit one.")
         partial = PartialAnswer(scope.turn)
         try:
@@ -108,7 +112,9 @@ class Runs(TaskKind):
             if isinstance(reply, Deferred):
                 stored = (scope.setup.agent.model, freeze(reply.handle, "The deferred handle"))
                 return self._pause(reply.poll_after, deferred=stored)
-            return await self._responded(scope, await rewrite_response(scope, reply))
+            if scope.setup.hooks["after_response"]:
+                reply = await rewrite_response(scope, reply)
+            return await self._responded(scope, reply)
         except RepertoryError as error:
             scope.reraise_if_stopped(error)
             return self._request_failed(ModelError(f"The response cannot be stored: {error}"), tokens, False)

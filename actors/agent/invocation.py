@@ -19,6 +19,8 @@ class TimedOut(TimeoutError):
 
 async def invoke(scope: Scope, tool: Tool, ctx: Any, call: Call) -> Any:
     """What the tool, or its outermost wrapper, returns. Raises what they raise, or `TimedOut`."""
+    if tool.isolation is None and not (tool.timeout or scope.setup.tool_wrappers or "queued" in scope.turn.task.state):
+        return await _run_in_process(tool, ctx, call)
     if tool.isolation is None:
         return await _start(scope, tool, ctx, call, partial(_run_in_process, tool))
     async with scope.kernel.surface.worker_for(tool, scope.turn) as run:

@@ -18,7 +18,7 @@ from ..supervision.tree import Tree
 from ..supervision.turn import Turn
 from ..system.effects import call_user_code
 from .config import CompactionPolicy, RetryPolicy
-from .conversations import AGENT, stored_agent
+from .conversations import agent_key, stored_agent
 from .extension import Hook, Tool
 from .inbox import Inbox
 from .model import Call, Provider
@@ -74,7 +74,7 @@ class Kernel:
 
 
 def scope_keys(task: TaskRecord) -> Sequence[str]:
-    return keys.conversation(task.conversation), keys.document(task.conversation, AGENT)
+    return keys.conversation(task.conversation), agent_key(task.conversation)
 
 
 @dataclass(slots=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from ...storage import Json, RepertoryError
+from ...storage.generated import quick_init
 
 ThinkingLevel: TypeAlias = Literal["off", "minimal", "low", "medium", "high"]
 
@@ -16,6 +17,7 @@ class Image:
     media_type: str = "image/png"
 
 
+@quick_init
 @dataclass(frozen=True, slots=True)
 class Call:
     """A model's request to run a tool."""
@@ -27,6 +29,7 @@ class Call:
     """Set by the kernel, whatever the provider gave: unique in the store, at most 40 of `[A-Za-z0-9_]`."""
 
 
+@quick_init
 @dataclass(frozen=True, slots=True)
 class Message:
     """One message of a model's context."""
@@ -55,6 +58,7 @@ class ToolSpec:
     """A JSON Schema."""
 
 
+@quick_init
 @dataclass(frozen=True, slots=True)
 class Request:
     """One request to a model.
@@ -86,6 +90,7 @@ class Request:
     """The kernel's estimate of the request's size."""
 
 
+@quick_init
 @dataclass(frozen=True, slots=True)
 class Usage:
     """`input_tokens` includes those read from or written to a cache. `cost` is in US dollars, where it is known."""
@@ -103,6 +108,7 @@ class Usage:
         return self.input_tokens + self.output_tokens
 
 
+@quick_init
 @dataclass(frozen=True, slots=True)
 class Response:
     text: str = ""
@@ -115,7 +121,9 @@ class Response:
     """The model was stopped by the output limit."""
 
     def __post_init__(self) -> None:
-        sound_calls = all(isinstance(each, Call) and isinstance(each.name, str) for each in self.calls)
+        sound_calls = not self.calls or all(
+            isinstance(each, Call) and isinstance(each.name, str) for each in self.calls
+        )
         if not (isinstance(self.text, str) and isinstance(self.thinking, str) and sound_calls):
             raise TypeError('A Response has strings for text and thinking ("" for none), and a list of named Calls.')
 

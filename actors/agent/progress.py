@@ -26,6 +26,8 @@ _LIMITS: Final = f"{MAX_OUTPUT_LINES:,} lines or {MAX_OUTPUT_BYTES // 1024} KiB"
 
 def keep_head(text: str) -> str:
     """Clean text within the limits of a tool's result."""
+    if len(text) < MAX_OUTPUT_LINES:
+        return clean_text(text)
     whole = clean_text(text[: MAX_OUTPUT_BYTES + 1])
     kept = whole.encode()[:MAX_OUTPUT_BYTES].decode(errors="ignore")
     if kept.count("\n", 0, -1) >= MAX_OUTPUT_LINES:

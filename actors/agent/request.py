@@ -129,7 +129,7 @@ async def send(scope: Scope, provider: Provider, request: Request, emit: Emit) -
         scope.reraise_if_stopped(error)
         scope.hook_failed(request.provider, error, "provider")
         raise ModelError(f"The provider {request.provider} raised {describe(error)}") from error
-    if not isinstance(reply, Response | Deferred):
+    if not isinstance(reply, (Response, Deferred)):
         raise ModelError(f"The provider {request.provider}, or a wrapper, gave {type(reply).__name__} for a Response.")
     return reply
 
@@ -153,7 +153,7 @@ def parse_arguments(arguments: Mapping[str, Json] | str, *, cut_off: bool) -> Ma
         parsed = (json.loads(arguments) if arguments.strip() else None) if isinstance(arguments, str) else arguments
         if parsed is None:
             return EMPTY
-        if not isinstance(parsed, dict | Mapping):
+        if not isinstance(parsed, (dict, Mapping)):
             return "they must be a JSON object."
         frozen: Mapping[str, Json] = freeze(parsed, "The object")
     except Exception as error:

@@ -27,7 +27,7 @@ from ..supervision.waits import sleep
 from .events import ToolStarted
 from .extension import Block, InvalidArguments, Tool, ToolResult
 from .invocation import TimedOut, invoke
-from .kernel import Kernel, Scope, checked_hook
+from .kernel import Kernel, Scope, checked_hook, scope_keys
 from .model import Call
 from .progress import ToolOutput, clear_streamed, keep_tail, streamed
 from .registry import Setup
@@ -113,6 +113,9 @@ class ToolCalls(TaskKind):
             pool = f"calls of {task.input['name']}"
             return (Claim(pool, cap, task.id, kept_while_awaiting=True, depth=_depth_of(task)), *claims)
         return claims
+
+    def needs_to_start(self, task: TaskRecord) -> Sequence[str]:
+        return scope_keys(task)
 
     async def run(self, turn: Turn) -> Decision:
         scope = await self._kernel.enter(turn)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 from ..agent.config import require_number
@@ -38,20 +39,12 @@ class Access:
         """
         kernel, turn = self.kernel(), self.turn
 
-        def fenced(tx: Draft) -> Result:
-            if turn is not None and (turn.revoked or not turn.over):
-                turn.check(tx)
-            return change(tx)
-
-        def post(commit: Commit) -> None:
-            kernel.line.system.tell(kernel.runtime.supervisor, ToConversation(str(conversation_id), commit))
-
         return kernel.line.commit(
-            change if turn is None else fenced,
+            change if turn is None else partial(_fenced, turn, change),
             needs=needs,
             kernel=turn is not None and not refusable,
             new_work=new_work and turn is None,
-            via=post if conversation_id else None,
+            via=partial(_post, kernel, conversation_id) if conversation_id else None,
         )
 
     def waiting_turn(self) -> Turn | None:
@@ -91,3 +84,13 @@ class Access:
             if not limit.expired():
                 raise
             raise TimeoutError(f"The wait ended after {timeout:g} s. The work goes on; wait again for it.") from None
+
+
+def _fenced(turn: Turn, change: Callable[[Draft], Result], tx: Draft) -> Result:
+    if turn.revoked or not turn.over:
+        turn.check(tx)
+    return change(tx)
+
+
+def _post(kernel: Kernel, conversation_id: str, commit: Commit) -> None:
+    kernel.line.system.tell(kernel.runtime.supervisor, ToConversation(conversation_id, commit))

@@ -11,7 +11,7 @@ from ...storage.records import Lane, TaskRecord
 from ...storage.values import freeze
 from ..agent.compaction import start_compaction
 from ..agent.config import Agent, require_number
-from ..agent.conversations import AGENT, create_conversation, in_transcript, stored_agent
+from ..agent.conversations import agent_key, create_conversation, in_transcript, stored_agent
 from ..agent.inbox import queued
 from ..agent.transcripts import entry_ranges, read_entries
 from ..errors import InvalidInput, NotFound, RequestConflict
@@ -302,7 +302,7 @@ class Conversation:
     ) -> Submission:
         inbox, request_id = self._access.kernel().inbox, inputs.checked_request_id(request_id)
         tags = inputs.checked_metadata(metadata)
-        needs = [keys.conversation(self.id), keys.document(self.id, AGENT)]
+        needs = [keys.conversation(self.id), agent_key(self.id)]
         if request_id is not None:
             needs.append(keys.request(self.id, request_id))
 

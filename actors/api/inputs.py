@@ -60,9 +60,11 @@ def checked_metadata(metadata: Mapping[str, Json] | None) -> Mapping[str, Json]:
 
 
 def agent_data(agent: Agent | None) -> Mapping[str, Json]:
-    if not isinstance(agent, Agent | None):
+    if agent is None:
+        return EMPTY
+    if not isinstance(agent, Agent):
         raise InvalidInput(f'agent= takes an Agent, as in Agent(model="provider/model"), not {agent!r:.80}.')
-    return EMPTY if agent is None else agent.to_data()
+    return agent.to_data()
 
 
 def agent_changes(changes: Mapping[str, Any]) -> Mapping[str, Json]:

@@ -1,7 +1,6 @@
 """`@tool`: a tool from a function's type hints and docstring."""
 
 import inspect
-import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import UnionType
@@ -10,6 +9,7 @@ from typing import Annotated, Any, Literal, TypedDict, Union, Unpack, get_args, 
 import docstring_parser
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_json
 
 from ...storage import Json
 from ...storage.values import freeze
@@ -61,7 +61,7 @@ class _Binder:
 
     def __call__(self, ctx: Any, arguments: Mapping[str, Json]) -> Mapping[str, Any]:
         try:
-            values = self.model.model_validate_json(json.dumps(arguments)).__dict__
+            values = self.model.__pydantic_validator__.validate_json(to_json(arguments)).__dict__
         except ValidationError as error:
             raise InvalidArguments(explain(error)) from None
         keywords = {parameter: values[field] for parameter, field in self.parameters.items()}

@@ -9,15 +9,9 @@ from ...storage import StorageRejected
 from ...storage.records import TaskRecord
 from ..system.base import Actor
 from ..system.effects import Effect, EffectEnded
-from .group import Group, Verdict, store_group
+from .group import LARGE_GROUP, SMALL_GROUP, Group, Verdict, store_group
 from .line import Line
 from .messages import Commit, Drain, Settled, Subscribe, TasksChanged
-
-SMALL_GROUP: Final = 64
-"""For storage that commits inline. It bounds how long the loop is held, and keeps the work in the processor's cache."""
-
-LARGE_GROUP: Final = 256
-"""For storage that is waited for, where each commit costs an fsync or a round trip."""
 
 NEW_WORK_SHARE: Final = 8
 """Places in every group that are kept for new work, so that it is never starved."""
@@ -41,12 +35,13 @@ class Ledger(Actor):
 
     def receiveMessage(self, message: object, sender: ActorAddress) -> None:
         match message:
-            case Commit() if self._drain is not None and self._drain.done.is_set():
-                message.refuse(self._line.failure())
             case Commit():
+                if self._drain is not None and self._drain.done.is_set():
+                    message.refuse(self._line.failure())
+                    return
                 message.sender = sender
                 (self._new_work if message.new_work else self._in_progress).append(message)
-            case EffectEnded(error=None):
+            case EffectEnded() if message.error is None:
                 self._conclude(message.result)
                 self._storing, self._group = None, []
             case EffectEnded(error=BaseException() as error):
@@ -72,6 +67,10 @@ class Ledger(Actor):
         group = self._group
         if self._one_by_one:
             group.append(self._one_by_one.popleft())
+        elif len(self._in_progress) + len(self._new_work) <= self._group_size:
+            group += *self._in_progress, *self._new_work
+            self._in_progress.clear()
+            self._new_work.clear()
         else:
             room = self._group_size - min(NEW_WORK_SHARE, len(self._new_work))
             group.extend(self._in_progress.popleft() for _ in range(min(room, len(self._in_progress))))
@@ -85,7 +84,7 @@ class Ledger(Actor):
             self._rejected(group.rejection)
             return
         group.adopt(self._line)
-        if group.batch:
+        if group.batch and len(group.verdicts) >= SMALL_GROUP:
             self._group_size = LARGE_GROUP if group.waited else SMALL_GROUP
         tasks: dict[str, TaskRecord] = {}
         for verdict in group.verdicts:

@@ -34,8 +34,8 @@ class Cache(Generic[Value]):
         self._items[key] = (value, size)
 
     def discard(self, key: str) -> None:
-        if (old := self._items.pop(key, None)) is not None:
-            self._bytes -= old[1]
+        if key in self._items:
+            self._bytes -= self._items.pop(key)[1]
 
     def trim(self) -> None:
         """The newest item stays even if it alone is too large, or it would be loaded again for every use."""

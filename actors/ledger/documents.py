@@ -25,10 +25,16 @@ class DocumentChanged:
 def read_document(tx: Draft, owner: str, name: str) -> DocumentRecord | None:
     """The document with its `value` put together, if it has ever been written."""
     document: DocumentRecord | None = tx.get(keys.document(owner, name))
-    if document is not None and document.value is None:
+    if document is not None:
+        document_value(tx, document)
+    return document
+
+
+def document_value(tx: Draft, document: DocumentRecord) -> Json:
+    if document.value is None:
         # Filling this in is no change: it follows from the record's own revisions.
         document.value = _value_at(tx, document, document.base, document.last)
-    return document
+    return document.value
 
 
 def read_document_as_of(tx: Draft, owner: str, name: str, seq: int) -> DocumentRecord | None:

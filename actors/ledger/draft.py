@@ -1,16 +1,12 @@
 """One change's reads and writes, before they are committed."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Final, TypeVar
+from typing import Any
 
 from ...storage import keys
 from ...storage.records import ConversationRecord, Entry, SubmissionRecord, TaskRecord, copy_record
 from ..errors import NotFound
 from .view import Miss, View, remember
-
-Record = TypeVar("Record")
-
-_ABSENT: Final = object()
 
 
 class Draft:
@@ -38,8 +34,7 @@ class Draft:
         self._indexed: dict[str, list[str]] = {}
 
     def get(self, key: str) -> Any:
-        value = self.writes.get(key, _ABSENT)
-        return self.view.get(key) if value is _ABSENT else value
+        return self.writes[key] if key in self.writes else self.view.get(key)
 
     def get_many(self, wanted: Sequence[str]) -> list[Any]:
         self.view.require([key for key in wanted if key not in self.writes])
@@ -93,7 +88,7 @@ class Draft:
         return keys.member_id(kind, conversation, next(self.numbers))
 
     def conversation(self, conversation_id: str) -> ConversationRecord:
-        record: ConversationRecord | None = self.get(keys.conversation(conversation_id))
+        record: ConversationRecord | None = self.get(keys.CONVERSATIONS + conversation_id)
         if record is None or record.deleted:
             raise _not_found("conversation", conversation_id)
         return record
@@ -111,16 +106,23 @@ class Draft:
         return record
 
     def task(self, task_id: str) -> TaskRecord:
-        record: TaskRecord | None = self.get(keys.task(task_id))
+        record: TaskRecord | None = self.get(keys.TASKS + task_id)
         if record is None:
             raise _not_found("task", task_id)
         return record
 
     def edit_conversation(self, conversation_id: str) -> ConversationRecord:
-        return self._edit(keys.conversation(conversation_id), self.conversation(conversation_id))
+        key = keys.CONVERSATIONS + conversation_id
+        record: ConversationRecord | None = self.writes.get(key)
+        if record is None or record.deleted:
+            record = self.writes[key] = copy_record(self.conversation(conversation_id))
+        return record
 
     def edit_submission(self, submission_id: str) -> SubmissionRecord:
-        return self._edit(keys.submission(submission_id), self.submission(submission_id))
+        key, record = keys.submission(submission_id), self.submission(submission_id)
+        if key not in self.writes:
+            record = self.writes[key] = copy_record(record)
+        return record
 
     def edit_task(self, task_id: str) -> TaskRecord:
         task = self.tasks.get(task_id)
@@ -130,7 +132,7 @@ class Draft:
         return task
 
     def add_task(self, task: TaskRecord) -> TaskRecord:
-        self.tasks[task.id] = self.writes[keys.task(task.id)] = task
+        self.tasks[task.id] = self.writes[keys.TASKS + task.id] = task
         return task
 
     def index_tasks(self) -> None:
@@ -145,11 +147,6 @@ class Draft:
                 for key in new:
                     if key not in old:
                         self.writes[key] = True
-
-    def _edit(self, key: str, record: Record) -> Record:
-        if key not in self.writes:
-            record = self.writes[key] = copy_record(record)
-        return record
 
 
 def _not_found(what: str, missing_id: str) -> NotFound:

@@ -4,15 +4,21 @@ import asyncio
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
-from typing import Any
+from typing import Any, Final
 
 from ...storage import NotStorable, StorageCorrupt, StorageRejected, keys
-from ...storage.records import Entry, TaskRecord, encode
+from ...storage.records import ENCODERS, Entry, TaskRecord
+from ...storage.values import packers
 from .draft import Draft
 from .line import Line
 from .messages import Commit
 from .view import Miss, View, remember
+
+SMALL_GROUP: Final = 64
+"""For storage that commits inline. It bounds how long the loop is held, and keeps the work in the processor's cache."""
+
+LARGE_GROUP: Final = 256
+"""For storage that is waited for, where each commit costs an fsync or a round trip."""
 
 
 @dataclass(slots=True)
@@ -33,13 +39,13 @@ class Group:
     batch: dict[str, bytes | None] = field(default_factory=dict)
     rejection: StorageRejected | None = None
     waited: bool = False
-    """Whether the event loop had a turn while it was being stored."""
+    """Whether the event loop had a turn while it was being stored. Only a large group looks."""
 
     def adopt(self, line: Line) -> None:
-        """Makes the stored writes the committed state in memory."""
+        """Makes the stored writes the committed state in memory, but for index rows, which are only scanned."""
         cache, batch = line.cache, self.batch
         for key, value in self.view.writes.items():
-            if value is None or _seldom_read(value):
+            if value is None or value is True or _seldom_read(value):
                 cache.discard(key)
             else:
                 remember(cache, key, value, len(batch[key] or b""))
@@ -47,7 +53,7 @@ class Group:
 
 
 def _seldom_read(value: object) -> bool:
-    """Model contexts hold the transcript, few ask how a finished call ended, and index rows are only scanned.
+    """Model contexts hold the transcript, and few ask how a finished call ended.
 
     The pieces of a stream, which are tuples, are read back only after it is cut off.
     """
@@ -55,16 +61,17 @@ def _seldom_read(value: object) -> bool:
         return value.kind != "assistant" or "calls" in value.data
     if type(value) is TaskRecord:
         return value.status == "terminal" and value.kind.startswith("repertory.")
-    return value is True or type(value) is tuple
+    return type(value) is tuple
 
 
 async def store_group(line: Line, commits: Sequence[Commit], *, wary: bool = False) -> Group:
     """Runs the changes in order, each seeing those before, and stores what they wrote. Raising poisons the line."""
     group = Group(View(line.storage, line.cache), line.seq)
-    with contextlib.suppress(StorageCorrupt):  # The change that reads the damaged row will get the error.
-        await group.view.load(chain.from_iterable([commit.needs for commit in commits]))
+    if missing := group.view.missing([key for commit in commits for key in commit.needs]):
+        with contextlib.suppress(StorageCorrupt):  # The change that reads the damaged row will get the error.
+            await group.view.load(missing)
     for commit in commits:
-        while isinstance(verdict := _run(line, group, commit, wary), Miss):
+        while not isinstance(verdict := _run(line, group, commit, wary), Verdict):
             try:
                 await verdict.load(group.view)
             except StorageCorrupt as error:
@@ -79,28 +86,31 @@ async def store_group(line: Line, commits: Sequence[Commit], *, wary: bool = Fal
                 raise
             # Encoding each change by itself costs more, but fails only the one that is to blame.
             return await store_group(line, commits, wary=True)
-        group.batch[keys.CLOCK] = encode({"seq": group.seq, "next": next(line.numbers)})
-        next_turn = line.loop.call_soon(setattr, group, "waited", True)
+        group.batch[keys.CLOCK] = packers.pack({"seq": group.seq, "next": next(line.numbers)})
+        next_turn = line.loop.call_soon(setattr, group, "waited", True) if len(commits) >= SMALL_GROUP else None
         try:
             await line.storage.commit(group.batch)
         except StorageRejected as error:
             group.rejection = error
-        next_turn.cancel()
+        if next_turn is not None:
+            next_turn.cancel()
     return group
 
 
 def _encoded(writes: Mapping[str, Any]) -> dict[str, bytes | None]:
+    pack = packers.pack
     try:
-        return {key: None if value is None else encode(value) for key, value in writes.items()}
+        return {key: None if value is None else ENCODERS.get(type(value), pack)(value) for key, value in writes.items()}
     except (TypeError, ValueError, OverflowError) as error:
         raise NotStorable(f"The change holds a value that is not JSON data, and nothing was stored: {error}") from None
 
 
 def _run(line: Line, group: Group, commit: Commit, wary: bool) -> Verdict | Miss:
-    draft = line.draft(group.view, group.seq + 1)
+    draft = Draft(group.view, group.seq + 1, line.clock.now(), line.partition, line.numbers)
     try:
         result = commit.change(draft)
-        draft.index_tasks()
+        if draft.tasks:
+            draft.index_tasks()
         if wary:
             _encoded(draft.writes)
     except Miss as miss:

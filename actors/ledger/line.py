@@ -48,8 +48,9 @@ class Line:
             counters = decode(keys.CLOCK, body)
             self.seq, self.numbers = counters["seq"], itertools.count(counters["next"])
 
-    def draft(self, view: View, seq: int) -> Draft:
-        return Draft(view, seq, self.clock.now(), self.partition, self.numbers)
+    def committed(self) -> Draft:
+        """For reading only. What is not in memory raises `Miss`."""
+        return Draft(self._committed, self.seq, self.clock.now(), self.partition, self.numbers)
 
     def commit(
         self,
@@ -74,7 +75,7 @@ class Line:
         """Runs a change that writes nothing, and skips the line if all that it reads is in memory."""
         self.check()
         try:
-            return query(self.draft(self._committed, self.seq))
+            return query(self.committed())
         except Miss:
             pass
         return await self.commit(query, needs=needs)

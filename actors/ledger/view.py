@@ -11,8 +11,6 @@ from .cache import Cache
 _ROW_OVERHEAD: Final = 600
 """Roughly what a cached row takes beyond its encoded body."""
 
-_ABSENT: Final = object()
-
 
 class Miss(BaseException):
     """A change needs something that is not in memory. The Ledger loads it, and runs the change again.
@@ -42,9 +40,8 @@ class View:
         self._ranges: dict[str, dict[str, Any]] = {}
 
     def get(self, key: str) -> Any:
-        value = self.writes.get(key, _ABSENT)
-        if value is not _ABSENT:
-            return value
+        if key in self.writes:
+            return self.writes[key]
         try:
             return self.cache[key]
         except KeyError:
@@ -52,7 +49,7 @@ class View:
 
     def require(self, wanted: Sequence[str]) -> None:
         """Misses all of these at once, rather than one by one."""
-        if self._missing(wanted):
+        if self.missing(wanted):
             raise Miss(lambda view: view.load(wanted))
 
     def scan(self, prefix: str) -> dict[str, Any]:
@@ -62,7 +59,7 @@ class View:
         return self._ranges[prefix] | {key: value for key, value in self.writes.items() if key.startswith(prefix)}
 
     async def load(self, wanted: Iterable[str]) -> None:
-        if missing := self._missing(wanted):
+        if missing := self.missing(wanted):
             for key, body in zip(missing, await self.storage.get(missing), strict=True):
                 remember(self.cache, key, body and decode(key, body), len(body or b""))
 
@@ -73,5 +70,5 @@ class View:
             for key, body in page
         }
 
-    def _missing(self, wanted: Iterable[str]) -> list[str]:
-        return list(dict.fromkeys([key for key in self.cache.lacks(wanted) if key not in self.writes]))
+    def missing(self, wanted: Iterable[str]) -> list[str]:
+        return [key for key in dict.fromkeys(self.cache.lacks(wanted)) if key not in self.writes]

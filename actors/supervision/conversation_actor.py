@@ -1,6 +1,6 @@
 """The actor of one conversation that has work: its mailbox, and the supervisor of its running tasks."""
 
-from thespian.actors import ActorAddress
+from thespian.actors import ActorAddress, ActorExitRequest
 
 from ...storage.records import TaskRecord
 from ..ledger.messages import Commit, Settled
@@ -40,6 +40,8 @@ class ConversationActor(Actor):
                 self._forward(message)
             case Settled() if message.commit.confirm:
                 self._unsettled_new_work -= 1
+            case ActorExitRequest():
+                return
             case Settled(error=BaseException() as error):
                 self._runtime.give_up(self._id, message.commit.about, error)
             case ChildActorFailed():

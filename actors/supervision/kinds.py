@@ -53,6 +53,10 @@ class TaskKind(ABC):
         """The keys, besides the task's own, its owner's and its conversation's, that its decisions read."""
         return ()
 
+    def needs_to_start(self, task: TaskRecord) -> Sequence[str]:
+        """The keys that a turn reads first. Loading them with its start spares each a trip of its own."""
+        return ()
+
     def obstacle(self, task: TaskRecord) -> str | None:
         """Why it cannot run a task of its own version."""
         return None

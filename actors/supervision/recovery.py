@@ -5,12 +5,11 @@ crashed with no other suspect beside it is ended, and the others are then forgiv
 crash away from the limit take turns (see `Probation`).
 """
 
-import asyncio
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Final, TypeVar
+from typing import Final
 
 from ...storage import StorageCorrupt, keys
 from ...storage.protocol import pages
@@ -20,11 +19,10 @@ from ..ledger.draft import Draft
 from ..ledger.messages import Commit
 from .runtime import Report, Runtime
 
-Result = TypeVar("Result")
-
 RESTART_LIMIT: Final = "restart_limit"
 PROBATION_SECONDS: Final = 30.0
 
+_TASKS_PER_COMMIT: Final = 256
 _GROUPS: Final = 8
 _MOST_DOUBLINGS: Final = 5
 _LIMITS_IN_DOUBT: Final = 3
@@ -34,21 +32,19 @@ _MODEL_REQUESTS: Final = ("repertory.run", "repertory.compaction")
 
 async def reconcile(runtime: Runtime) -> list[TaskRecord]:
     """Turns the tasks that were running into pending ones. Returns all that now need a supervisor."""
-    line = runtime.line
-    ids = [keys.last_part(key) async for page in pages(line.storage, keys.READY) for key, _ in page]
-    reads = [line.commit(partial(Draft.task, task_id=each), needs=[keys.task(each)]) for each in ids]
-    tasks = {task.id: task for task in await _undamaged(runtime, ids, reads)}
+    ids = [keys.last_part(key) async for page in pages(runtime.line.storage, keys.READY) for key, _ in page]
+    tasks = await _for_each(runtime, ids, Draft.task)
     executing = [task for task in tasks.values() if task.status == "running" and not task.awaiting]
     runtime.last_executing = [task.id for task in executing]
     culprit = _culprit(executing, runtime.restart_limit)
 
-    def recover(tx: Draft, task_id: str) -> Sequence[TaskRecord]:
+    def recover(tx: Draft, task_id: str) -> TaskRecord:
         task = tx.edit_task(task_id)
         if task.status == "running":
             _count_crash(runtime, tx, task, "its process died", counts=not task.awaiting, certain=task_id == culprit)
         if culprit not in (None, task_id):
             task.crashes = 0
-        return list(tx.tasks.values())
+        return task
 
     others = [
         task.id
@@ -57,9 +53,7 @@ async def reconcile(runtime: Runtime) -> list[TaskRecord]:
     ]
     # The culprit goes last: ending it may abort others, which must be pending by then.
     for ids in (others, [culprit] if culprit else []):
-        commits = [line.commit(partial(recover, task_id=each), needs=[keys.task(each)], kernel=True) for each in ids]
-        for changed in await _undamaged(runtime, ids, commits):
-            tasks.update((task.id, task) for task in changed)
+        tasks |= await _for_each(runtime, ids, recover)
     if culprit is not None and tasks[culprit].outcome is not None:
         runtime.report(Report("restart_limit", f"Task {culprit}: {tasks[culprit].error}", culprit))
     return [task for task in tasks.values() if task.ready]
@@ -99,16 +93,26 @@ def _count_crash(runtime: Runtime, tx: Draft, task: TaskRecord, cause: str, *, c
         runtime.tree.fault(tx, task, error, RESTART_LIMIT)
 
 
-async def _undamaged(runtime: Runtime, ids: Sequence[str], work: Sequence["asyncio.Future[Result]"]) -> list[Result]:
-    results = []
-    for task_id, result in zip(ids, await asyncio.gather(*work, return_exceptions=True), strict=True):
-        if isinstance(result, StorageCorrupt):
-            runtime.give_up(keys.conversation_of(task_id), task_id, result)
-        elif isinstance(result, BaseException):
-            raise result
-        else:
-            results.append(result)
-    return results
+async def _for_each(
+    runtime: Runtime, ids: Sequence[str], change: Callable[[Draft, str], TaskRecord], size: int = _TASKS_PER_COMMIT
+) -> dict[str, TaskRecord]:
+    """Runs a change for each task, many to a commit. Returns them, and any others that it changed."""
+
+    def several(tx: Draft, part: Sequence[str]) -> dict[str, TaskRecord]:
+        return {each: change(tx, each) for each in part} | tx.tasks
+
+    found: dict[str, TaskRecord] = {}
+    for start in range(0, len(ids), size):
+        part = ids[start : start + size]
+        needs = [key for each in part for key in (keys.task(each), keys.conversation(keys.conversation_of(each)))]
+        try:
+            found |= await runtime.line.commit(partial(several, part=part), needs=needs, kernel=True)
+        except StorageCorrupt as error:
+            if size == 1:
+                runtime.give_up(keys.conversation_of(part[0]), part[0], error)
+            else:  # So that damage stops only the task that has it.
+                found |= await _for_each(runtime, part, change, 1)
+    return found
 
 
 class Probation:

@@ -179,7 +179,9 @@ class RootSupervisor(Actor):
         elif task.id in self._probation.held and task.interrupted:
             holds[task.id] = "It ran during a crash, and waits while the suspects of several are tried apart."
         else:
-            self._slots.acquire(task.id, tree.kinds[task.kind].claims(task), partial(self._commit, task, self._start))
+            kind = tree.kinds[task.kind]
+            start = partial(self._commit, task, self._start, kind.needs_to_start(task))
+            self._slots.acquire(task.id, kind.claims(task), start)
             if pool := self._slots.waiting_for(task.id):
                 holds[task.id] = f"It waits for a place under the cap on {pool}."
 
@@ -220,8 +222,8 @@ class RootSupervisor(Actor):
             if task.conversation == conversation_id:
                 self.send(self._runtime.line.ledger, restart(self._runtime, task, failed.error))
 
-    def _commit(self, task: TaskRecord, change: Callable[[Draft, str], None]) -> None:
-        needs = (keys.task(task.id), keys.conversation(task.conversation))
+    def _commit(self, task: TaskRecord, change: Callable[[Draft, str], None], more: Sequence[str] = ()) -> None:
+        needs = (keys.task(task.id), keys.conversation(task.conversation), *more)
         commit = Commit(lambda tx: change(tx, task.id), None, needs, kernel=True, about=task.id)
         self.send(self._runtime.line.ledger, commit)
 

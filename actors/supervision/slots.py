@@ -66,6 +66,8 @@ class Slots:
         self._serve()
 
     def release(self, task_id: str, *, awaiting: bool = False) -> None:
+        if not self._pools:
+            return
         self._leave_queue(task_id)
         for claim in list(self._held.get(task_id, {}).values()):
             self._give_back(task_id, claim.pool)

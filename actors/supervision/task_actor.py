@@ -1,6 +1,7 @@
 """The actor of one running task. It mirrors committed state: each turn that the store shows is run once."""
 
 import asyncio
+from functools import partial
 from typing import Final
 
 from thespian.actors import ActorAddress, ActorExitRequest, WakeupMessage
@@ -44,6 +45,8 @@ class TaskActor(Actor):
                     self.wakeupAfter(CANCEL_GRACE, self._effect)
             case EffectEnded() if message.effect is self._effect:
                 self._ended(message)
+            case ActorExitRequest():
+                self._revoke()
             case Settled(error=BaseException() as error):
                 self._commit_failed(message.commit, error)
             case WakeupMessage() if message.payload is self._effect and self._task is not None:
@@ -51,13 +54,11 @@ class TaskActor(Actor):
                 self._runtime.report(Report("abandoned", notice, self._id))
                 self._effect = None
                 self._follow(self._task)
-            case ActorExitRequest():
-                self._revoke()
 
     def _follow(self, task: TaskRecord) -> None:
         if task.status == "running":
             turn = self._turn = Turn(self._runtime, task)
-            self._effect = Effect(self, lambda: _run(turn))
+            self._effect = Effect(self, partial(_run, turn))
         else:
             self.send(self._owner, Idle(self._id, self._received))
 
@@ -80,11 +81,7 @@ class TaskActor(Actor):
             self._commit(turn, ended.result, fault=False)
 
     def _commit(self, turn: Turn, decision: Decision, *, fault: bool) -> None:
-        def change(tx: Draft) -> None:
-            if turn.is_current(tx):
-                decision(tx, tx.edit_task(turn.task.id))
-
-        task = turn.task
+        task, change = turn.task, partial(_decide, turn, decision)
         needs = [
             keys.task(task.id),
             keys.conversation(task.conversation),
@@ -108,6 +105,11 @@ class TaskActor(Actor):
             reason = "Its code raised CancelledError, though nothing aborted the task."
         self._runtime.report(Report("faulted", f"Task {task.id} ({task.kind}) faulted: {reason}", task.id, error))
         self._commit(turn, lambda tx, task: tree.fault(tx, task, reason), fault=True)
+
+
+def _decide(turn: Turn, decision: Decision, tx: Draft) -> None:
+    if turn.is_current(tx):
+        decision(tx, tx.edit_task(turn.task.id))
 
 
 async def _run(turn: Turn) -> Decision:

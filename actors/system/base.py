@@ -14,6 +14,8 @@ MESSAGES_PER_SLICE: Final = 2000
 """After this many deliveries, the event loop gets a turn."""
 
 EXIT: Final = ActorExitRequest()
+RETIRE: Final = ActorExitRequest()
+"""An exit that the parent asks for, and so need not be told of."""
 
 
 class Actor(thespian.actors.Actor):  # type: ignore[misc]
@@ -33,14 +35,15 @@ class _Cell:
 
     __slots__ = ("actor", "address", "base", "children", "parent", "timers")
 
-    def __init__(self, base: "AsyncioBase", parent: "_Cell | None", actor: Actor) -> None:
+    def __init__(self, base: "AsyncioBase", parent: "_Cell | None", actor: Actor | None) -> None:
         self.base = base
         self.parent = parent
-        self.actor: Actor | None = actor
+        self.actor = actor
         self.address = ActorAddress(self)
         self.children: dict[_Cell, None] = {}
-        self.timers: set[asyncio.TimerHandle] = set()
-        actor._myRef = self
+        self.timers: dict[asyncio.TimerHandle, None] = {}
+        if actor is not None:
+            actor._myRef = self
 
     def createActor(self, actor_class: Callable[[], Actor], *_placement: object) -> ActorAddress:
         child = _Cell(self.base, self, actor_class())
@@ -48,16 +51,33 @@ class _Cell:
         return child.address
 
     def actor_send(self, target: ActorAddress, message: object) -> None:
-        self.base.post(target, message, self.address)
+        base = self.base
+        cell = target._aaddr  # What `addressDetails` gives, without a call for every message.
+        if type(cell) is not _Cell or cell.actor is None:
+            base.on_dead_letter(message)
+            return
+        base.mail.append((cell, message, self.address))
+        if not base.scheduled:
+            base.schedule()
+
+    def deliver_to_self(self, message: object) -> None:
+        """For the last act of an effect. Delivering at once, where no other mail is due, spares a turn of the loop."""
+        base = self.base
+        if base.scheduled or self.actor is None:
+            self.actor_send(self.address, message)
+        else:
+            base.mail.append((self, message, self.address))
+            base.scheduled = True
+            base.context.run(base.deliver)
 
     def wakeupAfter(self, period: timedelta | float, payload: object = None) -> None:
         def wake() -> None:
-            self.timers.discard(timer)
+            del self.timers[timer]
             self.actor_send(self.address, WakeupMessage(period, payload))
 
         seconds = period.total_seconds() if isinstance(period, timedelta) else period
         timer = self.base.loop.call_later(seconds, wake)
-        self.timers.add(timer)
+        self.timers[timer] = None
 
 
 class AsyncioBase:
@@ -70,13 +90,13 @@ class AsyncioBase:
     def __init__(self, on_failure: Callable[[Exception], None], on_dead_letter: Callable[[object], None]) -> None:
         self.loop = asyncio.get_running_loop()
         self._on_failure = on_failure
-        self._on_dead_letter = on_dead_letter
-        self._mail: deque[tuple[_Cell, object, ActorAddress]] = deque()
-        self._scheduled = False
+        self.on_dead_letter = on_dead_letter
+        self.mail: deque[tuple[_Cell, object, ActorAddress]] = deque()
+        self.scheduled = False
         self._top_level: list[_Cell] = []
-        self._outside = ActorAddress("outside")
+        self._outside = _Cell(self, None, None)
         # Handlers must not run in the context of whichever caller happened to send first.
-        self._context = contextvars.Context()
+        self.context = contextvars.Context()
 
     def newPrimaryActor(self, actor_class: Callable[[], Actor], *_placement: object) -> ActorAddress:
         cell = _Cell(self, None, actor_class())
@@ -84,48 +104,42 @@ class AsyncioBase:
         return cell.address
 
     def tell(self, target: ActorAddress, message: object) -> None:
-        self.post(target, message, self._outside)
+        self._outside.actor_send(target, message)
 
     def shutdown(self) -> None:
         for cell in self._top_level:
             self._stop(cell)
         self._top_level.clear()
-        while self._mail:
-            self._on_dead_letter(self._mail.popleft()[1])
+        while self.mail:
+            self.on_dead_letter(self.mail.popleft()[1])
 
-    def post(self, target: ActorAddress, message: object, sender: ActorAddress) -> None:
-        cell = target._aaddr  # What `addressDetails` gives, without a call for every message.
-        if type(cell) is not _Cell or cell.actor is None:
-            self._on_dead_letter(message)
-            return
-        self._mail.append((cell, message, sender))
-        if not self._scheduled:
-            self._scheduled = True
-            self.loop.call_soon(self._deliver, context=self._context)
+    def schedule(self) -> None:
+        self.scheduled = True
+        self.loop.call_soon(self.deliver, context=self.context)
 
-    def _deliver(self) -> None:
-        mail = self._mail
+    def deliver(self) -> None:
+        mail = self.mail
         try:
             for _ in range(MESSAGES_PER_SLICE):
                 if not mail:
                     break
                 cell, message, sender = mail.popleft()
                 if cell.actor is None:
-                    self._on_dead_letter(message)
+                    self.on_dead_letter(message)
                 elif type(message) is ActorExitRequest:
                     address = cell.address  # Stopping takes it from the cell.
                     self._stop(cell)
-                    if cell.parent is not None:
-                        self.post(cell.parent.address, ChildActorExited(address), address)
+                    if cell.parent is not None and message is not RETIRE:
+                        mail.append((cell.parent, ChildActorExited(address), address))
                 else:
                     try:
                         cell.actor.receiveMessage(message, sender)
                     except Exception as error:
                         self._fail(cell, message, error)
         finally:
-            self._scheduled = bool(mail)
+            self.scheduled = False
             if mail:
-                self.loop.call_soon(self._deliver, context=self._context)
+                self.schedule()
 
     def _fail(self, cell: _Cell, message: object, error: Exception) -> None:
         address = cell.address
@@ -133,8 +147,8 @@ class AsyncioBase:
         if cell.parent is None:
             self._on_failure(error)
         else:
-            self.post(cell.parent.address, ChildActorFailed(address, error), address)
-        self._on_dead_letter(message)
+            self.mail.append((cell.parent, ChildActorFailed(address, error), address))
+        self.on_dead_letter(message)
 
     def _stop(self, cell: _Cell) -> None:
         """Ends an actor and all below it. Each sees an `ActorExitRequest` as its last message."""
@@ -154,4 +168,4 @@ class AsyncioBase:
             stopping.extend(each.children)
             each.children.clear()
             # Without this link, reference counting frees the actor and the collector has nothing to do.
-            each.address = self._outside
+            each.address = self._outside.address

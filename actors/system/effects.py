@@ -7,11 +7,12 @@ import inspect
 import threading
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 from .base import Actor
 
-_running: set["asyncio.Task[None]"] = set()  # The loop holds its tasks only weakly.
+_running: set["Effect"] = set()  # The loop holds its tasks only weakly.
 
 
 @dataclass(slots=True)
@@ -24,21 +25,21 @@ class EffectEnded:
 class Effect:
     """Runs `work` in a clean `contextvars` context, and sends its owner exactly one `EffectEnded`."""
 
-    __slots__ = ("_task", "cancelled")
+    __slots__ = ("_begun", "_task", "cancelled")
 
     def __init__(self, owner: Actor, work: Callable[[], Awaitable[Any]]) -> None:
-        self.cancelled = False
-        self._task: asyncio.Task[None] | None = None
-        _running.add(asyncio.get_running_loop().create_task(self._run(owner, work), context=contextvars.Context()))
+        self.cancelled = self._begun = False
+        self._task = owner._myRef.base.loop.create_task(self._run(owner, work), context=contextvars.Context())
+        _running.add(self)
 
     def cancel(self) -> None:
         # A task cancelled before its first step would never report, so one that has not begun just sees the flag.
-        if self._task is not None and not self.cancelled:
+        if self._begun and self in _running and not self.cancelled:
             self._task.cancel()
         self.cancelled = True
 
     async def _run(self, owner: Actor, work: Callable[[], Awaitable[Any]]) -> None:
-        task = self._task = asyncio.current_task()
+        self._begun = True
         try:
             ended = EffectEnded(self, None if self.cancelled else await work(), None)
         except (KeyboardInterrupt, GeneratorExit):
@@ -46,12 +47,16 @@ class Effect:
         except BaseException as error:
             ended = EffectEnded(self, None, error)
         finally:
-            self._task = None
-            _running.discard(task)
-        owner.send(owner.myAddress, ended)
+            _running.discard(self)
+        if ended.error is None:
+            owner._myRef.deliver_to_self(ended)
+        else:  # If the whole loop is being cancelled, the harness hears of that first.
+            owner.send(owner.myAddress, ended)
 
 
 def is_async(function: Callable[..., Any]) -> bool:
+    if type(function) is FunctionType and function.__code__.co_flags & inspect.CO_COROUTINE:
+        return True
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 

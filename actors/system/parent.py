@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from thespian.actors import ActorAddress
 
-from .base import EXIT, Actor, ChildActorFailed
+from .base import RETIRE, Actor, ChildActorFailed
 
 
 @dataclass(slots=True)
@@ -40,7 +41,7 @@ class Children:
     def send(self, parent: Actor, name: str, message: object, create: Callable[[str], Actor]) -> None:
         child = self._by_name.get(name)
         if child is None:
-            child = self._by_name[name] = _Child(parent.createActor(lambda: create(name)))
+            child = self._by_name[name] = _Child(parent.createActor(partial(create, name)))
         child.sent += 1
         parent.send(child.address, message)
 
@@ -48,7 +49,7 @@ class Children:
         child = self._by_name.get(idle.name)
         if child is not None and child.sent == idle.received:
             del self._by_name[idle.name]
-            parent.send(child.address, EXIT)
+            parent.send(child.address, RETIRE)
 
     def forget(self, failed: ChildActorFailed) -> str | None:
         """The name of a child that failed, unless it was retired already."""
