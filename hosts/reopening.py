@@ -9,6 +9,8 @@ from typing import Any, Final, TypeVar
 
 from ..actors import Harness, HarnessPoisoned
 
+__all__ = ["keep_open"]
+
 log = logging.getLogger("repertory")
 
 AnyHarness = TypeVar("AnyHarness", bound=Harness[Any])

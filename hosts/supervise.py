@@ -52,10 +52,10 @@ class Supervisor:
         backoff = Backoff()
         while not self._stopping:
             status = self._run_host()
-            if self._stopping or status == 0 or (status == CANNOT_START and not backoff.failures):
+            if self._stopping or (status == CANNOT_START and not backoff.failures):
                 return status if status >= 0 else 128 - status
             delay = backoff.failed()
-            how = f"exited with {status}" if status > 0 else f"was ended by a signal ({signal.strsignal(-status)})"
+            how = f"exited with {status}" if status >= 0 else f"was ended by a signal ({signal.strsignal(-status)})"
             if backoff.failures > self._max_restarts:
                 log.error(
                     "The host %s. Giving up after %d restarts in a row: mend the cause above. All work is stored.",

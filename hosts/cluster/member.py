@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Final
-from urllib.parse import quote, unquote, urlencode, urlsplit
+from urllib.parse import unquote, urlencode, urlsplit
 
 from pydantic import TypeAdapter, ValidationError
 from starlette.datastructures import Headers, QueryParams
@@ -145,10 +145,12 @@ class Member(Server):
                 partition = random.randrange(self.partitions) if name is None else await self._home(name)
             case "POST", "v1", "conversations", source, "fork":
                 partition, name = await self._home(unquote(source)), _name_in(call.body, NewFork)
-                if name is not None and (taken := await self._find(name)) not in (None, partition):
-                    # As on one host, a name that is taken gives the conversation that has it.
+                if name is not None and await self._find(name) not in (None, partition):
+                    # As on one host, a source that is missing or forbidden is told of first.
                     await self._fetch(partition, call.as_get(f"/v1/conversations/{source}", {}))
-                    call, partition = call.as_get(f"/v1/conversations/{quote(name, safe='')}", {}), taken or 0
+                    raise InvalidInput(
+                        f"The conversation {name!r} exists, and is no fork of this one. Choose another name."
+                    )
             case _, "v1", "conversations", name, *_:
                 partition = await self._home(unquote(name))
             case _, "v1", "submissions" | "tasks" | "approvals", some_id, *_:

@@ -8,10 +8,11 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Final
 
-from ...actors import Harness, HarnessPoisoned, RepertoryError, StorageLocked
+from ...actors import Harness, HarnessPoisoned, RepertoryError, StorageLocked, Workers
 from ...actors.agent.tool_call import TOOL_CALL
 from ...actors.api.listing import tasks_under
 from ...actors.api.siblings import Siblings
+from ...actors.workers.pool import Pool
 from ...storage import StorageError, keys
 from ...storage.postgres import PostgresStorage
 from ...storage.postgres_roster import Peer, Roster, Survey
@@ -58,7 +59,7 @@ class Ownership:
         self.survey = _NOBODY
         self.draining = False
         self._lease = lease
-        self._siblings = Siblings(harness)
+        self._siblings, self._workers = Siblings(harness), harness._options.workers
         stores = [store.sibling(number, holder=self.roster.name, timeout=store.timeout) for number in range(count)]
         self._partitions = [_Partition(each, self._siblings.make(each, each.partition)) for each in stores]
         self._lease_ends = 0.0
@@ -92,7 +93,7 @@ class Ownership:
         """A failure of the first joining is raised. At the end, the partitions are handed over."""
         self.draining, self._news = False, asyncio.Event()
         joined: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        async with self._siblings:
+        async with self._siblings, _awaiting_workers(self._workers):
             staying = asyncio.create_task(self._stay(url, joined))
             sharing = asyncio.create_task(self._keep_to_share())
             try:
@@ -207,6 +208,17 @@ class Ownership:
     def _announce(self) -> None:
         self._news.set()
         self._news = asyncio.Event()
+
+
+@asynccontextmanager
+async def _awaiting_workers(settings: Workers) -> AsyncIterator[None]:
+    """The pool outlasts the partitions, so that workers stay joined, and wrong settings stop the member's start."""
+    pool = Pool.join(settings)
+    try:
+        await pool.listen()
+        yield
+    finally:
+        await pool.leave()
 
 
 async def _close_when(leaving: asyncio.Event, harness: Harness[Any]) -> None:

@@ -23,7 +23,7 @@ from repertory.hosts.server import Caller
 from repertory.storage import StorageError, keys
 from repertory.storage.postgres import PostgresStorage
 from support.clinic import APP, clinic, starts_in
-from support.clusters import is_even, member, until
+from support.clusters import is_even, member, one_in_each_partition, until
 from support.postgres import run_sql
 from support.servers import TOKEN, ServerProcess, bearer, http_client
 
@@ -41,16 +41,6 @@ async def pair(url, *extensions, **options):
         for each in both:
             await until(lambda each=each: is_even(each.http, 2))
         yield both
-
-
-async def one_in_each_partition(client):
-    found = {}
-    for number in range(100):
-        chat = await client.conversation(f"any/name {number}?")
-        found.setdefault(keys.partition_of(chat.id), chat)
-        if len(found) == 4:
-            break
-    return [found[partition] for partition in range(4)]
 
 
 async def held_by(served):
@@ -103,10 +93,12 @@ async def test_names_are_unique_and_listed_in_order_across_partitions(postgres_u
         assert {keys.partition_of(each.id) for each in forks} == {0}
         for fork in forks:
             assert (await two.client.conversation(fork.name)).id == fork.id
-        assert (await sources[1].fork("fork-0")).id == forks[0].id
+        with pytest.raises(InvalidInput, match="is no fork of this one"):
+            await sources[1].fork("fork-0")
 
         for name in ("raced", "contested", "wanted"):
-            rivals = await asyncio.gather(*(each.fork(name) for each in sources), two.client.conversation(name))
+            forking = [one.client.conversation(name, fork=each) for each in sources]
+            rivals = await asyncio.gather(*forking, two.client.conversation(name))
             assert len({each.id for each in rivals}) == 1
 
         await forks[0].delete()

@@ -58,7 +58,11 @@ async def test_signals_reach_the_host_and_nothing_outlives_a_killed_supervisor(t
 
 @pytest.mark.parametrize(
     ("app", "status", "restarts", "message"),
-    [("import os; os._exit(7)", 1, 2, "Giving up after 2 restarts"), ("", 2, 0, "app has no 'harness'")],
+    [
+        ("import os; os._exit(7)", 1, 2, "Giving up after 2 restarts"),
+        ("import os; os._exit(0)", 1, 2, "exited with 0. Giving up"),
+        ("", 2, 0, "app has no 'harness'"),
+    ],
 )
 async def test_it_gives_up_on_a_restart_storm_and_on_wrong_settings(app, status, restarts, message, tmp_path):
     server = supervised(tmp_path, "--max-restarts=2", app=app)

@@ -17,7 +17,7 @@ from repertory.hosts.client import Client
 from repertory.hosts.cluster import Member
 from repertory.hosts.listening import listen, url_of
 from repertory.hosts.server import serve
-from repertory.storage import storage_for, verify
+from repertory.storage import keys, storage_for, verify
 from support.clinic import APP, starts_in
 from support.namespaces import Network
 from support.postgres import PostgresServer, find_binaries
@@ -56,6 +56,16 @@ async def member(harness, **options):
             await running
 
 
+async def one_in_each_partition(client):
+    found = {}
+    for number in range(100):
+        chat = await client.conversation(f"any/name {number}?")
+        found.setdefault(keys.partition_of(chat.id), chat)
+        if len(found) == 4:
+            break
+    return [found[partition] for partition in range(4)]
+
+
 class Host:
     def __init__(self, machine, folder, store, arguments):
         self.machine, self.url = machine, f"http://{machine.address}:8420"
@@ -82,7 +92,7 @@ class Host:
 
 
 @contextmanager
-def _database_on(machine):
+def database_on(machine):
     """The caller is on that machine too."""
     server = PostgresServer(find_binaries())
     try:
@@ -233,7 +243,7 @@ class Site:
 @asynccontextmanager
 async def site(folder, *arguments):
     (folder / "app.py").write_text(APP)
-    with Network() as network, (home := network.machine()).entered(), _database_on(home) as database:
+    with Network() as network, (home := network.machine()).entered(), database_on(home) as database:
         store = database.url().replace("127.0.0.1", home.address)
         arguments = [f"--partitions={Site.PARTITIONS}", *arguments]
         hosts = [Host(network.machine(), folder, store, arguments) for _ in range(3)]
