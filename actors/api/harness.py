@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Mapping
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Final, Generic, NamedTuple, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Final, Generic, NamedTuple, NoReturn, Self, TypeAlias
 
 from typing_extensions import TypeVar
 
@@ -139,6 +139,9 @@ class Harness(Generic[Deps]):
         self._subscribers: tuple[Callable[[Event], object], ...] = ()
         for extension in listed("extensions=", extensions):
             self.install(extension)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("it holds the harness, which only its own process can use")
 
     async def __aenter__(self) -> Self:
         await self.open()

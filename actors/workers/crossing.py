@@ -19,7 +19,6 @@ from ..api.contexts import Context
 from ..api.conversation import Conversation
 from ..api.documents import Document
 from ..api.handles import Submission, TaskHandle
-from ..api.harness import Harness
 from ..api.tasks import Task
 from ..errors import describe
 from ..supervision.steps import KEEP
@@ -44,8 +43,6 @@ class HostSide:
         copied: dict[int, object] = {}
 
         def refer(each: object) -> object:
-            if isinstance(each, Harness):
-                raise TypeError("it holds the harness, which only its own process can use")
             if not isinstance(each, _STAYING):
                 return id(each) if id(each) in self.originals else self._numbers.get(id(each))
             if isinstance(each, _HANDLES):  # Equal handles get the same stand-in.

@@ -1,5 +1,6 @@
 import ast
 import configparser
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -28,9 +29,16 @@ def module_of(path):
     return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
 
 
-def imports_of(path):
+def nodes_that_run(node):
+    yield node
+    if not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from nodes_that_run(child)
+
+
+def imports_of(path, running=False):
     package = path.relative_to(ROOT).parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in (nodes_that_run if running else ast.walk)(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom) and node.level:
             base = package[: len(package) - node.level + 1]
             yield ".".join([*base, *filter(None, [node.module])]), [alias.name for alias in node.names]
@@ -72,3 +80,17 @@ def test_extensions_use_only_public_names():
         if module.split(".")[0] in public and name not in public.get(module, ())
     ]
     assert private == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """An import inside a function counts too. One that is only for the type checker does not."""
+    modules = {module_of(path): path for path in SOURCES}
+    needs = {
+        importer: {
+            each if (each := f"{module}.{name}".lstrip(".")) in modules else module
+            for module, names in imports_of(path, running=True)
+            for name in names
+        }
+        for importer, path in modules.items()
+    }
+    assert set(TopologicalSorter(needs).static_order()) >= set(modules)  # A `CycleError` names the circle.
