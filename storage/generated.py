@@ -7,7 +7,8 @@ from collections.abc import Callable
 from dataclasses import MISSING, fields
 from functools import update_wrapper
 from inspect import signature
-from typing import Any, TypeVar
+from types import FunctionType
+from typing import Any, TypeVar, cast
 
 from .values import packers
 
@@ -54,12 +55,12 @@ def quick_init(frozen_type: type[Record]) -> type[Record]:
         lines.append("self.__post_init__()")
     named = [each.name for each in every if each.kw_only]
     parameters = ["self", *(each.name for each in every if not each.kw_only), *(["*", *named] if named else ())]
-    init = update_wrapper(_function(", ".join(parameters), lines, names), original)
+    init = _function(", ".join(parameters), lines, names)
     init.__defaults__, init.__kwdefaults__ = original.__defaults__, original.__kwdefaults__
-    frozen_type.__init__ = init  # type: ignore[method-assign]
+    frozen_type.__init__ = update_wrapper(init, original)  # type: ignore[method-assign]
     return frozen_type
 
 
-def _function(parameters: str, lines: list[str], names: dict[str, Any]) -> Any:
+def _function(parameters: str, lines: list[str], names: dict[str, Any]) -> FunctionType:
     exec("\n    ".join([f"def generated({parameters}):", *lines]), names)
-    return names["generated"]
+    return cast(FunctionType, names["generated"])

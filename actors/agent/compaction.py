@@ -2,7 +2,7 @@
 
 Its input is the `reason`, the `window` that the context must fit, and any `instructions`. Its state is the last
 entry that the summary will stand for (`through`), the `failures` of the summary's request, how often that was `halved`
-after an overflow, and its `deferred` handle.
+after an overflow, and the model and handle of a `deferred` one.
 """
 
 import json
@@ -24,7 +24,7 @@ from .extension import Block, Compacting
 from .inbox import is_stale
 from .kernel import Kernel, Scope
 from .model import Deferred, Message, ModelError, Request, Usage
-from .request import cancel_deferred, send
+from .request import cancel_deferred, charged, send
 
 COMPACTION: Final = "repertory.compaction"
 COMPACTED: Final = "repertory.compacted"
@@ -57,6 +57,7 @@ def start_automatic_compaction(tree: Tree, tx: Draft, conversation_id: str, reas
 
 class Compactions(TaskKind):
     name = COMPACTION
+    only_asks_model = True
 
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
@@ -85,7 +86,8 @@ class Compactions(TaskKind):
             through = "" if needless else context.ends[min(cut, len(context.ends)) - 1]
         if needless:
             return lambda tx, task: self._tree.decide(tx, task, "completed")
-        older, handle = messages[:cut], state.get("deferred")
+        older, (asked_of, handle) = messages[:cut], state.get("deferred", (None, None))
+        handle = handle if asked_of == scope.setup.agent.model else None
         if "through" not in state:
             await turn.commit(lambda tx: _remember(tx.edit_task(turn.task.id), through=through), kernel=True)
         if handle is None:
@@ -115,15 +117,15 @@ class Compactions(TaskKind):
         except ModelError as error:
             return self._request_failed(error, state)
         if isinstance(reply, Deferred):
-            return self._pause(reply.poll_after, deferred=freeze(reply.handle))
+            return self._pause(reply.poll_after, deferred=(scope.setup.agent.model, freeze(reply.handle)))
         if not reply.text.strip():
-            return self._request_failed(ModelError("The model wrote an empty summary.", retryable=True), state)
+            empty = ModelError("The model wrote an empty summary.", retryable=True)
+            return charged(reply.usage, self._request_failed(empty, state))
         return self._place(reply.text, through, reply.usage)
 
     async def abort(self, turn: Turn) -> None:
-        if (handle := (turn.task.state or EMPTY).get("deferred")) is not None:
-            scope = await self._kernel.enter(turn)
-            await cancel_deferred(scope, scope.setup.agent.model, handle)
+        if deferred := (turn.task.state or EMPTY).get("deferred"):
+            await cancel_deferred(await self._kernel.enter(turn), *deferred)
 
     def decided(self, tx: Draft, task: TaskRecord) -> None:
         conversation = tx.edit_conversation(task.conversation)
@@ -177,7 +179,7 @@ class Compactions(TaskKind):
         if error.overflow and halved <= MAX_HALVINGS:
             return self._pause(0, halved=halved, deferred=None)
         if error.retryable and not error.overflow and failures <= retry.retries:
-            return self._pause(retry.wait(failures, error.retry_after), failures=failures)
+            return self._pause(retry._wait(failures, error.retry_after), failures=failures)
         return self._fail(f"No summary was written: {str(error)[:10_000]}")
 
     def _pause(self, seconds: float, **changes: Json) -> Decision:

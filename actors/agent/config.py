@@ -124,7 +124,7 @@ class RetryPolicy:
             require_number(f"RetryPolicy.{each.name}", getattr(self, each.name), 0, whole=each.name == "retries")
         _require_share("RetryPolicy.jitter", self.jitter)
 
-    def wait(self, failures: int, asked: float | None) -> float:
+    def _wait(self, failures: int, asked: float | None) -> float:
         """Seconds before the next try. What the server `asked` for is honoured, for up to an hour."""
         backoff = min(self.delay * 2.0 ** min(failures - 1, 60), self.max_delay) * (1 - self.jitter * random.random())
         return min(asked, 3600.0) if asked is not None and asked >= 0 else backoff

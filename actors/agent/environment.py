@@ -3,8 +3,6 @@
 from collections.abc import AsyncGenerator, Callable
 from typing import BinaryIO, Protocol, TypeAlias
 
-__all__ = ["Environment", "EnvironmentFactory"]
-
 
 class Environment(Protocol):
     """Files and commands. One is built for each tool call, so building one must do no I/O.

@@ -7,7 +7,7 @@ from typing import Literal
 @dataclass(frozen=True, slots=True)
 class ConversationCreated:
     conversation_id: str
-    fork: str | None
+    forked_at: str | None
     """The last inherited entry."""
 
 

@@ -27,6 +27,7 @@ from .progress import PartialAnswer, clear_streamed, streamed
 from .request import (
     build_request,
     cancel_deferred,
+    charged,
     exhausted_budget,
     parse_arguments,
     record_prompt,
@@ -44,6 +45,7 @@ _LASTING: Final = ("inputs", "turns", "corrections", "no_images")
 
 class Runs(TaskKind):
     name = RUN
+    only_asks_model = True
 
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
@@ -117,7 +119,8 @@ class Runs(TaskKind):
             return await self._responded(scope, reply)
         except RepertoryError as error:
             scope.reraise_if_stopped(error)
-            return self._request_failed(ModelError(f"The response cannot be stored: {error}"), tokens, False)
+            failed = self._request_failed(ModelError(f"The response cannot be stored: {error}"), tokens, False)
+            return charged(reply.usage, failed) if isinstance(reply, Response) else failed
 
     async def _make_room(self, scope: Scope, provider: Provider, request: Request) -> Decision | None:
         policy, window = self._kernel.settings.compaction, provider.describe(request.model).context_window
@@ -126,7 +129,10 @@ class Runs(TaskKind):
         tokens = request.estimated_tokens
         if tokens > min(window * policy.blocking_at, window - min(request.max_tokens or 0, window // 2)):
             return lambda tx, task: self._await_compaction(tx, task, "blocking", window)
-        if tokens > window * policy.background_at and scope.conversation.compaction is None:
+        first_try = (
+            "failures" not in scope.turn.task.state
+        )  # Or an outage would multiply the summary's retries by ours.
+        if tokens > window * policy.background_at and scope.conversation.compaction is None and first_try:
             await scope.turn.commit(
                 lambda tx: start_automatic_compaction(self._tree, tx, scope.conversation.id, "background", window),
                 kernel=True,
@@ -155,7 +161,7 @@ class Runs(TaskKind):
                     return
             elif error.retryable:
                 if failures <= settings.retry.retries:
-                    self._pause(settings.retry.wait(failures, error.retry_after), failures=failures)(tx, task)
+                    self._pause(settings.retry._wait(failures, error.retry_after), failures=failures)(tx, task)
                     return
             elif has_images and "no_images" not in task.state:
                 # An image that the provider cannot read would otherwise fail every later request.

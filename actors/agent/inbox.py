@@ -6,13 +6,14 @@ reaches no boundary. What it leaves queued waits for the next submission that ha
 """
 
 import hashlib
+import json
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Final
 
 from ...storage import Json, LimitExceeded, keys
 from ...storage.records import ConversationRecord, Lane, SubmissionRecord, TaskRecord
-from ...storage.values import EMPTY, pack
+from ...storage.values import EMPTY
 from ..errors import ConversationBusy, RequestConflict
 from ..ledger.draft import Draft
 from ..supervision.tree import Tree, is_stopping
@@ -24,6 +25,8 @@ RUN: Final = "repertory.run"
 MAX_QUEUED: Final = 10_000
 
 _SEEN_BY_MODEL: Final = ("user", "reset", "compaction")
+_canonical: Final = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+"""A retry may list the keys of its data in another order."""
 
 
 def stalled_topic(conversation_id: str) -> str:
@@ -61,7 +64,7 @@ class Inbox:
         conversation = tx.conversation(conversation_id)
         digest = None
         if request_id is not None:
-            digest = hashlib.blake2b(pack([lane == "write", content]), digest_size=12).hexdigest()
+            digest = hashlib.blake2b(_canonical([lane == "write", content]).encode(), digest_size=12).hexdigest()
             if (earlier := tx.get(keys.request(conversation_id, request_id))) is not None:
                 if tx.submission(earlier).digest != digest:
                     raise RequestConflict(

@@ -4,19 +4,21 @@ import asyncio
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Final
 
 from ...storage import Json
-from ...storage.records import ConversationRecord
+from ...storage.records import ConversationRecord, TaskRecord
 from ...storage.values import EMPTY, FrozenDict, clean_text, freeze
 from ..errors import describe
 from ..ledger.draft import Draft
+from ..supervision.kinds import Decision
 from ..supervision.task_actor import CANCEL_GRACE
 from .context import CHARACTERS_PER_TOKEN, ModelContext, render_prompt
-from .conversations import ancestors, append_entry, stored_agent, sum_usage
+from .conversations import add_usage, ancestors, append_entry, stored_agent, sum_usage, usage_data
 from .kernel import Scope, checked_hook, wrapped
-from .model import Deferred, Emit, Message, ModelError, Provider, Request, Response
+from .model import Deferred, Emit, Message, ModelError, Provider, Request, Response, Usage
 
-IMAGE_LEFT_OUT = "[An image was left out here, since the model's provider refused a request that held it.]"
+IMAGE_LEFT_OUT: Final = "[An image was left out here, since the model's provider refused a request that held it.]"
 
 
 def exhausted_budget(tx: Draft, conversation: ConversationRecord, default: Mapping[str, Json] | None) -> str | None:
@@ -132,6 +134,17 @@ async def send(scope: Scope, provider: Provider, request: Request, emit: Emit) -
     if not isinstance(reply, (Response, Deferred)):
         raise ModelError(f"The provider {request.provider}, or a wrapper, gave {type(reply).__name__} for a Response.")
     return reply
+
+
+def charged(usage: Usage, decision: Decision) -> Decision:
+    """A response that is of no use was still paid for."""
+    spent = usage_data(usage)
+
+    def decide(tx: Draft, task: TaskRecord) -> None:
+        add_usage(tx, task.conversation, spent)
+        decision(tx, task)
+
+    return decide
 
 
 async def cancel_deferred(scope: Scope, model: str | None, handle: Json) -> None:

@@ -266,7 +266,7 @@ class ToolCalls(TaskKind):
     def _sleep(self, scope: Scope, step: Sleep, call: Call, state: Json) -> Decision:
         if step.then is not None or step.state is not KEEP:
             raise ToolError("Sleep's then and state are for tasks. In a tool or a hook, use ctx.memo.")
-        wanted = step.stored(self._kernel.line.clock.now())
+        wanted = step._stored(self._kernel.line.clock.now())
         writes = self._kernel.surface.change(scope, step.commit) if step.commit else None
 
         def park(tx: Draft, task: TaskRecord) -> None:

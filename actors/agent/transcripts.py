@@ -89,7 +89,7 @@ class Contexts:
                 if conversation_id in self._arrived_while_loading:
                     for arrived in self._arrived_while_loading[conversation_id].values():
                         arrived.append(event)
-            elif type(event) is ConversationCreated and event.fork is None:
+            elif type(event) is ConversationCreated and event.forked_at is None:
                 self._keep(event.conversation_id, ModelContext())
             elif type(event) is ConversationDeleted:
                 self._cache.discard(event.conversation_id)

@@ -91,7 +91,7 @@ class UserTasks(TaskKind):
         if isinstance(step, Goto) and unchanged and before.wake is None:
             raise no_progress
         awaited = [checked_id(each, "t") for each in step.tasks] if isinstance(step, Wait) else []
-        wanted = step.stored(self._kernel.line.clock.now()) if isinstance(step, Sleep) else None
+        wanted = step._stored(self._kernel.line.clock.now()) if isinstance(step, Sleep) else None
 
         def decide(tx: Draft, task: TaskRecord) -> None:
             task.phase, task.state, task.step = following, state, task.step + 1

@@ -38,6 +38,8 @@ class TaskKind(ABC):
     version: int = 1
     graceful: bool = False
     """Whether a closing harness gives a running turn time to finish."""
+    only_asks_model: bool = False
+    """Such a task casts no doubt on which of the others crashed the process."""
 
     @abstractmethod
     async def run(self, turn: "Turn") -> Decision:

@@ -27,7 +27,6 @@ _GROUPS: Final = 8
 _MOST_DOUBLINGS: Final = 5
 _LIMITS_IN_DOUBT: Final = 3
 """A busy process always has new calls, so doubt only puts the end off."""
-_MODEL_REQUESTS: Final = ("repertory.run", "repertory.compaction")
 
 
 async def reconcile(runtime: Runtime) -> list[TaskRecord]:
@@ -36,7 +35,7 @@ async def reconcile(runtime: Runtime) -> list[TaskRecord]:
     tasks = await _for_each(runtime, ids, Draft.task)
     executing = [task for task in tasks.values() if task.status == "running" and not task.awaiting]
     runtime.last_executing = [task.id for task in executing]
-    culprit = _culprit(executing, runtime.restart_limit)
+    culprit = _culprit(runtime, executing)
 
     def recover(tx: Draft, task_id: str) -> TaskRecord:
         task = tx.edit_task(task_id)
@@ -59,14 +58,15 @@ async def reconcile(runtime: Runtime) -> list[TaskRecord]:
     return [task for task in tasks.values() if task.ready]
 
 
-def _culprit(executing: Sequence[TaskRecord], restart_limit: int) -> str | None:
+def _culprit(runtime: Runtime, executing: Sequence[TaskRecord]) -> str | None:
     """The task to give up for this crash, if any."""
     suspects = [task for task in executing if task.crashes] or executing
     if len(suspects) != 1:
         return None
     # A new call beside it may be the cause: an unsafe tool kills only once, but the model can call it again.
-    doubt = any(task is not suspects[0] and task.kind not in _MODEL_REQUESTS for task in executing)
-    limit = restart_limit * _LIMITS_IN_DOUBT if doubt else restart_limit
+    harmless = {name for name, kind in runtime.tree.kinds.items() if kind.only_asks_model}
+    doubt = any(task is not suspects[0] and task.kind not in harmless for task in executing)
+    limit = runtime.restart_limit * (_LIMITS_IN_DOUBT if doubt else 1)
     return suspects[0].id if suspects[0].crashes + 1 >= limit else None
 
 

@@ -98,7 +98,7 @@ class Sleep:
         if self.submission is not None and not keys.is_id(id_of(self.submission), "s"):
             raise InvalidInput(f"{self.submission!r} is not a submission or the id of one.")
 
-    def stored(self, now: float) -> Json:
+    def _stored(self, now: float) -> Json:
         ends = []
         if self.seconds is not None:
             ends.append(now + (self.seconds.total_seconds() if isinstance(self.seconds, timedelta) else self.seconds))

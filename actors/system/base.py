@@ -147,7 +147,7 @@ class AsyncioBase:
         if cell.parent is None:
             self._on_failure(error)
         else:
-            self.mail.append((cell.parent, ChildActorFailed(address, error), address))
+            self.tell(cell.parent.address, ChildActorFailed(address, error))
         self.on_dead_letter(message)
 
     def _stop(self, cell: _Cell) -> None:

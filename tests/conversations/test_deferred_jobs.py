@@ -49,5 +49,6 @@ async def test_an_abort_cancels_the_job_of_a_summary():
             await chat.write(text, kind="user")
         await chat.compact()
         await asyncio.sleep(1)
+        await chat.configure(model="other/model")
         await chat.abort()
     assert jobs.cancelled == [{"job": 7}]

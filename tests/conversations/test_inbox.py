@@ -54,6 +54,15 @@ async def test_a_request_id_admits_one_submission_and_refuses_other_content():
         assert (await (await harness.conversation()).ask("bye", request_id="1")).text == "re: bye"
 
 
+async def test_a_retry_may_list_the_keys_of_its_data_in_another_order():
+    async with Model().harness() as harness:
+        chat = await harness.root()
+        first = await chat.write("paid", data={"sum": {"euros": 3, "cents": 5}, "by": "card"}, request_id="1")
+        assert await chat.write("paid", data={"by": "card", "sum": {"cents": 5, "euros": 3}}, request_id="1") == first
+        with pytest.raises(RequestConflict):
+            await chat.write("paid", data={"by": "card", "sum": {"cents": 3, "euros": 5}}, request_id="1")
+
+
 async def test_each_way_into_a_busy_conversation_is_placed_at_its_boundary_even_after_a_crash():
     gate, store, model = Gate(), FaultyStorage(), Model()
     async with model.harness(store, tools=[gated_tool(gate)]) as harness:

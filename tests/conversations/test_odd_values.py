@@ -7,6 +7,7 @@ import pytest
 
 from repertory.actors import (
     Call,
+    CompactionPolicy,
     Deferred,
     Document,
     Entry,
@@ -16,6 +17,7 @@ from repertory.actors import (
     Streamed,
     ToolContext,
     ToolResult,
+    Usage,
     tool,
 )
 from repertory.storage import MemoryStorage, storage_for, verify
@@ -163,3 +165,17 @@ async def test_a_reply_that_cannot_be_stored_fails_its_own_run_only(reply):
         chat = await harness.root()
         assert (await (await chat.submit("one")).wait()).reason == "model_error"
         assert ((await (await chat.fork()).ask("two")).text, model.saw()) == ("ok", ["one", "two"])
+
+
+@in_skipped_time
+async def test_a_reply_of_no_use_still_counts_as_usage():
+    paid = Usage(input_tokens=7)
+    replies = in_turn(Response("x" * 40_000_000, usage=paid), Response("ok"))
+    model = Model(replies, summarize=in_turn(Response(" ", usage=paid), Response("SUMMARY", usage=paid)))
+    async with model.harness(compaction=CompactionPolicy(keep_tokens=0)) as harness:
+        chat = await harness.root()
+        assert (await (await chat.submit("one")).wait()).reason == "model_error"
+        assert (await chat.info()).usage.input_tokens == 7
+        await chat.write("two", kind="user")
+        await (await chat.compact()).wait()
+        assert (len(model.summaries), (await chat.info()).usage.input_tokens) == (2, 21)
