@@ -71,7 +71,9 @@ class Connection:
     async def _refresh(self, client: Client, timeout: float, offer: Callable[[list[types.Tool]], None]) -> None:
         self._stale = False
         try:
-            offer(await asyncio.wait_for(_list_tools(client), timeout))
+            # Python 3.11's wait_for drops a cancellation that comes with the answer, and closing would never end.
+            async with asyncio.timeout(timeout):
+                offer(await _list_tools(client))
         except Exception as error:
             log.warning("The tools of the %s could not be listed again: %s", self._server, _describe(error))
             self.retire()

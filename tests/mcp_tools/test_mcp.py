@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from mcp import Client
 
 from repertory.actors import RepertoryError
 from repertory.extensions import MCP
@@ -116,6 +117,26 @@ async def test_a_server_killed_mid_call_gives_an_error_and_is_reconnected(transp
         restart()
         assert int((await call(chat, "shop_pid")).text) not in (first, second)
     assert len((tmp_path / "ledger").read_text().split()) == 1
+
+
+async def test_closing_just_as_the_tools_have_been_listed_again_stops_the_server(monkeypatch):
+    extension = MCP("shop", command=SERVER)
+    closing, list_tools = asyncio.Queue(), Client.list_tools
+
+    async def list_then_close(client):
+        page = await list_tools(client)
+        if any(tool.name == "grown" for tool in page.tools):
+            closing.put_nowait(asyncio.create_task(extension.close()))
+        return page
+
+    monkeypatch.setattr(Client, "list_tools", list_then_close)
+    async with obedient_harness(extension) as harness:
+        chat = await harness.conversation("chat")
+        pid = int((await call(chat, "shop_pid")).text)
+        await call(chat, "shop_grow")
+        async with asyncio.timeout(20):
+            await (await closing.get())
+        assert not alive(pid)
 
 
 async def test_a_large_image_comes_over_http(http):
