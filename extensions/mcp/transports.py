@@ -9,6 +9,7 @@ from typing import Any, Final, TypeAlias
 
 import anyio
 import httpx2
+from anyio.abc import TaskStatus
 from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
@@ -33,16 +34,19 @@ async def stdio(
     server = StdioServerParameters(command=command[0], args=list(command[1:]), env=dict(variables or {}), cwd=cwd)
     sink, relayed = anyio.create_memory_object_stream[Any]()
 
-    async def relay(messages: Any) -> None:
-        with sink, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
-            async for message in messages:
-                await sink.send(message)
-        gone()
+    # In a task of its own: cancelling the caller's would cut the SDK's shutdown short, and leave the server running.
+    async def run(task_status: TaskStatus[Any]) -> None:
+        async with stdio_client(server, sys.__stderr__ or sys.stderr) as (messages, requests):
+            task_status.started(requests)
+            with sink, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+                async for message in messages:
+                    await sink.send(message)
+            gone()
+            await anyio.sleep_forever()
 
     with sink, relayed:
-        async with stdio_client(server, sys.__stderr__ or sys.stderr) as streams, anyio.create_task_group() as group:
-            group.start_soon(relay, streams[0])
-            yield relayed, streams[1]
+        async with anyio.create_task_group() as group:
+            yield relayed, await group.start(run)
             group.cancel_scope.cancel()
 
 

@@ -139,6 +139,19 @@ async def test_closing_just_as_the_tools_have_been_listed_again_stops_the_server
         assert not alive(pid)
 
 
+async def test_closing_while_a_silent_server_is_being_stopped_still_stops_it(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    # It never answers, tells when its input has ended, and stays until it is signalled.
+    script = "trap 'touch signalled; exit' TERM; cat >/dev/null; echo $$ >pipe; sleep 20 & wait"
+    harness = obedient_harness(MCP("shop", command=["sh", "-c", script], directory=tmp_path, connect_timeout=0.5))
+    opening = asyncio.create_task(harness.__aenter__())
+    pid = int(await asyncio.to_thread((tmp_path / "pipe").read_text))
+    opening.cancel()
+    await asyncio.gather(opening, return_exceptions=True)
+    assert (tmp_path / "signalled").exists()
+    assert not alive(pid)
+
+
 async def test_a_large_image_comes_over_http(http):
     http.start()
     model = Obedient()
