@@ -48,7 +48,7 @@ def error_response(error: Exception, status: int | None = None) -> Response:
 
 async def handle(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
-        return error_response(InvalidInput(" ".join(map(_explain, error.errors()[:5]))))
+        return error_response(InvalidInput(" ".join(dict.fromkeys(map(_explain, error.errors()[:5])))))
     if not isinstance(error, HTTPException):
         return error_response(error)
     if error.status_code == 400:
@@ -64,4 +64,9 @@ def _explain(problem: dict[str, object]) -> str:
     assert isinstance(place, tuple)
     if problem["type"] == "json_invalid" and isinstance(context, dict) and place[0] == "body":
         return f"The body is not JSON: {context['error']}, at character {place[-1]}."
+    if place[:2] == ("body", "content") and len(place) > 2:
+        # pydantic complains once for each branch of the union, under names that mean nothing to a caller.
+        if problem["type"] == "base64_decode":
+            return f"An image's data: {problem['msg']}."
+        return 'body.content is a string, or a list of strings and images, each {"data": BASE64, "media_type": TYPE}.'
     return f"{'.'.join(map(str, place)):.200}: {problem['msg']}."

@@ -215,3 +215,13 @@ async def test_the_app_opens_and_closes_its_harness_under_any_asgi_server():
         assert await outbound.get() == {"type": f"lifespan.{phase}.complete"}
         assert server.harness.is_open == is_open
     await running
+
+
+@pytest.mark.parametrize("content", [5, [{"type": "text", "text": "Hello."}], {"role": "user"}])
+async def test_content_of_the_wrong_shape_is_told_the_right_one_once(content):
+    async with serving(make_harness()) as served:
+        response = await served.http.post("/v1/conversations/trip/submissions", json={"content": content})
+    assert problem(response) == (422, "InvalidInput")
+    assert response.json()["error"]["message"] == (
+        'body.content is a string, or a list of strings and images, each {"data": BASE64, "media_type": TYPE}.'
+    )
