@@ -101,6 +101,12 @@ class Approvals(Extension):
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
             raise DefinitionError(f"The timeout of Approvals is a number of seconds above 0, not {timeout!r}.")
+        if when is not None and not callable(when):
+            raise DefinitionError(f"Approvals: when is a function, as in lambda ctx, call: True, not {when!r:.80}.")
+        if not isinstance(notify, Task | None):
+            raise DefinitionError(
+                "Approvals: notify is a task, so that a crash cannot lose it. Decorate it with @task."
+            )
         self._when, self._timeout, self._notify = when, seconds, notify
         tasks = [] if notify is None else [notify]
         super().__init__("approvals", tasks=tasks, before_tool=self._hold, after_tool=self._mention_edit)

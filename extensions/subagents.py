@@ -82,6 +82,8 @@ class Subagents(Extension):
         background: bool = True,
         deliver: Task | tuple[Task, Any] | None = None,
     ) -> None:
+        if isinstance(roles, Role):
+            raise DefinitionError(f"Subagents takes a list of roles. Put {roles.name!r} in one: Subagents([role]).")
         given = list(roles) or [_GENERAL]
         if not all(isinstance(each, Role) and isinstance(each.agent, Agent) for each in given):
             raise DefinitionError(

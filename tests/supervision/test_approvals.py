@@ -193,3 +193,9 @@ async def test_pending_is_listed_for_one_conversation_by_name_or_handle():
 def test_a_definition_that_would_guard_nothing_is_refused(options):
     with pytest.raises(DefinitionError):
         Approvals(**options)
+
+
+@pytest.mark.parametrize(("options", "remedy"), [({"when": True}, "lambda ctx, call"), ({"notify": print}, "@task")])
+def test_an_option_of_the_wrong_kind_is_refused_with_its_remedy(options, remedy):
+    with pytest.raises(DefinitionError, match=remedy):
+        Approvals([pay], **options)

@@ -282,7 +282,14 @@ def test_no_crash_doubles_or_loses_a_subagent_a_report_or_an_approved_effect():
 
 
 @pytest.mark.parametrize(
-    "options", [{"roles": {"a": Agent()}}, {"roles": [Role("a", "")] * 2}, {"max_depth": 0}, {"max_children": 1.5}]
+    "options",
+    [
+        {"roles": {"a": Agent()}},
+        {"roles": [Role("a", "")] * 2},
+        {"max_depth": 0},
+        {"max_children": 1.5},
+        {"roles": Role("a", "")},
+    ],
 )
 def test_a_bad_definition_is_refused(options):
     with pytest.raises(DefinitionError):
