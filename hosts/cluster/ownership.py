@@ -227,5 +227,8 @@ async def _close_when(leaving: asyncio.Event, harness: Harness[Any]) -> None:
 
 
 async def _running_calls(harness: Harness[Any]) -> frozenset[str]:
-    ready = tasks_under(harness._kernel().line, keys.READY)
-    return frozenset([task.id async for task in ready if task.kind == TOOL_CALL and task.status == "running"])
+    """One that waits for a worker has not begun, and loses nothing by a move."""
+    kernel = harness._kernel()
+    ready = tasks_under(kernel.line, keys.READY)
+    calls = frozenset([task.id async for task in ready if task.kind == TOOL_CALL and task.status == "running"])
+    return calls.difference(kernel.runtime.queued)

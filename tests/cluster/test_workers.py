@@ -10,7 +10,7 @@ import pytest
 
 from repertory.actors import Extension, InvalidInput, ToolContext, Workers, tool
 from support.clinic import clinic
-from support.clusters import database_on, member, one_in_each_partition
+from support.clusters import database_on, is_even, member, one_in_each_partition, until
 from support.isolation import Printed, descriptors, parent_of
 from support.namespaces import Network
 from support.postgres import run_sql
@@ -59,6 +59,21 @@ async def test_a_lost_partition_kills_its_own_isolated_call_and_no_other(postgre
         assert (await host.http.get(f"/v1/submissions/{kept.id}")).json()["status"] == "placed"
         await chats[1].abort()
         await until_ended([kept_pid])
+
+
+async def test_calls_that_only_wait_for_a_worker_do_not_keep_their_partitions_from_a_newcomer(postgres_url):
+    without = await isolated_clinic(postgres_url, requires=["gpu"])
+    fitting = await isolated_clinic(postgres_url, requires=["gpu"], workers=Workers(capabilities=["gpu"]))
+    async with member(without) as first:
+        waiting = [await chat.submit("wreck nothing") for chat in await one_in_each_partition(first.client)]
+
+        async def all_wait():
+            return (await first.http.get("/v1/tasks")).text.count("pending. It waits for a worker with gpu") == 4
+
+        await until(all_wait)
+        async with member(fitting) as second:
+            await until(lambda: is_even(second.http, 2))
+            assert [(await each.wait()).text for each in waiting[2:]] == ["wreck nothing: ok"] * 2
 
 
 async def test_a_member_without_the_workers_secret_does_not_start(postgres_url, monkeypatch):
