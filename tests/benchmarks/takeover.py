@@ -1,6 +1,8 @@
 """How long a cluster's partitions go unserved after each fault, at the default lease. It needs root, for namespaces.
 
 Usage: python tests/benchmarks/takeover.py [ROUNDS]
+
+It exits with 1 if a takeover was over its limit.
 """
 
 import asyncio
@@ -14,6 +16,8 @@ from statistics import median
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from support.clusters import site
+
+LIMITS = {"SIGKILL": 2, "SIGSTOP": 15, "network cut": 15}
 
 
 async def main(rounds):
@@ -31,6 +35,8 @@ async def main(rounds):
         f"{endings.total():,} submissions, each answered once. {endings['cut off']} calls were cut off, none repeated."
     )
     print(f"{os.cpu_count()} cores, load average {os.getloadavg()[0]:.1f}")
+    if late := [f"{fault} took over {limit} s." for fault, limit in LIMITS.items() if max(times[fault]) >= limit]:
+        sys.exit(" ".join(late))
 
 
 if __name__ == "__main__":

@@ -194,7 +194,7 @@ async def test_a_partition_that_loses_only_its_own_connection_is_opened_again(po
 async def test_a_frozen_owner_that_wakes_after_a_takeover_commits_and_starts_nothing(postgres_url, tmp_path):
     (tmp_path / "app.py").write_text(APP)
     async with (
-        ServerProcess(tmp_path, "--partitions=1", "--lease=1.5", env={"STORE": postgres_url}) as old,
+        ServerProcess(tmp_path, "--partitions=1", "--lease=3", env={"STORE": postgres_url}) as old,
         Client(old.url, token=TOKEN) as client,
         http_client(old.url) as http,
     ):
@@ -216,13 +216,13 @@ async def test_a_frozen_owner_that_wakes_after_a_takeover_commits_and_starts_not
 
 
 async def test_neither_the_lease_nor_a_newcomer_cuts_a_long_tool_off(postgres_url, tmp_path):
-    async with member(clinic(postgres_url), lease=2) as first:
+    async with member(clinic(postgres_url), lease=3) as first:
         chats = await one_in_each_partition(first.client)
         said = [f"{name} gate" for name in ("block", "linger", "block", "linger")]
         running = [await chat.submit(text) for chat, text in zip(chats, said, strict=True)]
         await until(lambda: len(starts_in(tmp_path)) == 4)
-        async with member(clinic(postgres_url), lease=2) as second:
-            await asyncio.sleep(2.5)  # Longer than the lease.
+        async with member(clinic(postgres_url), lease=3) as second:
+            await asyncio.sleep(3.5)  # Longer than the lease.
             (tmp_path / "gate").touch()
             assert [(await each.wait()).text for each in running] == [f"{text}: ok" for text in said]
             await until(lambda: is_even(second.http, 2))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from repertory.hosts.client import Client
-from support.clinic import APP, starts_in
+from support.clinic import APP, clinic, starts_in
 from support.clusters import until
 from support.process_groups import until_ended
 from support.servers import TOKEN, ServerProcess
@@ -17,8 +17,8 @@ def supervised(folder, *arguments, app=APP, **options):
     return ServerProcess(folder, "--supervise", *arguments, **options)
 
 
-async def test_a_host_that_crashes_or_hangs_comes_back_with_its_port_and_token(tmp_path):
-    async with supervised(tmp_path, "--hang-timeout=1.5", env={"REPERTORY_TOKEN": ""}) as server:
+async def test_a_host_that_crashes_or_hangs_comes_back_with_its_port_and_token(tmp_path, monkeypatch):
+    async with supervised(tmp_path, "--hang-timeout=3", env={"REPERTORY_TOKEN": ""}) as server:
         [token] = re.findall(r"token is: (\S+)", server.errors)
         async with Client(server.url, token=token) as client:
             chat = await client.conversation("chat")
@@ -32,17 +32,17 @@ async def test_a_host_that_crashes_or_hangs_comes_back_with_its_port_and_token(t
 
             slow = [await (await client.conversation()).submit(f"{name} gate") for name in ("block", "linger")]
             await until(lambda: len(starts_in(tmp_path)) == 4)
-            await asyncio.sleep(2)  # Longer than the hang timeout.
+            await asyncio.sleep(3.5)  # Longer than the hang timeout.
             server.process.send_signal(signal.SIGTERM)
             (tmp_path / "gate").touch()
             assert await server.process.wait() == 0
         assert server.errors.count("It starts again") == 2
 
-        await server.start()
-        async with Client(server.url, token=re.findall(r"token is: (\S+)", server.errors)[-1]) as client:
-            answers = [await (await client.submission(each.id)).wait() for each in slow]
-        assert [each.text for each in answers] == ["block gate: ok", "linger gate: ok"]
-        assert len(starts_in(tmp_path)) == 4
+    monkeypatch.chdir(tmp_path)
+    async with clinic("agents.db") as harness:
+        answers = [await (await harness.submission(each.id)).wait() for each in slow]
+    assert [each.text for each in answers] == ["block gate: ok", "linger gate: ok"]
+    assert len(starts_in(tmp_path)) == 4
 
 
 async def test_signals_reach_the_host_and_nothing_outlives_a_killed_supervisor(tmp_path):
@@ -56,17 +56,25 @@ async def test_signals_reach_the_host_and_nothing_outlives_a_killed_supervisor(t
         await until_ended([child, host])
 
 
-@pytest.mark.parametrize(
-    ("app", "status", "restarts", "message"),
-    [
-        ("import os; os._exit(7)", 1, 2, "Giving up after 2 restarts"),
-        ("import os; os._exit(0)", 1, 2, "exited with 0. Giving up"),
-        ("", 2, 0, "app has no 'harness'"),
-    ],
-)
-async def test_it_gives_up_on_a_restart_storm_and_on_wrong_settings(app, status, restarts, message, tmp_path):
-    server = supervised(tmp_path, "--max-restarts=2", app=app)
-    with pytest.raises(AssertionError, match=message):
+STORM = """
+import os
+with open("starts", "ab", buffering=0) as starts:
+    starts.write(b".")
+    os._exit({1: 0, 2: 2, 3: 7}[starts.tell()])
+"""
+
+
+async def test_it_gives_up_on_a_restart_storm_whatever_the_hosts_status(tmp_path):
+    server = supervised(tmp_path, "--max-restarts=2", app=STORM)
+    with pytest.raises(AssertionError, match=r"exited with 7\. Giving up after 2 restarts"):
         await server.start()
-    assert await server.process.wait() == status
-    assert re.findall(r"starts again in (\S+) s", server.errors) == ["0.1", "0.2"][:restarts]
+    assert await server.process.wait() == 1
+    assert re.findall(r"exited with (\d)\. It starts again in (\S+) s", server.errors) == [("0", "0.1"), ("2", "0.2")]
+
+
+async def test_a_first_start_with_wrong_settings_is_not_repeated(tmp_path):
+    server = supervised(tmp_path, app="")
+    with pytest.raises(AssertionError, match="app has no 'harness'"):
+        await server.start()
+    assert await server.process.wait() == 2
+    assert "starts again" not in server.errors

@@ -67,10 +67,11 @@ async def one_in_each_partition(client):
 
 
 class Host:
-    def __init__(self, machine, folder, store, arguments):
+    def __init__(self, machine, folder, store, lease):
         self.machine, self.url = machine, f"http://{machine.address}:8420"
-        self._command = [sys.executable, "-m", "repertory.hosts.cli", "serve", "app:harness", *arguments]
-        self._command.append(f"--host={machine.address}")
+        self._command = [sys.executable, "-m", "repertory.hosts.cli", "serve", "app:harness"]
+        self._command += [f"--host={machine.address}", f"--partitions={Site.PARTITIONS}"]
+        self._command += [f"--lease={lease}"] if lease else []
         self._folder = folder
         self._env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), "REPERTORY_TOKEN": TOKEN}
         self._env = {name: value for name, value in self._env.items() if "proxy" not in name.lower()} | {"STORE": store}
@@ -81,6 +82,14 @@ class Host:
             self.process = self.machine.start(
                 *self._command, cwd=self._folder, env=self._env, stdout=subprocess.DEVNULL, stderr=log
             )
+
+    async def is_listening(self):
+        """It takes its port when it has imported everything, and just before it joins."""
+        with suppress(ConnectionRefusedError):
+            _, writer = await asyncio.open_connection(self.machine.address, 8420)
+            writer.close()
+            return True
+        return False
 
     async def kill(self):
         self.process.kill()
@@ -116,6 +125,8 @@ class Site:
         self.folder, self.database, self.store, self.hosts = folder, database, store, hosts
         self.acknowledged = {}
         self._numbers = itertools.count()
+        self._calling = asyncio.Event()
+        self._calling.set()
 
     async def even(self, hosts=None):
         hosts = hosts or self.hosts
@@ -126,11 +137,12 @@ class Site:
         members = (await (seen_by or host).http.get("/v1/cluster")).json()["members"]
         return [partition for each in members if each["url"] == host.url for partition in each["partitions"]]
 
-    async def _call(self, method, path, **options):
+    async def _call(self, method, path, *, through=None, **options):
         """As a caller behind a balancer would: the same request to one host after another, until it is answered."""
-        for host in itertools.islice(itertools.cycle(self.hosts), next(self._numbers) % 3, None):
+        hosts, timeout = ([through], 60) if through else (self.hosts, 1.5)
+        for host in itertools.islice(itertools.cycle(hosts), next(self._numbers) % 3, None):
             with suppress(httpx.TransportError):
-                response = await host.http.request(method, path, timeout=1.5, **options)
+                response = await host.http.request(method, path, timeout=timeout, **options)
                 if response.status_code != 503:
                     assert response.status_code == 200, response.text
                     return response.json()
@@ -152,6 +164,7 @@ class Site:
 
         async def keep_asking(caller):
             for turn in range(most):
+                await self._calling.wait()
                 if stopping:
                     return
                 answer = await self.ask(f"caller-{caller}-{turn // 5}", f"charge {caller}.{turn}")
@@ -177,11 +190,9 @@ class Site:
 
         async def answered(chat):
             body = {"content": "hello", "request_id": "probe"}
-            while (stored := await other.http.post(f"/v1/conversations/{chat}/submissions", json=body)).is_error:
-                assert stored.status_code == 503, stored.text
-                await asyncio.sleep(0.02)
-            answer = await other.http.get(f"/v1/submissions/{stored.json()['id']}?wait=30")
-            assert answer.json()["text"] == "hello: heard"
+            stored = await self._call("POST", f"/v1/conversations/{chat}/submissions", through=other, json=body)
+            answer = await self._call("GET", f"/v1/submissions/{stored['id']}?wait=30", through=other)
+            assert answer["text"] == "hello: heard"
 
         began = time.monotonic()
         if asyncio.iscoroutine(happening := fault()):
@@ -199,11 +210,18 @@ class Site:
         host.process.terminate()
         await until(has_let_go)
 
+    async def _start_again(self, host):
+        """The callers rest while it imports. On few cores they would starve it, and they are back when it joins."""
+        self._calling.clear()
+        host.start()
+        await until(host.is_listening)
+        self._calling.set()
+
     async def through_faults(self):
         """Yields each fault's name, with the seconds that the takeover needed."""
         first, second, third = self.hosts
         yield "SIGKILL", await self.takeover(first, first.kill)
-        first.start()
+        await self._start_again(first)
         yield "SIGSTOP", await self.takeover(second, lambda: second.machine.signal(signal.SIGSTOP))
         second.machine.signal(signal.SIGCONT)
         yield "network cut", await self.takeover(third, third.machine.cut)
@@ -211,7 +229,7 @@ class Site:
         for host in self.hosts:
             yield "SIGTERM", await self.takeover(host, lambda host=host: self._drain(host))
             assert await host.ended() == 0
-            host.start()
+            await self._start_again(host)
         yield "database crash and restart", await self.takeover(first, lambda: asyncio.to_thread(self.database.restart))
         await self.even()
 
@@ -241,12 +259,11 @@ class Site:
 
 
 @asynccontextmanager
-async def site(folder, *arguments):
+async def site(folder, leases=(None, None, None)):
     (folder / "app.py").write_text(APP)
     with Network() as network, (home := network.machine()).entered(), database_on(home) as database:
         store = database.url().replace("127.0.0.1", home.address)
-        arguments = [f"--partitions={Site.PARTITIONS}", *arguments]
-        hosts = [Host(network.machine(), folder, store, arguments) for _ in range(3)]
+        hosts = [Host(network.machine(), folder, store, lease) for lease in leases]
         try:
             for host in hosts:
                 host.start()

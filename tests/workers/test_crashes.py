@@ -33,7 +33,7 @@ async def test_crashing_tools_end_alone_while_a_hundred_conversations_finish(mar
         ctx.print("so far")
         ctypes.string_at(0)
 
-    @tool(isolation="process", timeout=0.5)
+    @tool(isolation="process", timeout=2)  # It has to print within that, even on a busy machine.
     def spin(ctx: ToolContext):
         mark("spin")
         ctx.print(os.getpid())

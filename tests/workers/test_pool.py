@@ -24,6 +24,8 @@ async def test_two_cpu_bound_tools_use_two_cores(tmp_path):
 
     def player(side):
         def play() -> int:
+            # On a busy machine the scheduler may otherwise leave both on one core for long.
+            os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[side]])
             with (tmp_path / "ball").open("r+b") as file, mmap.mmap(file.fileno(), 1) as ball:
                 for _ in range(20_000):
                     while ball[0] != side:
@@ -47,10 +49,11 @@ async def test_a_call_waits_visibly_for_a_free_worker_and_its_timeout_starts_aft
         while not (tmp_path / "go").exists():
             time.sleep(0.01)
 
-    @tool(isolation="process", timeout=30)
+    @tool(isolation="process")
     def next_one(ctx: ToolContext) -> str:
         return "ran"
 
+    hasty = tool(next_one.function, name="hasty", isolation="process", timeout=0.01)
     started = []
 
     async def around(ctx, call, proceed):
@@ -58,14 +61,16 @@ async def test_a_call_waits_visibly_for_a_free_worker_and_its_timeout_starts_aft
         await proceed(call)
         return await proceed(call)
 
-    extensions = [Extension("wrap", wrap_tool={"next_one": around})]
-    async with make_harness(tools=[hold, next_one], extensions=extensions, workers=Workers(processes=1)) as harness:
+    extensions = [Extension("wrap", wrap_tool={"next_one": around, "hasty": around})]
+    tools = [hold, next_one, hasty]
+    async with make_harness(tools=tools, extensions=extensions, workers=Workers(processes=1)) as harness:
         printed = Printed(harness)
         holding = asyncio.create_task(result_of(harness, "hold"))
         await printed.next()
         aborted = await harness.conversation()
-        await aborted.submit("next_one")
+        await aborted.submit("hasty")
         await until_shown(harness, "pending. It waits for a free worker.")
+        await asyncio.sleep(0.05)  # Longer than its timeout.
         waiting = asyncio.create_task(result_of(harness, "next_one"))
         await aborted.abort()
         await until_shown(harness, "pending. It waits for a free worker.")
