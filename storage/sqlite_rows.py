@@ -52,6 +52,8 @@ def failure(name: str, error: Exception, *, in_commit: bool = False) -> StorageE
     if isinstance(error, apsw.CorruptError | apsw.NotADBError | UnicodeDecodeError):
         return StorageCorrupt(f"{name} is damaged ({error}). Keep a copy of it, and restore from a backup.")
     remedy = "Check the disk's free space, and that the file and its directory exist and can be written."
+    if isinstance(error, apsw.BusyError):
+        remedy = "Another program, such as a database browser, holds a lock on it. Close that program."
     if in_commit and isinstance(error, _SURELY_NOT_STORED):
         return StorageRejected(f"{name} refused a commit ({error}), and stored none of it. {remedy}")
     return StorageError(f"{name} cannot be used ({error}). {remedy}")
@@ -84,7 +86,14 @@ class SqliteReader:
         return rows
 
     async def count(self) -> int:
-        return int((await asyncio.to_thread(self.query, "SELECT count(*) FROM rows"))[0][0])
+        counting = asyncio.ensure_future(asyncio.to_thread(self.query, "SELECT count(*) FROM rows"))
+        try:
+            return int((await asyncio.shield(counting))[0][0])
+        except asyncio.CancelledError:
+            # apsw refuses to close a connection that a thread is using.
+            self.connection.interrupt()
+            await asyncio.gather(counting, return_exceptions=True)
+            raise
 
     def query(self, sql: str, bindings: Sequence[Any] = ()) -> list[Any]:
         try:

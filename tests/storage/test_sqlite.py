@@ -140,3 +140,33 @@ async def test_commits_go_on_while_a_checkpoint_waits_for_the_disk(tmp_path, mon
             assert store._checkpoint
         finally:
             released.set()
+
+
+async def test_a_cancelled_count_lets_its_snapshot_close(path):
+    loop, counting, released = asyncio.get_running_loop(), asyncio.Event(), threading.Event()
+
+    def hold():
+        loop.call_soon_threadsafe(counting.set)
+        return not released.wait(30)
+
+    async def count(store):
+        async with store.snapshot() as snapshot:
+            snapshot.connection.set_progress_handler(hold, 1)
+            await snapshot.count()
+
+    async with opened(SqliteStorage(path)) as store:
+        task = asyncio.create_task(count(store))
+        await counting.wait()
+        task.cancel()
+        loop.call_soon(released.set)  # After the task has heard of it.
+        with pytest.raises(asyncio.CancelledError):
+            await task
+
+
+async def test_a_commit_kept_out_by_another_program_says_so(path):
+    async with opened(SqliteStorage(path)) as store:
+        with closing(apsw.Connection(str(path))) as other:
+            other.execute("BEGIN IMMEDIATE")
+            with pytest.raises(StorageRejected, match="Another program"):
+                await store.commit({"d": ONE})
+        assert await store.get(["d"]) == [None]
