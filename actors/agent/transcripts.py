@@ -1,6 +1,5 @@
 """Reading transcripts across forks, and the cache of model contexts that outlives the actors."""
 
-import contextlib
 from collections.abc import AsyncGenerator
 from typing import Final
 
@@ -67,15 +66,19 @@ class Contexts:
         """Newest first, and no further back than the model sees."""
         entries: list[Entry] = []
         summarized = ""
-        async with contextlib.aclosing(read_entries(self._line, conversation_id, reverse=True)) as transcript:
-            async for entry in transcript:
-                if entry.id <= summarized:
-                    break
-                entries.append(entry)
-                if entry.kind == "reset":
-                    break
-                if entry.kind == "compaction":
-                    summarized = max(summarized, entry.data["through"])
+        for start, stop in await entry_ranges(self._line, conversation_id):
+            while start < stop:
+                page = await self._line.scan(start, stop, _PAGE, reverse=True)
+                for key, body in page:
+                    entry: Entry = decode(key, body)
+                    if entry.id <= summarized:
+                        return entries
+                    entries.append(entry)
+                    if entry.kind == "reset":
+                        return entries
+                    if entry.kind == "compaction":
+                        summarized = max(summarized, entry.data["through"])
+                stop = page[-1][0] if len(page) == _PAGE else start
         return entries
 
     def _follow(self, commit: Publication) -> None:

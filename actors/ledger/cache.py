@@ -1,43 +1,36 @@
-"""A byte-bounded cache that drops what was used least recently."""
+"""A byte-bounded cache that drops what was put in longest ago."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
-from itertools import filterfalse
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 Value = TypeVar("Value")
 
 
-class Cache(Generic[Value]):
-    """It shrinks only in `trim`, so its owner decides when it is safe to lose things."""
+class Cache(dict[str, Value]):
+    """Read it as a dict, and change it only by these methods.
 
-    __slots__ = ("_bytes", "_items", "_limit")
+    Live work keeps rewriting its rows, so reads need not count as use. It shrinks only in `trim`, so its owner decides
+    when it is safe to lose things.
+    """
+
+    __slots__ = ("_bytes", "_limit", "_sizes")
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._bytes = 0
-        self._items: OrderedDict[str, tuple[Value, int]] = OrderedDict()
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._items
-
-    def lacks(self, wanted: Iterable[str]) -> Iterator[str]:
-        return filterfalse(self._items.__contains__, wanted)
-
-    def __getitem__(self, key: str) -> Value:
-        self._items.move_to_end(key)
-        return self._items[key][0]
+        self._sizes: OrderedDict[str, int] = OrderedDict()
 
     def put(self, key: str, value: Value, size: int) -> None:
-        old = self._items.pop(key, None)
-        self._bytes += size if old is None else size - old[1]
-        self._items[key] = (value, size)
+        self._bytes += size - self._sizes.pop(key, 0)
+        self._sizes[key] = size
+        self[key] = value
 
     def discard(self, key: str) -> None:
-        if key in self._items:
-            self._bytes -= self._items.pop(key)[1]
+        if key in self:
+            self._bytes -= self._sizes.pop(key)
+            del self[key]
 
     def trim(self) -> None:
         """The newest item stays even if it alone is too large, or it would be loaded again for every use."""
-        while self._bytes > self._limit and len(self._items) > 1:
-            self._bytes -= self._items.popitem(last=False)[1][1]
+        while self._bytes > self._limit and len(self) > 1:
+            self.discard(next(iter(self._sizes)))

@@ -45,10 +45,10 @@ class Group:
         """Makes the stored writes the committed state in memory, but for index rows, which are only scanned."""
         cache, batch = line.cache, self.batch
         for key, value in self.view.writes.items():
-            if value is None or value is True or _seldom_read(value):
-                cache.discard(key)
-            else:
+            if value is not None and value is not True and not _seldom_read(value):
                 remember(cache, key, value, len(batch[key] or b""))
+            elif key in cache:
+                cache.discard(key)
         line.seq = self.seq
 
 

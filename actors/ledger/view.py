@@ -1,6 +1,7 @@
 """What a change can see without waiting, and how what it missed is loaded."""
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from itertools import filterfalse
 from typing import Any, Final
 
 from ...storage import Storage, keys
@@ -71,4 +72,5 @@ class View:
         }
 
     def missing(self, wanted: Iterable[str]) -> list[str]:
-        return [key for key in dict.fromkeys(self.cache.lacks(wanted)) if key not in self.writes]
+        uncached = dict.fromkeys(filterfalse(self.cache.__contains__, wanted))
+        return [key for key in uncached if key not in self.writes]
