@@ -1,5 +1,6 @@
 import asyncio
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -13,7 +14,7 @@ from mcp import Client
 from repertory.actors import RepertoryError
 from repertory.extensions import MCP
 from support.obedient import Obedient, call, obedient_harness, order, results
-from support.process_groups import alive, until_ended
+from support.process_groups import alive
 
 SERVER = [sys.executable, str(Path(__file__).with_name("server.py"))]
 HEADERS = {"Authorization": "Bearer sesame"}
@@ -52,6 +53,13 @@ def http(orders):
     for pid in server.pids[-1:]:  # A test starts another only after it has killed the last.
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
+
+
+async def kill(pid):
+    """Returns once its last thread has ended. `ps` shows a zombie sooner, while its pipes and sockets are open."""
+    with open(os.pidfd_open(pid)) as process:
+        os.kill(pid, signal.SIGKILL)
+        assert (await asyncio.to_thread(select.select, [process], [], [], 15))[0]
 
 
 async def start_charge(chat, folder):
@@ -112,8 +120,7 @@ async def test_a_server_killed_mid_call_gives_an_error_and_is_reconnected(transp
         assert second != first
 
         # A death between calls costs no call.
-        os.kill(second, signal.SIGKILL)
-        await until_ended([second])
+        await kill(second)
         restart()
         assert int((await call(chat, "shop_pid")).text) not in (first, second)
     assert len((tmp_path / "ledger").read_text().split()) == 1
@@ -165,8 +172,7 @@ async def test_changes_are_still_heard_of_after_a_stateless_server_restarts(http
     async with obedient_harness(MCP("shop", url=http.url, headers=HEADERS)) as harness:
         chat = await harness.conversation("chat")
         first = int((await call(chat, "shop_pid")).text)
-        os.kill(first, signal.SIGKILL)
-        await until_ended([first])
+        await kill(first)
         http.start()
         assert (await call(chat, "shop_grow")).text == "Grown."
         async with asyncio.timeout(20):
