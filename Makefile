@@ -11,7 +11,9 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/repertory demo
 
+# Many tests start processes, each of which would compile the source anew where bytecode is not written.
 test: .venv/installed
+	$(BIN)/python -m compileall -q storage actors extensions hosts tests/support
 	$(BIN)/pytest -q -n auto
 
 lint: .venv/installed

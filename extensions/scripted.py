@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
 
-from ..actors import Call, Deferred, Emit, ModelError, ModelInfo, Provider, Request, Response, Usage
+from ..actors import Call, Deferred, DefinitionError, Emit, ModelError, ModelInfo, Provider, Request, Response, Usage
 
 
 class Scripted(Provider):
@@ -16,6 +16,8 @@ class Scripted(Provider):
     """
 
     def __init__(self, reply: Callable[[Request], Any], *, context_window: int | None = None) -> None:
+        if not callable(reply):
+            raise DefinitionError(f"Scripted takes a function, as in Scripted(lambda request: {reply!r:.80}).")
         self._reply = reply
         self._info = ModelInfo(context_window)
 

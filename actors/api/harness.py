@@ -206,6 +206,8 @@ class Harness(Generic[Deps]):
 
         It takes effect at once, unless the harness is open and the extension has an `open` of its own: then await it.
         """
+        if isinstance(extension, type):
+            raise DefinitionError(f"{extension.__name__} is a class. Call it: {extension.__name__}(...).")
         if not isinstance(extension, Extension):
             raise DefinitionError(
                 f"{extension!r:.80} is no extension. Wrap tools in one: Extension(name, tools=[...])."

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import PurePosixPath
 from typing import BinaryIO, Final
 
+from ...actors import InvalidInput
 from .commands import run_command
 from .shell import CHUNK, Shell, quote
 
@@ -76,7 +77,7 @@ class PrefixEnvironment:
     ) -> None:
         self._prefix = shlex.split(prefix) if isinstance(prefix, str) else list(prefix)
         if not self._prefix:
-            raise ValueError('The prefix is empty. Give one such as "ssh build-host", or use LocalEnvironment.')
+            raise InvalidInput('The prefix is empty. Give one such as "ssh build-host", or use LocalEnvironment.')
         self._directory = os.fspath(directory or ".")
         self._variables = variables
         self._shell = partial(Shell.start, self._prefix, variables=variables)

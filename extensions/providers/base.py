@@ -13,7 +13,18 @@ from typing import ClassVar, Final, TypedDict, Unpack
 
 import httpx
 
-from ...actors import Deferred, Emit, Json, ModelError, ModelInfo, Provider, Request, Response, UnknownModel
+from ...actors import (
+    Deferred,
+    Emit,
+    InvalidInput,
+    Json,
+    ModelError,
+    ModelInfo,
+    Provider,
+    Request,
+    Response,
+    UnknownModel,
+)
 from ...storage import clean_text
 from .catalog import Price, cost_at, listed_cost, listed_window, load_catalog
 from .connections import BROKEN, UNREACHABLE, Connections
@@ -70,7 +81,7 @@ class HttpProvider(Provider):
         self._stall_timeout = options.get("stall_timeout", 300.0)
         cap = options.get("max_concurrency", _default_cap())
         if cap < 1 or self._stall_timeout <= 0:
-            raise ValueError("max_concurrency must be at least 1, and stall_timeout more than 0 seconds.")
+            raise InvalidInput("max_concurrency must be at least 1, and stall_timeout more than 0 seconds.")
         self._listed_as = None if self._endpoint.is_local else self.base_url
         if self._listed_as:
             load_catalog()

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import httpx
 
-from ...actors import ModelError
+from ...actors import InvalidInput, ModelError
 
 _SECRET_NAME: Final = re.compile("auth|key|token|secret|cookie", re.IGNORECASE)
 _LONGEST_MESSAGE: Final = 600
@@ -67,7 +67,7 @@ def _checked_url(base_url: str) -> httpx.URL:
     except httpx.InvalidURL:
         url = httpx.URL()
     if url.scheme not in ("http", "https") or not url.host:
-        raise ValueError("base_url must be a whole http:// or https:// address, such as http://127.0.0.1:8080/v1.")
+        raise InvalidInput("base_url must be a whole http:// or https:// address, such as http://127.0.0.1:8080/v1.")
     if url.userinfo or any(map(_SECRET_NAME.search, url.params)):
-        raise ValueError("base_url holds a credential, and addresses get logged. Pass it in api_key or headers.")
+        raise InvalidInput("base_url holds a credential, and addresses get logged. Pass it in api_key or headers.")
     return url

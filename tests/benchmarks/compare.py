@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from statistics import median
 
+from chart import bar_chart
 from rich.console import Console
 from rich.progress import track
 from rich.table import Table
@@ -36,6 +37,7 @@ def main():
     parser.add_argument("--against", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", type=Path, help="also write the medians here")
+    parser.add_argument("--chart", type=Path, help="also draw the throughputs in this SVG file")
     options = parser.parse_args()
     runtimes = ["repertory", *(options.against if options.peers else [])]
     results = {workload: {runtime: [] for runtime in runtimes} for workload in options.workloads or SIZES}
@@ -54,6 +56,12 @@ def main():
     Console(width=150).print(table)
     if options.json:
         options.json.write_text(json.dumps(summary, indent=1))
+    if options.chart:
+        speeds = {
+            f"{workload} {SIZES[workload]:,}": {runtime: figures["per_second"] for runtime, figures in found.items()}
+            for workload, found in summary.items()
+        }
+        options.chart.write_text(bar_chart(speeds))
 
 
 if __name__ == "__main__":

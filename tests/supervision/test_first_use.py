@@ -21,7 +21,7 @@ from repertory.actors import (
     task,
     tool,
 )
-from repertory.extensions import Approvals
+from repertory.extensions import Approvals, HistorySearch, OpenAIChat, Scripted
 from repertory.storage import storage_for, verify
 from support.agents import Gate, make_harness
 from support.watching import in_status
@@ -171,3 +171,16 @@ async def test_closing_cuts_short_an_extension_that_is_opening():
     assert closed == ["slow"]
     with pytest.raises(HarnessClosed, match="while it was opening"):
         await opening
+
+
+@pytest.mark.parametrize(
+    ("slip", "error", "remedy"),
+    [
+        (lambda: make_harness(extensions=[HistorySearch]), DefinitionError, r"Call it: HistorySearch\("),
+        (lambda: Scripted("hello"), DefinitionError, "lambda request: 'hello'"),
+        (lambda: OpenAIChat(base_url="127.0.0.1/v1"), InvalidInput, "a whole http://"),
+    ],
+)
+def test_a_slip_in_setting_up_fails_at_once_with_its_remedy(slip, error, remedy):
+    with pytest.raises(error, match=remedy):
+        slip()
