@@ -74,6 +74,8 @@ class SqliteStorage(Backend):
                 await self._on_thread(self._prepare)
                 self._side = self._reader(resources)
                 self._log_holder = self._reader(resources)
+                if not self.read_only:
+                    resources.callback(self._last_checkpoint)
                 self._resources = resources.pop_all()
         except apsw.NotADBError as error:
             raise self._foreign() from error
@@ -261,6 +263,12 @@ class SqliteStorage(Backend):
         with suppress(apsw.Error), closing(self._connect(writable=True)) as database:
             database.pragma("fullfsync", True)
             database.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+
+    def _last_checkpoint(self) -> None:
+        """SQLite makes one at closing only if no other connection is open."""
+        self._log_holder.connection.close()
+        with suppress(apsw.Error):
+            self._main.connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     async def _finish_checkpoint(self, job: Callable[[], None]) -> None:
         """Runs a job that ends by starting the log over, with nothing else at work on the files."""

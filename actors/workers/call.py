@@ -91,7 +91,8 @@ class IsolatedCall:
         self._worker.link.send(Kind.KILL)
         try:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._ended.wait(), _KILL_SECONDS)
+                async with asyncio.timeout(_KILL_SECONDS):
+                    await self._ended.wait()
         finally:
             if self._end is None:
                 self._worker.drop()

@@ -112,8 +112,7 @@ class Shell(asyncio.SubprocessProtocol):
         finally:
             _lifelines.discard(lifeline)
             self._process.close()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._exited.wait(), STOP_SECONDS)
+            await _wait_at_most(STOP_SECONDS, self._exited)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._process = cast(asyncio.SubprocessTransport, transport)
@@ -190,8 +189,7 @@ class Shell(asyncio.SubprocessProtocol):
         return f"The shell behind `{self._prefix[0]}`" if self._prefix else "The shell"
 
     async def _complaint(self) -> str:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._stderr_closed.wait(), 1)
+        await _wait_at_most(1, self._stderr_closed)
         return self._stderr.decode(errors="replace").strip() or "it gave no reason."
 
     async def _begin(self, script: str) -> None:
@@ -212,5 +210,11 @@ class Shell(asyncio.SubprocessProtocol):
         self._stopping = True
         self._stdout_pipe.resume_reading()
         self.end_input()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._exited.wait(), STOP_SECONDS)
+        await _wait_at_most(STOP_SECONDS, self._exited)
+
+
+async def _wait_at_most(seconds: float, event: asyncio.Event) -> None:
+    # On Python 3.11, `wait_for` drops a cancellation that comes together with the event.
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()

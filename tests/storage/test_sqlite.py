@@ -170,3 +170,16 @@ async def test_a_commit_kept_out_by_another_program_says_so(path):
             with pytest.raises(StorageRejected, match="Another program"):
                 await store.commit({"d": ONE})
         assert await store.get(["d"]) == [None]
+
+
+async def test_closing_syncs_although_a_reader_has_the_store_open(tmp_path):
+    disk = SqliteDisk(tmp_path)
+    writer = disk.store()
+    await writer.open()
+    async with opened(disk.store(read_only=True)) as reader:
+        await writer.commit({"a": ONE})
+        assert await reader.get(["a"]) == [ONE]
+        await writer.close()
+        survivor = disk.after_power_cut(tmp_path / "after")
+    async with opened(SqliteStorage(survivor)) as store:
+        assert await store.get(["a"]) == [ONE]
