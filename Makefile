@@ -11,10 +11,10 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/repertory demo
 
-# Many tests start processes, each of which would compile the source anew where bytecode is not written.
+# Many tests start processes, which would each compile the source if bytecode were not kept. Many also wait, so there
+# is one more runner than there are cores.
 test: .venv/installed
-	$(BIN)/python -m compileall -q storage actors extensions hosts tests/support
-	$(BIN)/pytest -q -n auto
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q --dist worksteal -n $$(($$(getconf _NPROCESSORS_ONLN) + 1))
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """The `repertory` command."""
 
+import gc
 import sys
 from collections.abc import Iterable
 from importlib import import_module
@@ -32,6 +33,8 @@ def main() -> None:
     """Imports only the module of the command that is named, so that the help comes at once."""
     if isinstance(sys.stdout, TextIOWrapper):  # Stored text can hold what the locale's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
+    # The process is ours. At the default of 700, collecting takes a tenth of a busy host's time, and of its start.
+    gc.set_threshold(20_000)
     command = next((each for each in sys.argv[1:] if not each.startswith("-")), "")
     app = _app_of([COMMANDS[command][0]] if command in COMMANDS else [])
     for name, (_, summary) in () if command in COMMANDS else COMMANDS.items():

@@ -1,9 +1,9 @@
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+
+from support.programs import run_program
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -20,8 +20,7 @@ def blocks(info):
 @pytest.mark.parametrize("code", blocks("python"))
 def test_a_program_in_the_manual_runs(code, tmp_path):
     (tmp_path / "program.py").write_text(code)
-    done = subprocess.run([sys.executable, "program.py"], cwd=tmp_path, capture_output=True, text=True, timeout=120)
-    assert done.returncode == 0, done.stderr
+    assert run_program(tmp_path / "program.py") == 0, (tmp_path / "program.out").read_text()
 
 
 def prose(page):
