@@ -8,6 +8,7 @@ import json
 import os
 import socket
 import sys
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from typing import Any, Final, Self
 
@@ -52,22 +53,22 @@ class Nursery:
     async def start(cls, plan: Plan) -> Self:
         lifeline, (control, theirs) = Lifeline(), socket.socketpair()
         descriptors = (lifeline.far_end, theirs.fileno())
-        try:
-            reader, writer = await asyncio.open_unix_connection(sock=control)
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-c", _PROGRAM, *map(str, descriptors), *map(str, sys.path)),
-                stdin=asyncio.subprocess.DEVNULL,
-                env={name: value for name, value in os.environ.items() if name != SECRET_VARIABLE},
-                pass_fds=descriptors,
-                start_new_session=True,
-            )
-        except BaseException:
-            lifeline.cut()
-            control.close()
-            raise
-        finally:
-            os.close(lifeline.far_end)
-            theirs.close()
+        with theirs, ExitStack() as on_failure:
+            on_failure.callback(lifeline.cut)
+            try:
+                reader, writer = await asyncio.open_unix_connection(sock=control)
+                # Closing `control` itself would leave the loop watching a descriptor that the next socket reuses.
+                on_failure.callback(writer.close)
+                process = await asyncio.create_subprocess_exec(
+                    *(sys.executable, "-c", _PROGRAM, *map(str, descriptors), *map(str, sys.path)),
+                    stdin=asyncio.subprocess.DEVNULL,
+                    env={name: value for name, value in os.environ.items() if name != SECRET_VARIABLE},
+                    pass_fds=descriptors,
+                    start_new_session=True,
+                )
+            finally:
+                os.close(lifeline.far_end)
+            on_failure.pop_all()
         nursery = cls(process, lifeline, reader, writer)
         try:
             nursery._send(asdict(plan))

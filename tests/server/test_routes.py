@@ -116,7 +116,7 @@ async def test_bad_input_gets_a_4xx_that_names_the_cause():
         ("POST", submissions, deep % "NaN", "JSON cannot express"),
         ("POST", submissions, deep % ("9" * 30), "64 bits"),
         ("POST", submissions, deep % ("[" * 200 + "]" * 200), "nested"),
-        ("POST", submissions, deep % ("[" * 9000 + "]" * 9000), "JSON"),
+        ("POST", submissions, deep % ("[" * 100_000 + "]" * 100_000), "JSON"),
         ("POST", f"/v1/conversations/{'n' * 1001}/submissions", '{"content": "x"}', "limit is 1,000"),
         ("POST", "/v1/conversations", '{"agent": {"model": "smol"}}', "provider/model"),
         ("POST", "/v1/conversations", '{"agent": {"output": {"type": 5}}}', "Schema"),
