@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pexpect
@@ -21,7 +22,11 @@ class Terminal:
     def __init__(self, folder, *arguments):
         env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), "TERM": "xterm", "REPERTORY_TOKEN": TOKEN}
         command = ["-m", "repertory.hosts.cli", *arguments]
-        self.child = pexpect.spawn(sys.executable, command, cwd=folder, env=env, dimensions=(60, 80))
+        # Tests started with `&` in a script ignore SIGINT, and the child would inherit that.
+        hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        self.child = pexpect.spawn(
+            sys.executable, command, cwd=folder, env=env, dimensions=(60, 80), preexec_fn=hear_ctrl_c
+        )
         self.screen = pyte.Screen(80, 60)
         self.screen.write_process_input = self.child.send
         self._stream = pyte.ByteStream(self.screen)
