@@ -118,7 +118,7 @@ class Response:
     native: Json = None
     """What the provider needs to send this message back, such as signatures. Stored as it is."""
     truncated: bool = False
-    """The model was stopped by the output limit."""
+    """The model was stopped by the output limit or a content filter."""
 
     def __post_init__(self) -> None:
         sound_calls = not self.calls or all(
@@ -144,6 +144,8 @@ class Deferred:
 class ModelInfo:
     context_window: int | None = None
     """In tokens. With None, only an overflow error leads to a compaction."""
+    priced: bool = False
+    """Whether its replies state their cost."""
 
 
 class ModelError(RepertoryError):
