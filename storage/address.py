@@ -15,12 +15,15 @@ _FORMS = 'Give a SQLite file\'s path, "memory:", "jsonl:DIRECTORY", "postgresql:
 def storage_for(
     store: str | os.PathLike[str] | Storage,
     *,
-    durability: Durability = "process",
+    durability: Durability | None = None,
     lock_timeout: float = 0,
     read_only: bool = False,
     partition: int | None = None,
 ) -> Storage:
-    """The back end for an address, not yet opened. A Storage is handed back as it is."""
+    """The back end for an address, not yet opened. A Storage is handed back as it is.
+
+    Unless it is given, `durability` is "power" for every store that outlasts its process.
+    """
     if not isinstance(store, str | os.PathLike):
         return _as_given(store, durability=durability, lock_timeout=lock_timeout, read_only=read_only)
     address = os.fspath(store)
@@ -30,6 +33,9 @@ def storage_for(
         raise ValueError('A store in memory is written "memory:".')
     found = _SCHEME.match(address) if isinstance(store, str) else None
     scheme, rest = (found[1].lower(), address[found.end() :]) if found else (None, address)
+
+    if durability is None:
+        durability = "process" if scheme == "memory" else "power"
 
     if scheme in ("postgresql", "postgres"):
         from .postgres import PostgresStorage

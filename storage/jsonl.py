@@ -29,7 +29,7 @@ class JsonlStorage(Backend):
         self,
         directory: str | os.PathLike[str],
         *,
-        durability: Durability = "process",
+        durability: Durability = "power",
         lock_timeout: float = 0,
         read_only: bool = False,
     ) -> None:

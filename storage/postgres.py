@@ -34,7 +34,7 @@ class PostgresStorage(Backend):
         *,
         schema: str = "repertory",
         partition: int | None = None,
-        durability: Durability = "process",
+        durability: Durability = "power",
         lock_timeout: float = 0,
         read_only: bool = False,
         timeout: float = 30,
@@ -138,7 +138,10 @@ class PostgresStorage(Backend):
         link = await self.schema.connect()
         resources.push_async_callback(_unlock_and_close, link)
         if self.durability == "power" and await link.run("SHOW fsync") != [("on",)]:
-            raise StorageError(f'{self.name} runs with fsync off, so durability="power" cannot hold. Turn fsync on.')
+            raise StorageError(
+                f"{self.name} runs with fsync off, so a power cut could lose what was acknowledged. "
+                'Turn fsync on, or accept that with durability="process".'
+            )
 
         async def try_lock() -> bool:
             return await link.run("SELECT pg_try_advisory_lock($1)", [self.schema.lock_key(self.partition)]) == [

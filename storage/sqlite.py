@@ -42,7 +42,7 @@ class SqliteStorage(Backend):
         self,
         path: str | os.PathLike[str],
         *,
-        durability: Durability = "process",
+        durability: Durability = "power",
         lock_timeout: float = 0,
         read_only: bool = False,
         vfs: str | None = None,

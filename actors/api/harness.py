@@ -61,7 +61,7 @@ class Harness(Generic[Deps]):
         providers: By the name that stands before the slash in `Agent.model`.
         agent: The default for whatever a conversation's own agent leaves open.
         deps: The app's own objects, handed on as `ctx.deps` and never stored. Also an attribute, to set at start-up.
-        durability: "power" makes every commit survive a power cut, and not only the death of the process.
+        durability: "power", unless given: every commit survives a power cut. "process" trades that for speed.
         resume: With False, unfinished work waits for `resume()`, unless it is signalled. New work runs.
         environment: Builds `ctx.environment` from an agent's directory.
         workers: Where tools with `isolation="process"` run. By default, in a few processes on this machine.
@@ -83,7 +83,7 @@ class Harness(Generic[Deps]):
         extensions: Iterable[Extension] = (),
         agent: Agent | None = None,
         deps: Deps = None,  # type: ignore[assignment]
-        durability: Durability = "process",
+        durability: Durability | None = None,
         resume: bool = True,
         environment: EnvironmentFactory | None = None,
         workers: Workers = Workers(),  # noqa: B008
@@ -154,6 +154,7 @@ class Harness(Generic[Deps]):
 
     async def open(self) -> None:
         """Takes the store's lock, and resumes unfinished work. A closed or poisoned harness can be opened again."""
+        self._require_own_process()
         if self._opening or self.is_open or self._siblings:
             raise InvalidInput("This harness is open already. Open it once, and share it.")
         opening = self._opening = _Opening(asyncio.timeout(None), asyncio.Event())
@@ -187,6 +188,7 @@ class Harness(Generic[Deps]):
 
     async def wait_closed(self) -> None:
         """Returns once it has closed. Raises `HarnessPoisoned` if that is why."""
+        self._require_own_process()
         if self._opening is not None and not self.is_open:
             await self._opening.over.wait()
         if (session := self._session) is not None:
@@ -377,7 +379,12 @@ class Harness(Generic[Deps]):
             session.opened_extensions.append(extension)
             await extension.open(self)
 
+    def _require_own_process(self) -> None:
+        if self._session is not None and self._session.kernel.line.inherited:
+            raise self._session.kernel.line.failure()
+
     def _kernel(self) -> Kernel:
+        self._require_own_process()
         if self._siblings is not None:
             raise InvalidInput(
                 "This harness is a member of a cluster, whose conversations are spread over its hosts. "

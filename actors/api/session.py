@@ -108,6 +108,7 @@ class Session:
     async def begin(self) -> None:
         """Takes the lock and reconciles the store. No task runs yet."""
         await self._options.storage.open()
+        self._line.bind()
         self._start_living()
         try:
             await require_complete(self._options.storage)
@@ -142,7 +143,7 @@ class Session:
 
     async def end(self, grace: float) -> None:
         """Goes on to the end even if the caller is cancelled."""
-        if not self._life.done():
+        if not (self._life.done() or self._line.inherited):
             self._line.require_own_loop()
             self._start_ending(grace)
             await asyncio.shield(self._life)
@@ -163,7 +164,8 @@ class Session:
             if self._line.error is None:
                 self._line.end(HarnessClosed(_LOOP_ENDED))
         self._actors.shutdown()
-        await self._release()
+        if not self._line.inherited:
+            await self._release()
 
     async def _wind_down(self, grace: float) -> None:
         line = self._line
@@ -185,6 +187,7 @@ class Session:
         try:
             await close_all([*workers, self.kernel.sweeper.close, options.storage.close, *closers])
         finally:
+            self._line.unbind()
             self.ended.set()
 
     def _halt(self) -> None:

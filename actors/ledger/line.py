@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 from thespian.actors import ActorAddress, ActorSystem
 
 from ...storage import RepertoryError, Row, Storage, StorageCorrupt, keys
+from ...storage.forks import FORK_REMEDY, ProcessBound
 from ...storage.records import decode
-from ..errors import HarnessPoisoned, InvalidInput, describe
+from ..errors import HarnessClosed, HarnessPoisoned, InvalidInput, describe
 from ..system.clock import Clock
 from .cache import Cache
 from .draft import Draft
@@ -20,7 +21,7 @@ from .view import Miss, View
 Result = TypeVar("Result")
 
 
-class Line:
+class Line(ProcessBound):
     """Holds what is committed. Only the Ledger changes it."""
 
     system: ActorSystem
@@ -129,14 +130,20 @@ class Line:
         return isinstance(self.error, HarnessPoisoned)
 
     def poison(self, cause: BaseException) -> None:
-        if not self.poisoned:
+        if not (self.poisoned or self.inherited):
             error = HarnessPoisoned(
                 f"The harness stopped, since memory and the store may now differ ({describe(cause)}). "
-                "All that was acknowledged is stored. Remove the cause, and open the harness again."
+                "Remove the cause, and open the harness again to go on from what the store holds."
             )
             error.__cause__ = cause
             self.end(error)
             self._on_poison()
+
+    def leave_to_parent(self) -> None:
+        super().leave_to_parent()
+        self.error = HarnessClosed(
+            f"This harness was open when the process forked, and it stays with the parent. {FORK_REMEDY}"
+        )
 
     def end(self, error: RepertoryError) -> None:
         """Refuses all further calls, and fails every waiter."""

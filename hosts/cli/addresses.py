@@ -30,7 +30,7 @@ async def open_to_read(address: str, partition: int | None) -> AsyncIterator[Sto
 def target_at(address: str, partition: int | None) -> Storage:
     """A partition goes to its own number in PostgreSQL, and elsewhere to a store of its own."""
     _refuse_memory(address)
-    return storage_for(address, durability="power", partition=partition if holds_partitions(address) else None)
+    return storage_for(address, partition=partition if holds_partitions(address) else None)
 
 
 def holds_partitions(address: str) -> bool:

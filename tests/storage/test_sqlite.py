@@ -131,7 +131,7 @@ async def test_a_full_disk_is_a_rejection_and_an_io_error_is_uncertain(tmp_path,
 async def test_commits_go_on_while_a_checkpoint_waits_for_the_disk(tmp_path, monkeypatch):
     monkeypatch.setattr(sqlite, "CHECKPOINT_PAGES", 20)
     disk, released = SqliteDisk(tmp_path), threading.Event()
-    async with opened(disk.store()) as store:
+    async with opened(disk.store(durability="process")) as store:
         disk.before_sync = lambda name: released.wait(30)
         try:
             async with asyncio.timeout(20):
