@@ -13,7 +13,7 @@ from .errors import (
     StorageLocked,
     StorageRejected,
 )
-from .jsonl import JsonlStorage
+from .jsonl.store import JsonlStorage
 from .memory import MemoryStorage
 from .protocol import (
     Batch,
@@ -30,7 +30,7 @@ from .protocol import (
 )
 from .records import Entry
 from .search import search_entries
-from .sqlite import SqliteStorage
+from .sqlite.store import SqliteStorage
 from .transfer import backup, export_store, import_store
 from .values import Json, clean_text
 from .verification import Problem, verify
@@ -72,12 +72,12 @@ __all__ = [
 
 
 if TYPE_CHECKING:
-    from .postgres import PostgresStorage as PostgresStorage
+    from .postgres.store import PostgresStorage as PostgresStorage
 else:
 
     def __getattr__(name):
         if name == "PostgresStorage":  # It needs an extra, so it is imported on first use.
-            from .postgres import PostgresStorage
+            from .postgres.store import PostgresStorage
 
             return PostgresStorage
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,10 +3,10 @@
 import os
 import re
 
-from .jsonl import JsonlStorage
+from .jsonl.store import JsonlStorage
 from .memory import MemoryStorage
 from .protocol import Durability, Storage
-from .sqlite import SqliteStorage
+from .sqlite.store import SqliteStorage
 
 _SCHEME = re.compile(r"\s*([A-Za-z][A-Za-z0-9+]+):")  # One letter is a Windows drive.
 _FORMS = 'Give a SQLite file\'s path, "memory:", "jsonl:DIRECTORY", "postgresql://…" or a Storage.'
@@ -38,7 +38,7 @@ def storage_for(
         durability = "process" if scheme == "memory" else "power"
 
     if scheme in ("postgresql", "postgres"):
-        from .postgres import PostgresStorage
+        from .postgres.store import PostgresStorage
 
         return PostgresStorage(
             f"{scheme}:{rest.rstrip()}",

@@ -20,7 +20,7 @@ from ...actors import Harness, HarnessClosed, InvalidInput, RepertoryError
 from ...actors.agent.config import require_number
 from ...actors.api.inputs import checked_name
 from ...storage import StorageError, keys
-from ...storage.postgres import PostgresStorage
+from ...storage.postgres.store import PostgresStorage
 from ..server import Caller, Server
 from ..server.bodies import NewConversation, NewFork
 from ..server.errors import error_response

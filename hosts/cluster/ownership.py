@@ -14,8 +14,8 @@ from ...actors.api.listing import tasks_under
 from ...actors.api.siblings import Siblings
 from ...actors.workers.pool import Pool
 from ...storage import StorageError, keys
-from ...storage.postgres import PostgresStorage
-from ...storage.postgres_roster import Peer, Roster, Survey
+from ...storage.postgres.roster import Peer, Roster, Survey
+from ...storage.postgres.store import PostgresStorage
 from ..reopening import Backoff
 from .shares import shares, to_take
 

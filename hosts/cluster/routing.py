@@ -9,7 +9,7 @@ from typing import Any, Final
 from starlette.types import Message, Scope, Send
 
 from ...actors import Harness, HarnessClosed
-from ...storage.postgres_roster import Peer
+from ...storage.postgres.roster import Peer
 from .forwarding import Broken, Peers, Unreachable
 from .ownership import TICK, Ownership
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from ...storage.postgres_roster import Survey
+from ...storage.postgres.roster import Survey
 
 
 def shares(survey: Survey, partitions: int) -> dict[str, int]:

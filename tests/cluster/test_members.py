@@ -21,7 +21,7 @@ from repertory.hosts.client import Client
 from repertory.hosts.cluster import Member
 from repertory.hosts.server import Caller
 from repertory.storage import StorageError, keys
-from repertory.storage.postgres import PostgresStorage
+from repertory.storage.postgres.store import PostgresStorage
 from support.clinic import APP, clinic, starts_in
 from support.clusters import is_even, member, one_in_each_partition, until
 from support.postgres import run_sql

@@ -18,14 +18,14 @@ from repertory.storage import (
     StorageError,
     export_store,
     import_store,
-    jsonl_files,
     opened,
-    postgres_schema,
     search_entries,
-    sqlite,
     storage_for,
     transfer,
 )
+from repertory.storage.jsonl import files as jsonl_files
+from repertory.storage.postgres import schema as postgres_schema
+from repertory.storage.sqlite import store as sqlite
 from support.postgres import find_binaries, running_server
 
 from .story import tell, tell_in_a_cluster

@@ -13,8 +13,8 @@ from repertory.storage import (
     StorageLocked,
     StorageRejected,
     opened,
-    postgres_schema,
 )
+from repertory.storage.postgres import schema as postgres_schema
 from repertory.storage.values import pack
 from support.postgres import PASSWORD, run_sql
 

@@ -10,10 +10,10 @@ from repertory.storage import (
     keys,
     opened,
     search_entries,
-    sqlite_words,
     storage_for,
 )
 from repertory.storage.records import encode
+from repertory.storage.sqlite import word_index
 
 TEXTS = [
     "Order ORD-1234 ships to the Café on Straße 5",
@@ -94,7 +94,7 @@ async def test_the_index_agrees_with_a_scan_under_concurrent_searches_and_commit
 
 async def test_a_search_indexes_only_what_is_new_in_its_ranges(tmp_path, monkeypatch):
     indexed = []
-    monkeypatch.setattr(sqlite_words, "words_of", lambda text: indexed.append(text) or text.split())
+    monkeypatch.setattr(word_index, "words_of", lambda text: indexed.append(text) or text.split())
     store = SqliteStorage(tmp_path / "a.db")
     async with opened(store):
         await store.commit(rows(["a 1"], 1) | rows(["a 2"], 2))

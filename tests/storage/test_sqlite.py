@@ -12,9 +12,9 @@ from repertory.storage import (
     StorageFormatError,
     StorageRejected,
     opened,
-    sqlite,
-    sqlite_rows,
 )
+from repertory.storage.sqlite import rows as sqlite_rows
+from repertory.storage.sqlite import store as sqlite
 from repertory.storage.values import pack
 from support.disks import SqliteDisk
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from itertools import accumulate, islice
 from typing import Any, Final
 
-from .backend import checksum
-from .errors import StorageRejected
-from .postgres_schema import Schema
-from .protocol import Batch, Row
+from ..backend import checksum
+from ..errors import StorageRejected
+from ..protocol import Batch, Row
+from .schema import Schema
 
 _LARGEST_COMMIT_BYTES: Final = 1_000_000_000
 """The server hangs up on a message of 1 GiB, which would leave the commit's outcome in doubt."""

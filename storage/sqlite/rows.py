@@ -7,9 +7,9 @@ from typing import Any, Final, TypeAlias
 
 import apsw
 
-from .backend import checksum
-from .errors import StorageCorrupt, StorageError, StorageRejected
-from .protocol import Batch, Row
+from ..backend import checksum
+from ..errors import StorageCorrupt, StorageError, StorageRejected
+from ..protocol import Batch, Row
 
 APPLICATION_ID: Final = int.from_bytes(b"Rptr")
 MIGRATIONS: Final = ["CREATE TABLE rows (key TEXT PRIMARY KEY, checksum INTEGER, body BLOB) WITHOUT ROWID"]

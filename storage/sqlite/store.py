@@ -19,13 +19,13 @@ from typing import Any, Final, TypeVar
 
 import apsw
 
-from . import sqlite_words
-from .backend import Backend
-from .disk import make_folder
-from .errors import StorageError, StorageRejected
-from .lock import WriterLock
-from .protocol import Batch, Durability, Range, Reader, Row
-from .sqlite_rows import APPLICATION_ID, MIGRATIONS, SqliteReader, Statement, failure, statements_for
+from ..backend import Backend
+from ..disk import make_folder
+from ..errors import StorageError, StorageRejected
+from ..lock import WriterLock
+from ..protocol import Batch, Durability, Range, Reader, Row
+from . import word_index
+from .rows import APPLICATION_ID, MIGRATIONS, SqliteReader, Statement, failure, statements_for
 
 PAGE_BYTES: Final = 2048
 CACHE_KIB: Final = 8 * 1024
@@ -104,7 +104,7 @@ class SqliteStorage(Backend):
         self._require_writer()
         statements, deleted = statements_for(batch)
         if self._has_word_index:
-            statements += sqlite_words.forget(deleted)
+            statements += word_index.forget(deleted)
         await self._write(statements)
 
     async def get(self, keys: Sequence[str]) -> Sequence[bytes | None]:
@@ -138,12 +138,12 @@ class SqliteStorage(Backend):
             return None
         try:
             if not self._has_word_index:
-                await self._write(sqlite_words.CREATE)
+                await self._write(word_index.CREATE)
                 self._has_word_index = True
-            await sqlite_words.catch_up(ranges, self._query_apart, self.get, self._write)
+            await word_index.catch_up(ranges, self._query_apart, self.get, self._write)
         except StorageRejected:
             return None
-        return [key for (key,) in await asyncio.to_thread(self._query_apart, *sqlite_words.find(words, ranges))]
+        return [key for (key,) in await asyncio.to_thread(self._query_apart, *word_index.find(words, ranges))]
 
     def _query_apart(self, sql: str, bindings: Sequence[Any] = ()) -> list[Any]:
         """A query on a connection of its own, for a thread."""
@@ -284,7 +284,7 @@ class SqliteStorage(Backend):
     def _vacuum(self) -> None:
         database = self._main.connection
         if self._has_word_index:
-            database.execute(sqlite_words.PURGE)
+            database.execute(word_index.PURGE)
         database.execute("PRAGMA cache_spill = ON")  # Or the whole store would be held in memory.
         try:
             database.execute("VACUUM")

@@ -5,11 +5,11 @@ import json
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Final
 
-from .backend import checksum
-from .protocol import Range
-from .records import decode
-from .search import ENTRIES, words_of
-from .sqlite_rows import Statement
+from ..backend import checksum
+from ..protocol import Range
+from ..records import decode
+from ..search import ENTRIES, words_of
+from .rows import Statement
 
 # The text is split and folded before FTS5 sees it, so the index and a scan cannot disagree on what a word is.
 CREATE: Final[Sequence[Statement]] = [

@@ -14,11 +14,11 @@ from typing import Any, Final
 
 from sortedcontainers import SortedDict
 
-from . import keys
-from .disk import flush
-from .errors import StorageCorrupt, StorageError
-from .lines import row_line, row_of, seal, unseal
-from .protocol import Row
+from .. import keys
+from ..disk import flush
+from ..errors import StorageCorrupt, StorageError
+from ..lines import row_line, row_of, seal, unseal
+from ..protocol import Row
 
 FORMAT: Final = 1
 COMMITS: Final = "commits.jsonl"

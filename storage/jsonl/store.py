@@ -9,13 +9,13 @@ from io import FileIO
 from pathlib import Path
 from typing import Any, Final
 
-from .backend import Backend
-from .disk import SyncFailed, flush_names, make_folder
-from .errors import StorageCorrupt, StorageError, StorageRejected
-from .jsonl_files import COMMITS, DRAFT, FORMAT, SIDECARS, Files, Marker, header, sidecar_name
-from .lines import row_line, unseal
-from .lock import WriterLock
-from .protocol import Batch, Durability, Reader, Row
+from ..backend import Backend
+from ..disk import SyncFailed, flush_names, make_folder
+from ..errors import StorageCorrupt, StorageError, StorageRejected
+from ..lines import row_line, unseal
+from ..lock import WriterLock
+from ..protocol import Batch, Durability, Reader, Row
+from .files import COMMITS, DRAFT, FORMAT, SIDECARS, Files, Marker, header, sidecar_name
 
 _LOCK: Final = "lock"
 _SIDECAR_NAME: Final = re.compile(rf"(?:{'|'.join(SIDECARS)})\.[0-9]+\.jsonl")

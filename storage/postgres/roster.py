@@ -11,11 +11,11 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Final
 
-from . import keys
-from .errors import StorageError
-from .postgres import PostgresStorage
-from .postgres_link import Link
-from .postgres_schema import UNIQUE_NAMES, named_errors
+from .. import keys
+from ..errors import StorageError
+from .link import Link
+from .schema import UNIQUE_NAMES, named_errors
+from .store import PostgresStorage
 
 _MEMBER: Final = "repertory member "
 _IS_NAME: Final = "key >= 'name/' AND key < 'name0'"

@@ -9,12 +9,12 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any, Final
 
-from .backend import Backend
-from .errors import StorageError, StorageLocked
-from .postgres_link import DatabaseError, Link
-from .postgres_rows import COMMIT, PostgresReader, commit_parameters
-from .postgres_schema import MIGRATIONS, Schema, named_errors
-from .protocol import Batch, Durability, Reader, Row
+from ..backend import Backend
+from ..errors import StorageError, StorageLocked
+from ..protocol import Batch, Durability, Reader, Row
+from .link import DatabaseError, Link
+from .rows import COMMIT, PostgresReader, commit_parameters
+from .schema import MIGRATIONS, Schema, named_errors
 
 _CLAIM: Final = """
 INSERT INTO {schema}.writers AS old VALUES ($1, 1) ON CONFLICT (partition) DO UPDATE SET epoch = old.epoch + 1

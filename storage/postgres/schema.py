@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Final, Self
 
-from .backend import foreign, require_known_format
-from .errors import StorageError, StorageRejected
-from .postgres_link import DatabaseError, Link, parse_url, surely_rolled_back
+from ..backend import foreign, require_known_format
+from ..errors import StorageError, StorageRejected
+from .link import DatabaseError, Link, parse_url, surely_rolled_back
 
 MIGRATIONS: Final = [
     """CREATE TABLE {schema}.repertory_format (format integer NOT NULL);
