@@ -9,7 +9,7 @@ from ...storage import clean_text
 from .base import HttpProvider
 from .failures import Rejection
 from .history import NO_REASONING, encoded, laid_out, result_text, tool_name, with_system
-from .reader import Reader, Stop, argument_text, response, tokens
+from .reader import Reader, argument_text, reported_cost, response, stop_for, tokens
 
 DROP_STALE_THINKING: Final = "drop_stale_thinking"
 OFF_IS_BETWEEN_TOOLS: Final = "off_is_between_tools"
@@ -18,12 +18,6 @@ ONE_SYSTEM_PROMPT: Final = "one_system_prompt"
 
 _BINDING_BETA: Final = "thinking-binding-controls-2026-08-01"
 _BUDGETS: Final = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384}
-_STOPS: Final[dict[str, Stop]] = {
-    "max_tokens": "length",
-    "pause_turn": "length",
-    "model_context_window_exceeded": "window",
-    "refusal": "refusal",
-}
 _THINKING_BLOCKS: Final = ("thinking", "redacted_thinking")
 # Written as "every Claude but the old ones", so that a new model gets the new behaviour.
 _ADAPTIVE: Final = re.compile(r"claude-(?!3|\w+-4(-[015])?(-\d{8}|-latest|@|$))")
@@ -251,6 +245,7 @@ class AnthropicReader(Reader):
             output_tokens=tokens(self._usage, "output_tokens"),
             cache_read_tokens=read,
             cache_write_tokens=written,
+            cost=reported_cost(self._usage),
         )
         return response(
             text="".join(texts),
@@ -258,6 +253,6 @@ class AnthropicReader(Reader):
             calls=calls,
             usage=usage,
             native={"parts": parts},
-            stop=_STOPS.get(self._stop, "end"),
+            stop=stop_for(self._stop),
             explanation=self._explanation,
         )

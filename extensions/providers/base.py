@@ -26,9 +26,9 @@ from ...actors import (
     UnknownModel,
 )
 from ...storage import clean_text
-from .catalog import Price, cost_at, listed_cost, listed_window, load_catalog
+from .catalog import Price, cost_at, is_listed, listed_cost, listed_window, load_catalog
 from .connections import BROKEN, UNREACHABLE, Connections
-from .endpoint import Endpoint
+from .endpoint import Endpoint, is_among
 from .events import DONE, events_of, json_or_text, payload
 from .failures import EmptyReply, Rejection
 from .gate import Gate
@@ -40,6 +40,8 @@ log: Final = logging.getLogger("repertory.providers")
 NO_OUTPUT_LIMIT: Final = "no_output_limit"
 _LINGER: Final = 0.25
 """How long to wait, after a reply's last event, for the end of the body that lets its connection be reused."""
+_REPORT_COST: Final = ("openrouter.ai",)
+_CHARACTERS_PER_TOKEN: Final = 4
 _MALFORMED: Final = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 
@@ -52,7 +54,7 @@ class Options(TypedDict, total=False):
     max_concurrency: int
     stall_timeout: float
     context_window: int | Mapping[str, int]
-    prices: Mapping[str, Price]
+    prices: Price | Mapping[str, Price]
     system_updates: bool
 
 
@@ -68,11 +70,11 @@ class HttpProvider(Provider):
                 f"{type(self).__name__} has no option {min(unknown)!r}. Pass fields of the request, such as "
                 f"temperature, in extra_body. The options are: {', '.join(Options.__annotations__)}."
             )
+        from_variable = os.environ.get(f"{self._vendor}_BASE_URL")
+        base_url = base_url or from_variable or self._vendor_url
+        vendors_key = f"{self._vendor}_API_KEY" if is_among(base_url, self._vendor_url, from_variable) else ""
         self._endpoint = Endpoint(
-            base_url or os.environ.get(f"{self._vendor}_BASE_URL") or self._vendor_url,
-            api_key,
-            options.get("key_variable", f"{self._vendor}_API_KEY"),
-            options.get("headers", {}),
+            base_url, api_key, options.get("key_variable", vendors_key), options.get("headers", {})
         )
         self._extra_body = options.get("extra_body", {})
         self._system_updates = options.get("system_updates")
@@ -111,7 +113,11 @@ class HttpProvider(Provider):
 
     def describe(self, model: str) -> ModelInfo:
         window = self._context_window if isinstance(self._context_window, int) else self._context_window.get(model)
-        return ModelInfo(context_window=window or listed_window(self._listed_as, model))
+        priced = self._price(model) or self._endpoint.url.host in _REPORT_COST or is_listed(self._listed_as, model)
+        return ModelInfo(context_window=window or listed_window(self._listed_as, model), priced=bool(priced))
+
+    def _price(self, model: str) -> Price | None:
+        return self._prices if isinstance(self._prices, Price) else self._prices.get(model)
 
     async def close(self) -> None:
         await self._connections.close()
@@ -124,7 +130,7 @@ class HttpProvider(Provider):
         except ModelError as error:
             failure = self._presented(error, request.model)
         else:
-            return self._priced(reply, request.model) if isinstance(reply, Response) else reply
+            return self._priced(reply, request) if isinstance(reply, Response) else reply
         # Raised out here, so that it has no link to the original, which may hold the key.
         raise failure
 
@@ -216,12 +222,19 @@ class HttpProvider(Provider):
                 # With a little slack, the timer need not be replaced for every token.
                 deadline.reschedule(clock() + self._stall_timeout * 1.02)
 
-    def _priced(self, reply: Response, model: str) -> Response:
-        if price := self._prices.get(model):
-            cost = cost_at(price, reply.usage)
+    def _priced(self, reply: Response, request: Request) -> Response:
+        usage = reply.usage
+        if request.estimated_tokens and not usage.tokens:
+            # No budget would ever stop a server that reports no usage.
+            written = len(reply.text) + len(reply.thinking) + sum(len(str(call.arguments)) for call in reply.calls)
+            usage = replace(
+                usage, input_tokens=request.estimated_tokens, output_tokens=written // _CHARACTERS_PER_TOKEN
+            )
+        if price := self._price(request.model):
+            cost = cost_at(price, usage)
         else:
-            cost = reply.usage.cost or listed_cost(self._listed_as, model, reply.usage, self._extra_body)
-        return replace(reply, usage=replace(reply.usage, cost=cost))
+            cost = usage.cost or listed_cost(self._listed_as, request.model, usage, self._extra_body)
+        return replace(reply, usage=replace(usage, cost=cost))
 
     def _check_credentials(self) -> None:
         self._endpoint.check_credentials(required=self.base_url == self._vendor_url)
@@ -241,6 +254,8 @@ class HttpProvider(Provider):
         return ModelError(message, retryable=error.retryable, retry_after=error.retry_after, overflow=error.overflow)
 
     def _advice(self, rejection: Rejection) -> str | None:
+        if rejection.status == 401 and not self._endpoint.key_variable:
+            return "Pass a valid api_key, or name its variable in key_variable. No vendor's key is sent here unasked."
         if rejection.status == 401:
             return f"Set {self._endpoint.key_variable} to a valid key, or pass api_key."
         if rejection.status in (404, 405) or 300 <= rejection.status < 400:

@@ -45,6 +45,10 @@ def load_catalog() -> None:
     _listing(None, "gpt-4o")
 
 
+def is_listed(server: str | None, model: str) -> bool:
+    return _listing(server, model) is not None
+
+
 def listed_window(server: str | None, model: str) -> int | None:
     """`server` is the base URL, or None for one on this machine."""
     if not (listing := _listing(server, model)):

@@ -7,9 +7,8 @@ from typing import Final
 from ...actors import Call, Emit, Json, ModelError, Response, Usage
 from .events import json_or_text
 from .failures import Rejection
-from .reader import Reader, Stop, argument_text, figure, response, tokens
+from .reader import Reader, Stop, argument_text, reported_cost, response, stop_for, tokens
 
-_STOPS: Final[dict[str, Stop]] = {"length": "length", "model_length": "window", "content_filter": "refusal"}
 _FAILED: Final = re.compile(r"error|abort|malformed|unexpected_tool_call|insufficient_system_resource", re.IGNORECASE)
 
 
@@ -54,8 +53,11 @@ class ChatReader(Reader):
         if finish := choice.get("finish_reason"):
             self.complete = True
             # A second finish reason does not undo a failure or a cut.
-            if self._finish not in _STOPS and not _FAILED.search(self._finish):
+            if self._stop() == "end" and not _FAILED.search(self._finish):
                 self._finish, self._native_finish = finish, choice.get("native_finish_reason") or self._native_finish
+
+    def _stop(self) -> Stop:
+        return stop_for(f"{self._finish} {self._native_finish}")
 
     def _read_content(self, content: Json) -> None:
         if isinstance(content, str):
@@ -126,7 +128,7 @@ class ChatReader(Reader):
             raise ModelError(f"The model stopped with {self._native_finish or self._finish}.", retryable=True)
         if empty and self._finish in ("tool_calls", "function_call"):
             raise ModelError("The model stopped to call a tool, and the server sent no call.", retryable=True)
-        usage, stop = _usage(self._usage), _STOPS.get(self._finish, "end")
+        usage, stop = _usage(self._usage), self._stop()
         if stop == "length" and not (self.progress or usage.output_tokens):
             stop = "window"
         detail_ids = {detail.get("id") for detail in self._details}
@@ -165,5 +167,5 @@ def _usage(usage: Json) -> Usage:
         or tokens(usage, "prompt_cache_hit_tokens")
         or tokens(usage, "cached_tokens"),
         cache_write_tokens=tokens(usage, "prompt_tokens_details", "cache_write_tokens"),
-        cost=figure(usage, "cost"),
+        cost=reported_cost(usage),
     )

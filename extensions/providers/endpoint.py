@@ -17,8 +17,9 @@ _LONGEST_MESSAGE: Final = 600
 
 class Endpoint:
     def __init__(self, base_url: str, api_key: str | None, key_variable: str, headers: Mapping[str, str]) -> None:
+        """`key_variable` is empty where no variable's key belongs to this address."""
         self.url = _checked_url(base_url)
-        self.base_url = str(self.url.copy_with(query=None)).rstrip("/")
+        self.base_url = _plain(self.url)
         self.is_local = self.url.host in ("localhost", "127.0.0.1", "::1")
         self.key_variable = key_variable
         self.key = (os.environ.get(key_variable, "") if api_key is None else api_key).strip()
@@ -50,6 +51,10 @@ class Endpoint:
         return line if len(line) <= _LONGEST_MESSAGE else line[:_LONGEST_MESSAGE] + "…"
 
 
+def is_among(base_url: str, *addresses: str | None) -> bool:
+    return any(_plain(_parsed(each)) == _plain(_parsed(base_url)) for each in addresses if each)
+
+
 def missing_key(variable: str) -> ModelError:
     return ModelError(f"No API key: set the environment variable {variable}, or pass api_key.")
 
@@ -61,11 +66,19 @@ def _without(secret: str, text: str) -> str:
     return re.sub(pattern if len(secret) >= 8 else rf"(?<!\w)(?:{pattern})(?!\w)", "[key]", text)
 
 
-def _checked_url(base_url: str) -> httpx.URL:
+def _parsed(base_url: str) -> httpx.URL:
     try:
-        url = httpx.URL(base_url.strip())
+        return httpx.URL(base_url.strip())
     except httpx.InvalidURL:
-        url = httpx.URL()
+        return httpx.URL()
+
+
+def _plain(url: httpx.URL) -> str:
+    return str(url.copy_with(query=None)).rstrip("/")
+
+
+def _checked_url(base_url: str) -> httpx.URL:
+    url = _parsed(base_url)
     if url.scheme not in ("http", "https") or not url.host:
         raise InvalidInput("base_url must be a whole http:// or https:// address, such as http://127.0.0.1:8080/v1.")
     if url.userinfo or any(map(_SECRET_NAME.search, url.params)):

@@ -9,22 +9,22 @@ from ...actors import Provider, UnknownModel
 from .anthropic import Anthropic
 from .base import HttpProvider, Options
 from .chat import OpenAIChat
-from .endpoint import missing_key
+from .endpoint import is_among, missing_key
 from .responses import OpenAIResponses
 
 
 @dataclass(frozen=True, slots=True)
 class _Preset:
     kind: type[HttpProvider]
-    base_url: str | None
+    base_url: str
     key_variable: str
     local: bool = False
     url_variable: str = ""
 
 
 _PRESETS: Final = {
-    "openai": _Preset(OpenAIResponses, None, "OPENAI_API_KEY", url_variable="OPENAI_BASE_URL"),
-    "anthropic": _Preset(Anthropic, None, "ANTHROPIC_API_KEY", url_variable="ANTHROPIC_BASE_URL"),
+    "openai": _Preset(OpenAIResponses, OpenAIResponses._vendor_url, "OPENAI_API_KEY", url_variable="OPENAI_BASE_URL"),
+    "anthropic": _Preset(Anthropic, Anthropic._vendor_url, "ANTHROPIC_API_KEY", url_variable="ANTHROPIC_BASE_URL"),
     "openrouter": _Preset(OpenAIChat, "https://openrouter.ai/api/v1", "OPENROUTER_API_KEY"),
     "gemini": _Preset(OpenAIChat, "https://generativelanguage.googleapis.com/v1beta/openai", "GEMINI_API_KEY"),
     "ollama": _Preset(OpenAIChat, "http://127.0.0.1:11434/v1", "OLLAMA_API_KEY", local=True),
@@ -40,6 +40,7 @@ def provider_for(
 
     The presets are openai, anthropic, openrouter, gemini, ollama and llama.cpp. With a `base_url`, any other name gives
     a Chat Completions provider whose key is in NAME_API_KEY. The provider serves the preset's other models too.
+    A preset's key goes to another `base_url` only if `key_variable` names it.
     """
     name, _, rest = model.partition("/")
     if not name or not rest:
@@ -49,11 +50,15 @@ def provider_for(
     if name in _PRESETS:
         chosen = _PRESETS[name]
     elif base_url:
-        chosen = _Preset(OpenAIChat, base_url, re.sub(r"\W", "_", name).upper() + "_API_KEY")
+        variable = re.sub(r"\W", "_", name).upper() + "_API_KEY"
+        taken = any(variable == each.key_variable for each in _PRESETS.values())  # As by "OpenAI" or "llama".
+        chosen = _Preset(OpenAIChat, base_url, "" if taken else variable)
     else:
         raise UnknownModel(f"There is no preset {name!r}. Use one of {', '.join(_PRESETS)}, or give a base URL.")
-    variable = options.setdefault("key_variable", chosen.key_variable)
-    base_url = base_url or os.environ.get(chosen.url_variable)
+    from_variable = os.environ.get(chosen.url_variable)
+    base_url = base_url or from_variable
+    at_home = not base_url or is_among(base_url, chosen.base_url, from_variable)
+    variable = options.setdefault("key_variable", chosen.key_variable if at_home else "")
     if not (chosen.local or base_url) and not (api_key or os.environ.get(variable, "")).strip():
         raise missing_key(variable)
     if chosen.local:

@@ -1,15 +1,23 @@
 """What the three protocols' readers share."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Final, Literal
 
 from ...actors import Call, Deferred, Emit, Json, ModelError, Response, Usage
 from ...storage import clean_text
 
 Stop = Literal["end", "length", "window", "refusal"]
+
+# One table for all protocols, since gateways pass on the words of whichever vendor is behind them.
+_STOPS: Final[dict[Stop, re.Pattern[str]]] = {
+    "window": re.compile("model_length|context_(window|length)"),
+    "length": re.compile("length|max_.*tokens|token_limit|pause_turn|too_many_tool_calls"),
+    "refusal": re.compile("refusal|content.filter|safety|recitation|blocklist|prohibited|spii|sensitive|guardrail"),
+}
 
 
 class Reader(ABC):
@@ -40,6 +48,11 @@ class Reader(ABC):
         return text or ""
 
 
+def stop_for(reason: str) -> Stop:
+    """What a server's reason for stopping means."""
+    return next((stop for stop, words in _STOPS.items() if words.search(reason.lower())), "end")
+
+
 def argument_text(arguments: Json) -> str:
     """Some servers send the arguments as an object where the protocol has text."""
     if arguments is None or isinstance(arguments, str):
@@ -61,6 +74,12 @@ def tokens(usage: Json, *path: str) -> int:
     return int(figure(usage, *path))
 
 
+def reported_cost(usage: Json) -> float:
+    """With the customer's own key, OpenRouter's `cost` is only its fee, and the vendor bills the rest."""
+    own_key = isinstance(usage, dict) and usage.get("is_byok")
+    return figure(usage, "cost") + (figure(usage, "cost_details", "upstream_inference_cost") if own_key else 0)
+
+
 def response(
     *, text: str, thinking: str, calls: Sequence[Call], usage: Usage, native: Json, stop: Stop, explanation: str = ""
 ) -> Response:
@@ -71,6 +90,4 @@ def response(
     if stop == "window" and not (calls or text.strip()):
         raise ModelError("The context window was full before the model could answer.", overflow=True)
     whole = [call if str(call.arguments).strip() else replace(call, arguments={}) for call in calls]
-    return Response(
-        clean_text(text), whole, clean_text(thinking), usage, native, truncated=stop in ("length", "window")
-    )
+    return Response(clean_text(text), whole, clean_text(thinking), usage, native, truncated=stop != "end")

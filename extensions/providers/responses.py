@@ -14,7 +14,7 @@ from .catalog import is_openai_model
 from .effort import effort, effort_remedies
 from .failures import Rejection
 from .history import NO_REASONING, data_url, digest, laid_out, result_text, tool_name, with_system
-from .reader import Reader, Stop, argument_text, figure, response, tokens
+from .reader import Reader, argument_text, reported_cost, response, stop_for, tokens
 
 NO_INCLUDE: Final = "no_include"
 NO_SUMMARY: Final = "no_summary"
@@ -26,7 +26,6 @@ _NEEDED_ON_REFUSAL: Final = {
     NO_CACHE_KEY: re.compile(r"prompt_cache_key"),
     NO_REASONING: re.compile(r"encrypted.content|\brs_|'reasoning'|duplicate item", re.IGNORECASE),
 }
-_STOPS: Final[dict[str, Stop]] = {"max_output_tokens": "length", "content_filter": "refusal"}
 _MAX_RESTARTS: Final = 2
 _FINAL_EVENTS: Final = ("response.completed", "response.incomplete", "response.failed")
 
@@ -225,14 +224,16 @@ class ResponsesReader(Reader):
                 # With neither, the item is only a reference to something that the server did not keep.
                 if carried := {key: item[key] for key in ("encrypted_content", "content") if item.get(key)}:
                     parts.append(kept | carried | {"summary": item.get("summary") or []})
-        reason = (self._final.get("incomplete_details") or {}).get("reason") or ""
+        stop = stop_for((self._final.get("incomplete_details") or {}).get("reason") or "")
+        if stop == "end" and "incomplete" in (status, *(item.get("status") for item in self._output())):
+            stop = "length"
         return response(
             text="".join(texts or self._text),
             thinking="\n\n".join(thoughts) or "".join(self._thinking),
             calls=calls,
             usage=_usage(self._final.get("usage")),
             native={"parts": parts},
-            stop=_STOPS.get(reason, "length") if status == "incomplete" else "end",
+            stop=stop,
         )
 
     def _output(self) -> list[Json]:
@@ -252,5 +253,5 @@ def _usage(usage: Json) -> Usage:
         output_tokens=tokens(usage, "output_tokens"),
         cache_read_tokens=tokens(usage, "input_tokens_details", "cached_tokens"),
         cache_write_tokens=tokens(usage, "input_tokens_details", "cache_write_tokens"),
-        cost=figure(usage, "cost"),
+        cost=reported_cost(usage),
     )

@@ -153,7 +153,7 @@ async def test_a_key_that_the_server_echoes_is_shown_nowhere(server, protocol, r
 
 async def test_a_refused_key_names_its_variable(server, protocol):
     variable = "ANTHROPIC_API_KEY" if protocol == "anthropic" else "OPENAI_API_KEY"
-    assert f"Set {variable}" in str(await failure(server, error(401, "Who?"), protocol))
+    assert f"Set {variable}" in str(await failure(server, error(401, "Who?"), protocol, key_variable=variable))
 
 
 async def test_a_key_is_trimmed_and_a_damaged_one_is_not_sent_or_shown(server):

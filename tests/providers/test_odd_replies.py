@@ -65,6 +65,38 @@ async def test_a_paused_turn_is_not_taken_for_a_whole_answer(server):
     assert (await ask(server.provider("anthropic"))).truncated
 
 
+@pytest.mark.parametrize(
+    ("reason", "truncated"),
+    [
+        *((cut, True) for cut in ("length", "max_tokens", "max_output_tokens", "MAX_TOKENS", "model_length")),
+        *((cut, True) for cut in ("content_filter", "refusal", "SAFETY", "RECITATION", "guardrail_intervened")),
+        *((whole, False) for whole in ("stop", "end_turn", "stop_sequence", "eos", "tool_use")),
+    ],
+)
+async def test_a_reply_that_a_limit_or_a_filter_cut_is_marked(server, protocol, reason, truncated):
+    ending = {
+        "chat": chunk(delta={"content": "Hi"}, finish_reason=reason),
+        "anthropic": {"stop_reason": reason},
+        "responses": {"status": "incomplete", "incomplete_details": {"reason": reason}} if truncated else {},
+    }[protocol]
+    server.default = Raw([sse(reply_with(protocol, 1) | ending)])
+    response = await ask(server.provider(protocol))
+    assert (response.text, response.truncated) == ("Hi", truncated)
+
+
+@pytest.mark.parametrize(
+    ("protocol", "ending"),
+    [
+        ("chat", chunk(delta={"content": "Hi"}, finish_reason="stop", native_finish_reason="PROHIBITED_CONTENT")),
+        ("responses", {"status": "incomplete"}),
+        ("responses", {"output": [{"type": "message", "status": "incomplete", "content": [{"text": "Hi"}]}]}),
+    ],
+)
+async def test_a_cut_that_a_gateway_half_hides_is_marked(server, protocol, ending):
+    server.default = Raw([sse(reply_with(protocol, 1) | ending)])
+    assert (await ask(server.provider(protocol))).truncated
+
+
 async def test_a_refusal_gives_the_servers_explanation(server):
     delta = {"stop_reason": "refusal", "stop_details": {"type": "refusal", "explanation": "It is about locks."}}
     server.default = Raw([sse({"type": "message_delta", "delta": delta}, {"type": "message_stop"})])

@@ -24,7 +24,7 @@ async def test_a_hosted_preset_needs_its_own_key_and_sends_it(server, monkeypatc
         provider_for(model)
     monkeypatch.setenv(variable, "the-right-key")
     assert type(provider_for(model)) is kind
-    await ask(provider_for(model, server.url + ("" if kind is Anthropic else "/v1/")))
+    await ask(provider_for(model, server.url + ("" if kind is Anthropic else "/v1/"), key_variable=variable))
     assert "the-right-key" in str(server.requests[0].headers)
 
 
@@ -98,6 +98,29 @@ async def test_cost_is_the_given_price_or_the_servers_figure_or_the_catalogs(ser
     usage = {"prompt_tokens": 10**6, "completion_tokens": 10**5, "prompt_tokens_details": details, "cost": reported}
     server.default = Raw([sse({"choices": [{"delta": {"content": "Hi"}}], "usage": usage}, "[DONE]")])
     assert (await ask(server.provider("chat", prices=prices), model=model)).usage.cost == pytest.approx(cost)
+
+
+def test_a_model_is_priced_if_its_cost_can_be_known():
+    local = "http://127.0.0.1:1/v1"
+    assert Anthropic().describe("claude-haiku-4-5").priced
+    assert not Anthropic().describe("claude-unheard-of").priced
+    assert provider_for("openrouter/m", api_key="k").describe("unheard/of").priced
+    assert not OpenAIChat(local).describe("qwen3").priced
+    assert OpenAIChat(local, prices=Price(0, 0)).describe("qwen3").priced
+    assert [OpenAIChat(local, prices={"a": Price(0, 0)}).describe(name).priced for name in "ab"] == [True, False]
+
+
+async def test_a_reply_with_no_usage_is_charged_by_an_estimate(server):
+    server.default = Raw([sse({"choices": [{"delta": {"content": "word" * 50}}]}, "[DONE]")])
+    usage = (await ask(server.provider("chat", prices=Price(1, 10)), estimated_tokens=1000)).usage
+    assert (usage.input_tokens, usage.output_tokens, usage.cost) == (1000, 50, pytest.approx(0.0015))
+
+
+@pytest.mark.parametrize(("own_key", "cost"), [(False, 1), (True, 21)])
+async def test_what_a_vendor_bills_behind_openrouter_is_counted(server, own_key, cost):
+    usage = {"cost": 1, "is_byok": own_key, "cost_details": {"upstream_inference_cost": 20}}
+    server.default = Raw([sse({"choices": [{"delta": {"content": "Hi"}}], "usage": usage}, "[DONE]")])
+    assert (await ask(server.provider("chat"))).usage.cost == cost
 
 
 async def test_the_catalogs_cost_follows_the_service_tier(server):
