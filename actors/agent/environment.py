@@ -16,7 +16,7 @@ class Environment(Protocol):
         """Equal for environments that share their files."""
 
     async def resolve(self, path: str) -> str:
-        """The absolute path with every link followed. The file need not exist."""
+        """The absolute path with every link followed. The file need not exist. File tools are confined by this."""
 
     def read(self, path: str) -> AsyncGenerator[bytes, None]:
         """A regular file's content, in chunks of bounded size. Close the generator to stop early."""

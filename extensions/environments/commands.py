@@ -50,7 +50,7 @@ async def run_command(
     directory_word: str,
     command: str,
     output: Callable[[bytes], None],
-    variables: Mapping[str, str] | None = None,
+    variables: Mapping[str, str],
 ) -> int:
     """Runs `command` in `directory`, which the shell knows as `directory_word`."""
     script = f"_directory={directory_word} _command={quote(command)}{_SUPERVISE}"

@@ -15,7 +15,7 @@ import io
 import random
 import shlex
 import signal
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import TYPE_CHECKING
 
 import pytest
@@ -83,6 +83,13 @@ class EnvironmentConformance:
         assert await environment.resolve("link") == await environment.resolve("sub/../sub/real")
         assert await _run(environment, "test -L link && cat sub/real") == (0, "new")
         assert (await _run(environment, "ls -l sub/real"))[1].startswith("-rwxr-x--x")
+
+    @pytest.mark.parametrize("detour", ["missing", "loop", "file"])
+    async def test_no_link_is_left_in_a_resolved_path(self, environment: Environment, detour: str) -> None:
+        await _run(environment, "touch file real; ln -s real link; ln -s loop loop")
+        real = await environment.resolve("real")
+        with suppress(OSError):  # Refusing the path is as good.
+            assert await environment.resolve(f"{detour}/../link") == real
 
     async def test_a_reader_sees_the_old_file_or_the_new(self, environment: Environment) -> None:
         old, new = b"o" * 2_000_000, b"n" * 2_000_000

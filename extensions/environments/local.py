@@ -7,35 +7,39 @@ import os
 import secrets
 import shutil
 import stat
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from .commands import run_command
 from .shell import CHUNK, failure, quote
+from .variables import checked_names, child_variables
 
 
 class LocalEnvironment:
     """Files and commands of this machine, with all the rights of this process. It is no sandbox.
 
-    Commands inherit the process's variables, with `variables` on top. API keys and Repertory's own secrets are left
-    out, since whatever a command prints is stored and sent to the model.
+    Commands inherit only harmless variables, such as `PATH`, and those named in `inherit`, with `variables` on top.
     """
 
     machine = "local"
 
     def __init__(
-        self, directory: str | os.PathLike[str] | None = None, *, variables: Mapping[str, str] | None = None
+        self,
+        directory: str | os.PathLike[str] | None = None,
+        *,
+        inherit: Collection[str] = (),
+        variables: Mapping[str, str] | None = None,
     ) -> None:
         self._directory = _expand_home(os.fspath(directory or ".")).absolute()
-        self._variables = variables or {}
+        self._inherit, self._variables = checked_names(inherit), variables
 
     def _locate(self, path: str) -> Path:
         return self._directory / _expand_home(path)
 
     async def resolve(self, path: str) -> str:
-        return await asyncio.to_thread(os.path.realpath, self._locate(path))
+        return await asyncio.to_thread(_resolve, self._locate(path))
 
     async def read(self, path: str) -> AsyncGenerator[bytes, None]:
         with await asyncio.to_thread(_open_regular, self._locate(path)) as file:
@@ -54,12 +58,19 @@ class LocalEnvironment:
             raise
 
     async def run(self, command: str, output: Callable[[bytes], None]) -> int:
-        directory = str(self._directory)
-        return await run_command((), directory, quote(directory), command, output, self._variables)
+        directory, variables = str(self._directory), child_variables(self._inherit, self._variables)
+        return await run_command((), directory, quote(directory), command, output, variables)
 
 
 def _expand_home(path: str) -> Path:
     return Path(path).expanduser() if path.partition("/")[0] == "~" else Path(path)
+
+
+def _resolve(path: Path) -> str:
+    resolved = os.path.realpath(path)
+    if os.path.realpath(resolved) != resolved:  # After a loop, as in `loop/../link`, it follows no more links.
+        raise failure(errno.ELOOP, str(path))
+    return resolved
 
 
 def _require_regular(path: Path) -> os.stat_result:
@@ -76,7 +87,7 @@ def _open_regular(path: Path) -> BinaryIO:
 
 
 def _replace(path: Path, source: BinaryIO) -> None:
-    target = Path(os.path.realpath(path))
+    target = Path(_resolve(path))
     try:
         old = _require_regular(target)
     except FileNotFoundError:

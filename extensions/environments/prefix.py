@@ -5,7 +5,8 @@ import os
 import posixpath
 import secrets
 import shlex
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import PurePosixPath
 from typing import BinaryIO, Final
@@ -13,9 +14,17 @@ from typing import BinaryIO, Final
 from ...actors import InvalidInput
 from .commands import run_command
 from .shell import CHUNK, Shell, quote
+from .variables import checked_names, child_variables
+
+# These say which machine a prefix reaches. Without them, it could reach another in silence.
+_ROUTING: Final = (
+    *("SSH_AUTH_SOCK", "KUBECONFIG", "CONTAINER_HOST", "CONTAINER_CONNECTION", "XDG_RUNTIME_DIR"),
+    *("DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CONFIG", "DOCKER_CERT_PATH", "DOCKER_TLS_VERIFY"),
+)
 
 # Walks up to the nearest folder that exists, following links. `realpath -m` would do, but only GNU has it.
 # It leaves the answer in $target, and sets $blocked if a file stands where a folder should.
+# A `..` cannot lead out of a missing folder, or the links after it would go unseen.
 _RESOLVE: Final = """
 rest= hops=0 blocked=
 until [ -d "$target/" ]; do
@@ -25,6 +34,7 @@ until [ -d "$target/" ]; do
         link=${link%?.}
         case $link in /*) target=$link ;; *) target=${target%/*}/$link ;; esac
     else
+        [ "${target##*/}" = .. ] && finish ENOENT
         [ -n "$rest" ] && [ -e "$target" ] && blocked=yes
         rest=/${target##*/}$rest
         target=${target%/*}
@@ -65,7 +75,8 @@ class PrefixEnvironment:
     """Does everything through a command prefix, such as `ssh build-host` or `docker exec -i box`.
 
     The far side needs `sh`, the basic file utilities, and `setsid` or `bash`. With no directory, or a relative one,
-    paths start where the prefix does. The prefix gets the same variables as a local command, with `variables` on top.
+    paths start where the prefix does. The prefix gets the same variables as a local command, since one such as `bwrap`
+    hands them on, and those that tell `ssh`, `docker`, `podman` and `kubectl` where to connect.
     """
 
     def __init__(
@@ -73,18 +84,21 @@ class PrefixEnvironment:
         prefix: str | Sequence[str],
         directory: str | os.PathLike[str] | None = None,
         *,
+        inherit: Collection[str] = (),
         variables: Mapping[str, str] | None = None,
     ) -> None:
         self._prefix = shlex.split(prefix) if isinstance(prefix, str) else list(prefix)
         if not self._prefix:
             raise InvalidInput('The prefix is empty. Give one such as "ssh build-host", or use LocalEnvironment.')
         self._directory = os.fspath(directory or ".")
-        self._variables = variables
-        self._shell = partial(Shell.start, self._prefix, variables=variables)
+        self._variables = partial(child_variables, (*_ROUTING, *checked_names(inherit)), variables)
 
     @property
     def machine(self) -> str:
         return shlex.join(self._prefix)
+
+    def _shell(self, script: str, path: str, *, cleans_up: bool = True) -> AbstractAsyncContextManager[Shell]:
+        return Shell.start(self._prefix, script, path, variables=self._variables(), cleans_up=cleans_up)
 
     def _word(self, path: str) -> str:
         """The shell word for the absolute form of a path."""
@@ -119,4 +133,4 @@ class PrefixEnvironment:
                 pass
 
     async def run(self, command: str, output: Callable[[bytes], None]) -> int:
-        return await run_command(self._prefix, self._directory, self._word("."), command, output, self._variables)
+        return await run_command(self._prefix, self._directory, self._word("."), command, output, self._variables())

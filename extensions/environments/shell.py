@@ -10,7 +10,6 @@ Standard input then stays open as a lifeline: however the host dies, the far end
 import asyncio
 import errno
 import os
-import re
 import secrets
 import shlex
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
@@ -22,7 +21,6 @@ CHUNK: Final = 256 * 1024
 CONNECT_SECONDS: Final = 30
 STOP_SECONDS: Final = 3
 _STATUS_WIDTH: Final = 8
-_SECRET_NAME: Final = re.compile(r".*_API_KEY|ANTHROPIC_AUTH_TOKEN|PGPASSWORD|REPERTORY_.*(TOKEN|SECRET)")
 
 # The braces make the shell read the whole script before it runs any of it.
 _FRAME: Final = """{{
@@ -86,17 +84,15 @@ class Shell(asyncio.SubprocessProtocol):
         script: str,
         subject: str,
         *,
-        variables: Mapping[str, str] | None = None,
+        variables: Mapping[str, str],
         cleans_up: bool = True,
     ) -> AsyncIterator["Shell"]:
         """Starts a script, whose errors are about the path `subject`. Leaving waits for one that `cleans_up`."""
         self = cls(prefix, subject)
-        # A prefix such as `bwrap` or `nsenter` hands its variables on to the command.
-        inherited = {name: value for name, value in os.environ.items() if not _SECRET_NAME.fullmatch(name)}
         try:
             # In a session of its own, a Ctrl-C meant for the host cannot kill the script before it has cleaned up.
             await asyncio.get_running_loop().subprocess_exec(
-                lambda: self, *prefix, "sh", env={**inherited, **(variables or {})}, start_new_session=True
+                lambda: self, *prefix, "sh", env=variables, start_new_session=True
             )
         except (FileNotFoundError, PermissionError) as error:
             raise ConnectionError(f"Cannot start `{error.filename}`: {error.strerror}.") from None

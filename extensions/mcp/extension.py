@@ -15,6 +15,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 
 from ...actors import Extension, Harness, RepertoryError, Tool, ToolContext, ToolError, ToolResult
+from ..environments.variables import checked_names
 
 if TYPE_CHECKING:
     from mcp import types
@@ -26,11 +27,16 @@ log: Final = logging.getLogger("repertory.mcp")
 _LONGEST_RETRY_SECONDS: Final = 30
 
 
+class _Unreachable(Exception):
+    """Its text is for the operator, since it quotes other code's errors."""
+
+
 class MCP(Extension):
     """Connects to one MCP server, and offers each of its tools as `{name}_{tool}`.
 
     Args:
-        command: Starts a server that speaks on stdio, in `directory` and with `variables`.
+        command: Starts a server that speaks on stdio, in `directory`. It inherits only harmless variables, such as
+            `PATH`, and those named in `inherit`, with `variables` on top.
         url: Of a server that speaks streamable HTTP, which is sent `headers`.
         only: The server's tools to offer. By default, all.
         safe: The server's tools that may run again after a crash. The server's own hints are not trusted.
@@ -45,6 +51,7 @@ class MCP(Extension):
         *,
         command: str | Sequence[str] | None = None,
         directory: str | os.PathLike[str] | None = None,
+        inherit: Collection[str] = (),
         variables: Mapping[str, str] | None = None,
         url: str | None = None,
         headers: Mapping[str, str] | None = None,
@@ -65,11 +72,13 @@ class MCP(Extension):
         self._connect: transports.Connect
         if command and not (url or headers):
             words = shlex.split(command) if isinstance(command, str) else command
-            self._connect = partial(transports.stdio, words, directory, variables)
-        elif url and not (command or directory or variables):
+            self._connect = partial(transports.stdio, words, directory, checked_names(inherit), variables)
+        elif url and not (command or directory or inherit or variables):
             self._connect = lambda _gone: transports.http(url, headers)
         else:
-            raise TypeError("Give MCP either command= (with directory= and variables=) or url= (with headers=).")
+            raise TypeError(
+                "Give MCP either command= (with directory=, inherit= and variables=) or url= (with headers=)."
+            )
         super().__init__(name)
         self._only, self._safe, self._required = only, safe, required
         self._timeout, self._connect_timeout = timeout, connect_timeout
@@ -82,7 +91,7 @@ class MCP(Extension):
         self._harness = harness
         try:
             await self._connected()
-        except ToolError as error:
+        except _Unreachable as error:
             if self._required:
                 await self.close()
                 raise RepertoryError(f"{error} To open without it, pass required=False.") from None
@@ -108,7 +117,7 @@ class MCP(Extension):
         delay = 0.1
         while True:
             await asyncio.sleep(delay)
-            with suppress(ToolError):
+            with suppress(_Unreachable):
                 await self._connected()
                 return
             delay = min(delay * 2, _LONGEST_RETRY_SECONDS)
@@ -117,14 +126,14 @@ class MCP(Extension):
         from .connection import Connection
 
         if self._harness is None:
-            raise ToolError(f"The MCP extension {self.name!r} is closed.")
+            raise _Unreachable(f"The MCP extension {self.name!r} is closed.")
         if self._connection is None or self._connection.retired:
             self._connection = Connection(self.name)
             self._start(self._connection.hold(self._connect, self._connect_timeout, self._offer))
         connection = self._connection
         await connection.settled.wait()
         if connection.client is None:
-            raise ToolError(f"Cannot connect to the MCP server {self.name!r}: {connection.failure}.")
+            raise _Unreachable(f"Cannot connect to the MCP server {self.name!r}: {connection.failure}.")
         return connection
 
     def _offer(self, listed: list[types.Tool]) -> None:
@@ -158,9 +167,12 @@ class MCP(Extension):
         from .connection import SessionForgotten
 
         try:
+            with suppress(SessionForgotten):
+                return await (await self._connected()).call(name, ctx, arguments)
             return await (await self._connected()).call(name, ctx, arguments)
-        except SessionForgotten:
-            return await (await self._connected()).call(name, ctx, arguments)
+        except _Unreachable as error:
+            log.warning("%s", error)
+            raise ToolError(f"Cannot connect to the MCP server {self.name!r}, so the call did not run.") from None
 
 
 def _tool_name(server: str, remote: str) -> str:

@@ -16,7 +16,7 @@ def tool_result(result: types.CallToolResult) -> ToolResult:
             case types.TextContent(text=text):
                 texts.append(text)
             case types.ImageContent():
-                data = base64.b64decode(block.data)
+                data = _decoded(block.data)
                 if (media_type := image_type(data)) and len(data) <= IMAGE_BYTES:
                     images.append(Image(data, media_type))
                 else:
@@ -33,3 +33,11 @@ def tool_result(result: types.CallToolResult) -> ToolResult:
         texts.append(json.dumps(result.structured_content, ensure_ascii=False))
     error = "tool_error" if result.is_error else None
     return ToolResult("\n".join(texts), details=result.structured_content, images=images, error=error)
+
+
+def _decoded(data: str) -> bytes:
+    """A damaged image must not cost the result of a call that took effect."""
+    try:
+        return base64.b64decode(data)
+    except ValueError:
+        return b""

@@ -13,6 +13,8 @@ from anyio.abc import TaskStatus
 from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
+from ..environments.variables import child_variables
+
 log: Final = logging.getLogger("repertory.mcp")
 
 Connect: TypeAlias = Callable[[Callable[[], None]], AbstractAsyncContextManager[Any]]
@@ -26,12 +28,14 @@ _LARGEST_MESSAGE_BYTES: Final = 64 * 1024 * 1024
 async def stdio(
     command: Sequence[str],
     directory: str | os.PathLike[str] | None,
+    inherit: Sequence[str],
     variables: Mapping[str, str] | None,
     gone: Callable[[], None],
 ) -> AsyncIterator[Any]:
     """The SDK does not tell when an idle server exits, so its messages are relayed to see them end."""
     cwd = None if directory is None else os.fspath(directory)
-    server = StdioServerParameters(command=command[0], args=list(command[1:]), env=dict(variables or {}), cwd=cwd)
+    env = child_variables(inherit, variables)
+    server = StdioServerParameters(command=command[0], args=list(command[1:]), env=env, cwd=cwd)
     sink, relayed = anyio.create_memory_object_stream[Any]()
 
     # In a task of its own: cancelling the caller's would cut the SDK's shutdown short, and leave the server running.

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from repertory.actors import InvalidInput
 from repertory.extensions.environments import LocalEnvironment, PrefixEnvironment
 from support.prefixes import FACTORIES
 from support.process_groups import alive, until_ended
@@ -81,13 +82,22 @@ async def test_a_command_that_cannot_start_says_why(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", ["local", "like-docker"])
 async def test_secrets_stay_out_of_commands_unless_passed(kind, tmp_path, monkeypatch):
-    names = ["OPENAI_API_KEY", "PGPASSWORD", "REPERTORY_TOKEN", "REPERTORY_READ_TOKEN", "REPERTORY_WORKER_SECRET"]
+    names = ["OPENAI_API_KEY", "PGPASSWORD", "REPERTORY_TOKEN", "GITHUB_TOKEN", "DATABASE_URL", "AWS_SECRET_ACCESS_KEY"]
     for name in names:
         monkeypatch.setenv(name, "secret")
-    monkeypatch.setenv("EDITOR", "ed")
-    command = f'echo "${"$".join(names)},$EDITOR"'
-    assert await run(FACTORIES[kind](tmp_path), command) == (0, ",ed\n")
-    assert await run(FACTORIES[kind](tmp_path, variables={"OPENAI_API_KEY": "given"}), command) == (0, "given,ed\n")
+    monkeypatch.setenv("LC_PAPER", "C")
+    command = f'echo "${"$".join(names)},$LC_PAPER"'
+    assert await run(FACTORIES[kind](tmp_path), command) == (0, ",C\n")
+    assert await run(FACTORIES[kind](tmp_path, variables={"OPENAI_API_KEY": "given"}), command) == (0, "given,C\n")
+    assert await run(FACTORIES[kind](tmp_path, inherit=["AWS_*", "UNSET"]), command) == (0, "secret,C\n")
+    with pytest.raises(InvalidInput, match="takes a list"):
+        FACTORIES[kind](tmp_path, inherit="AWS_*")
+
+
+async def test_a_prefix_is_still_told_which_machine_to_reach(tmp_path, monkeypatch):
+    monkeypatch.setenv("KUBECONFIG", "staging")
+    assert await run(FACTORIES["like-docker"](tmp_path), "echo $KUBECONFIG") == (0, "staging\n")
+    assert await run(LocalEnvironment(tmp_path), "echo $KUBECONFIG") == (0, "\n")
 
 
 def test_extensions_import_on_a_system_without_fork():

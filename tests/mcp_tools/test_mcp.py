@@ -13,6 +13,7 @@ from mcp import Client
 
 from repertory.actors import RepertoryError
 from repertory.extensions import MCP
+from support.fake_models import FakeModels, Raw
 from support.obedient import Obedient, call, obedient_harness, order, results
 from support.process_groups import alive
 
@@ -228,6 +229,37 @@ async def test_a_required_server_that_fails_says_why_without_its_secrets(http, c
     assert "hunter2" not in await failure(url=http.url, headers={"Authorization": "Bearer hunter2"})
     assert "answered 401" in caplog.text
     assert "hunter2" not in caplog.text
+
+
+async def test_a_stdio_server_inherits_only_harmless_and_named_variables(monkeypatch):
+    for name in ("GITHUB_TOKEN", "SHOP_TOKEN", "TZ"):
+        monkeypatch.setenv(name, "UTC")
+    async with obedient_harness(MCP("shop", command=SERVER, inherit=["SHOP_*"], variables={"A": "b"})) as harness:
+        pid = (await call(await harness.root(), "shop_pid")).text
+        variables = Path(f"/proc/{pid}/environ").read_text().split("\0")
+    assert {"SHOP_TOKEN=UTC", "TZ=UTC", "A=b"} <= set(variables)
+    assert "GITHUB_TOKEN=UTC" not in variables
+
+
+async def test_why_a_server_cannot_be_restarted_goes_to_the_log_and_not_the_model(tmp_path, caplog):
+    (directory := tmp_path / "hunter2").mkdir()
+    async with obedient_harness(MCP("shop", command=SERVER, directory=directory)) as harness:
+        chat = await harness.root()
+        await kill(int((await call(chat, "shop_pid")).text))
+        directory.rmdir()
+        await call(chat, "shop_pid")  # This one may still find the old connection.
+        result = await call(chat, "shop_pid")
+    assert result.text.endswith("Cannot connect to the MCP server 'shop', so the call did not run.")
+    assert "hunter2" in caplog.text
+
+
+async def test_headers_do_not_follow_a_redirect_to_another_server():
+    async with FakeModels() as first, FakeModels() as other:
+        first.jobs["moved"] = Raw(status=307, headers={"location": f"{other.url}/mcp"})
+        with pytest.raises(RepertoryError, match="Redirect"):
+            async with obedient_harness(MCP("shop", url=f"{first.url}/v1/responses/moved", headers=HEADERS)):
+                pass
+    assert (first.requests[0].headers["authorization"], other.connections) == (HEADERS["Authorization"], 0)
 
 
 @pytest.mark.parametrize("options", [{}, {"command": "a", "url": "b"}, {"command": "a", "safe": "search"}])
