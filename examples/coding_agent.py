@@ -5,15 +5,18 @@
     python examples/coding_agent.py --model ollama/qwen3 --directory /srv/app --prefix "ssh build-host"
 
 Without --prefix, the model's commands run on this machine with your rights. That is no sandbox.
+Each project's conversation is kept outside it, in ~/.local/state/repertory.
 """
 
 import argparse
 import asyncio
+import hashlib
 import os
 import sys
 import tempfile
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from repertory.actors import Agent, Call, Entry, Harness, RepertoryError, Unanswered
 from repertory.extensions import LocalEnvironment, PrefixEnvironment, Scripted, provider_for
@@ -68,13 +71,19 @@ def typed_prompts():
                 yield prompt
 
 
+def default_store(project):
+    folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "repertory")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder / f"coding-{hashlib.sha256(os.fsencode(project)).hexdigest()[:16]}.db"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", help="PRESET/MODEL")
     parser.add_argument("--base-url")
     parser.add_argument("--directory", default=".")
     parser.add_argument("--prefix", help='such as "ssh HOST" or "docker exec -i CONTAINER"')
-    parser.add_argument("--store", default="coding-agent.db")
+    parser.add_argument("--store", type=Path, help="a file outside the directory")
     options = parser.parse_args()
 
     if options.model is None:
@@ -85,15 +94,19 @@ def main():
             converse(harness, "demo", ["Write a script that greets."])
         return
 
-    directory = options.directory if options.prefix else os.path.abspath(options.directory)
+    directory = options.directory if options.prefix else os.path.abspath(os.path.expanduser(options.directory))
+    project = f"{options.prefix or 'here'} {directory}"
+    store = options.store or default_store(project)
+    if not options.prefix and store.resolve().is_relative_to(Path(directory).resolve()):
+        parser.error(f"The agent's tools, or `git clean`, could destroy {store}. Pass a --store outside {directory}.")
     harness = Harness(
-        options.store,
+        store,
         providers={options.model.partition("/")[0]: provider_for(options.model, options.base_url)},
         extensions=[Coding()],
         agent=Agent(options.model, INSTRUCTIONS, directory=directory),
         environment=partial(PrefixEnvironment, options.prefix) if options.prefix else LocalEnvironment,
     )
-    converse(harness, f"{options.prefix or 'here'} {directory}", typed_prompts())
+    converse(harness, project, typed_prompts())
 
 
 if __name__ == "__main__":

@@ -52,11 +52,11 @@ def scripted(request):
     return Call("propose", {"steps": ["Set retries to 3 in settings.ini."]}) if last.name == "read" else "It is done."
 
 
-async def main(project: Path):
+async def main(project: Path, store: Path):
     settings = project / "settings.ini"
     settings.write_text("retries = 0\n")
     harness = Harness(
-        project / "agents.db",
+        store,
         providers={"scripted": Scripted(scripted)},
         extensions=[Coding(), Coding(read_only=True), planning],
         agent=Agent("scripted/planner", directory=str(project)),
@@ -76,5 +76,5 @@ async def main(project: Path):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        asyncio.run(main(Path(scratch)))
+    with tempfile.TemporaryDirectory() as project, tempfile.TemporaryDirectory() as elsewhere:
+        asyncio.run(main(Path(project), Path(elsewhere, "agents.db")))

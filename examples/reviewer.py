@@ -67,11 +67,11 @@ def scripted_reviewer(request):
     return f"This fails on an empty list: {last.text.strip()}"
 
 
-async def main(project: Path):
+async def main(project: Path, store: Path):
     author = "-c user.name=Example -c user.email=example@example.invalid -c commit.gpgsign=false"
     await run(LocalEnvironment(project), f"git init -q && git {author} commit -q --allow-empty -m Start")
     async with Harness(
-        project / ".git" / "agents.db",
+        store,
         providers={"large": Scripted(scripted_coder), "small": Scripted(scripted_reviewer)},
         extensions=[Coding(), Coding(read_only=True), Extension("reviews", tools=[review])],
         agent=Agent(CODER, "Call review before you finish.", extensions=["coding", "reviews"], directory=str(project)),
@@ -82,5 +82,5 @@ async def main(project: Path):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        asyncio.run(main(Path(scratch)))
+    with tempfile.TemporaryDirectory() as project, tempfile.TemporaryDirectory() as elsewhere:
+        asyncio.run(main(Path(project), Path(elsewhere, "agents.db")))

@@ -1,16 +1,23 @@
 """Tools for files and commands, which act in the conversation's environment."""
 
-from ...actors import Extension
-from .tools import bash, edit, grep, read, write
+import os
+from collections.abc import Iterable
+
+from ...actors import Extension, InvalidInput, tool
+from .tools import FileTools, bash
 
 __all__ = ["Coding"]
 
 
 class Coding(Extension):
-    """`read`, `write`, `edit` and `bash`, named "coding". With `read_only`, `read` and `grep`, named "reading"."""
+    """`read`, `write`, `edit` and `bash`, named "coding". With `read_only`, `read` and `grep`, named "reading".
 
-    def __init__(self, *, read_only: bool = False) -> None:
-        if read_only:
-            super().__init__("reading", tools=[read, grep])
-        else:
-            super().__init__("coding", tools=[read, write, edit, bash])
+    The file tools stay inside the agent's directory and the files and folders in `allow_paths`.
+    """
+
+    def __init__(self, *, read_only: bool = False, allow_paths: Iterable[str | os.PathLike[str]] = ()) -> None:
+        if isinstance(allow_paths, str | os.PathLike):
+            raise InvalidInput(f"allow_paths takes a list. Write allow_paths=[{allow_paths!r}].")
+        files = FileTools([os.fspath(path) for path in allow_paths])
+        functions = (files.read, files.grep) if read_only else (files.read, files.write, files.edit, bash)
+        super().__init__("reading" if read_only else "coding", tools=[tool(each) for each in functions])

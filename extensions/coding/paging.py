@@ -24,7 +24,7 @@ _HEAD_BYTES: Final = 8192
 _NOT_UTF8: Final = re.compile("[\udc80-\udcff]")
 
 
-async def show(path: str, chunks: AsyncIterator[bytes], offset: int, limit: int) -> str | Image:
+async def show(path: str, chunks: AsyncIterator[bytes], offset: int, limit: int, find: str) -> str | Image:
     """An image, or up to `limit` lines from line `offset` on. It reads little more than it shows."""
     head = await take(chunks, _HEAD_BYTES)
     if media_type := image_type(head):
@@ -33,9 +33,24 @@ async def show(path: str, chunks: AsyncIterator[bytes], offset: int, limit: int)
             raise ToolError(f"{path} is an image of over {IMAGE_BYTES:,} bytes. Scale it down to see it.")
         return Image(data, media_type)
     refuse_binary(path, head)
-    page = await _page(_decode(head, chunks), offset, min(limit, PAGE_LINES))
+    return await text_page(path, chunks, offset, limit, find, head)
+
+
+async def text_page(
+    path: str, chunks: AsyncIterator[bytes], offset: int, limit: int, find: str, head: bytes = b""
+) -> str:
+    """With `find`, the page starts at the first line from `offset` on that holds this text."""
+    pieces = _from_line(_decode(head, chunks), offset)
+    text, note = "", ""
+    if find:
+        skipped, text = await _seek(pieces, find)
+        offset += skipped
+        note = f"[Found in line {offset}.]\n"
+    while len(text) <= PAGE_BYTES and (piece := await anext(pieces, None)) is not None:
+        text += piece
+    page = _cut(text, offset, min(limit, PAGE_LINES)) if text else "[The file is empty.]"
     refuse_undecodable(path, page, offset)
-    return page
+    return note + page
 
 
 def image_type(data: bytes) -> str | None:
@@ -74,8 +89,8 @@ async def _decode(head: bytes, chunks: AsyncIterator[bytes]) -> AsyncIterator[st
     yield decoder.decode(b"", final=True)
 
 
-async def _page(pieces: AsyncIterator[str], offset: int, limit: int) -> str:
-    skipped, mid_line, text = 0, False, ""
+async def _from_line(pieces: AsyncIterator[str], offset: int) -> AsyncIterator[str]:
+    skipped, mid_line, reached = 0, False, False
     async for piece in pieces:
         to_skip, newlines = offset - 1 - skipped, piece.count("\n")
         skipped += min(newlines, to_skip)
@@ -83,14 +98,27 @@ async def _page(pieces: AsyncIterator[str], offset: int, limit: int) -> str:
             mid_line = not piece.endswith("\n") if piece else mid_line
             continue
         mid_line = False
-        text += piece.split("\n", to_skip)[-1]
-        if len(text) > PAGE_BYTES:
-            break
-    if text:
-        return _cut(text, offset, limit)
-    if not skipped + mid_line:
-        return "[The file is empty.]"
-    raise ToolError(f"The offset {offset} is past the end: the last line is {skipped + mid_line}.")
+        if text := piece.split("\n", to_skip)[-1]:
+            reached = True
+            yield text
+    if not reached and skipped + mid_line:
+        raise ToolError(f"The offset {offset} is past the end: the last line is {skipped + mid_line}.")
+
+
+async def _seek(pieces: AsyncIterator[str], find: str) -> tuple[int, str]:
+    """How many lines come before the one that holds `find`, and what has been read from there on."""
+    skipped, text = 0, ""
+    async for piece in pieces:
+        text += piece
+        found = text.find(find)
+        # Of a very long line, only the part near the text is kept.
+        near = found if found >= 0 else max(0, len(text) - len(find))
+        start = max(text.rfind("\n", 0, near) + 1, near - PAGE_BYTES // 8)
+        skipped += text.count("\n", 0, start)
+        text = text[start:]
+        if found >= 0:
+            return skipped, text
+    raise ToolError(f"No line from the offset on holds {find!r}.")
 
 
 def _cut(text: str, offset: int, limit: int) -> str:

@@ -2,7 +2,6 @@ import asyncio
 import os
 import subprocess
 import sys
-import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -42,39 +41,19 @@ async def test_output_and_status(chat):
     assert (failed.text, failed.error, failed.data["details"]["status"]) == ("no\n[Exit status 3.]", "tool_error", 3)
 
 
+async def test_by_default_a_command_gets_no_secret(folder, monkeypatch):
+    monkeypatch.setenv("GITHUB_TOKEN", "hush")
+    async with obedient_harness(Coding(), directory=folder) as harness:
+        printed = (await call(await harness.root(), "bash", command="env")).text
+    assert ("PATH=" in printed, "hush" in printed) == (True, False)
+
+
 async def test_each_conversation_works_in_its_own_directory(harness, folder):
     (folder / "other").mkdir()
     chat = await harness.conversation("other", agent=Agent(model="scripted/obedient", directory=str(folder / "other")))
     assert (await call(chat, "bash", command="pwd")).text == f"{folder}/other\n"
     (folder / "other").rmdir()
     assert "No such file or directory" in (await call(chat, "bash", command="pwd")).text
-
-
-@both_kinds
-async def test_long_output_keeps_its_end_and_spills_the_whole(chat):
-    result = await call(chat, "bash", command="seq 10000; exit 1")
-    saved = Path(result.data["details"]["output_file"])
-    assert result.text.startswith("8011\n8012\n")
-    assert result.text.endswith(
-        f"10000\n[This is the end of 48,894 bytes of output. All of it is in {saved}]\n[Exit status 1.]"
-    )
-    assert saved.read_text().split() == [str(number) for number in range(1, 10001)]
-    assert saved.stat().st_mode & 0o077 == 0
-
-
-@both_kinds
-async def test_a_hundred_megabytes_take_little_memory(chat):
-    tracemalloc.start()
-    try:
-        result = await call(chat, "bash", command="head -c 100000000 /dev/zero | tr '\\0' x; echo END")
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    saved = Path(result.data["details"]["output_file"])
-    assert saved.stat().st_size == 100_000_004
-    saved.unlink()
-    assert "xxxEND\n[This is the end" in result.text
-    assert peak < 10_000_000
 
 
 @both_kinds

@@ -30,6 +30,18 @@ async def test_offset_and_limit(chat, folder):
     assert (await call(chat, "read", path="file", offset=0)).error == "invalid_arguments"
 
 
+async def test_find_skips_on_to_a_line(chat, folder):
+    # The second match lies across two chunks of the file.
+    (folder / "file").write_text("a needle\n" + "hay\n" * 65_533 + "needle b\nend\n")
+    assert (await call(chat, "read", path="file", find="needle", limit=1)).text == (
+        "[Found in line 1.]\na needle\n\n[Lines 1 to 1. Continue with offset=2.]"
+    )
+    assert (await call(chat, "read", path="file", find="needle", offset=2)).text == (
+        "[Found in line 65535.]\nneedle b\nend\n"
+    )
+    assert "No line from the offset on holds 'pin'" in (await call(chat, "read", path="file", find="pin")).text
+
+
 @pytest.mark.parametrize(("count", "width"), [(5000, 1), (3000, 60)])
 async def test_pages_add_up_to_the_file(chat, folder, count, width):
     text = "".join(f"{number}{'é' * width}\n" for number in range(count))
