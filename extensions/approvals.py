@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from datetime import timedelta
@@ -27,8 +26,6 @@ from ..actors import (
     ToolResult,
     Transaction,
 )
-
-log = logging.getLogger("repertory")
 
 _SIGNAL: Final = "approval"
 
@@ -95,6 +92,8 @@ class Approvals(Extension):
             raise DefinitionError(
                 f'Approvals takes a list of tools, or "*". Write [{getattr(tools, "name", tools)!r}].'
             )
+        tools = list(tools)
+        self._named = {each for each in tools if isinstance(each, str)} - {"*"}
         self._held = {each.name if isinstance(each, Tool) else each for each in tools}
         if not all(isinstance(name, str) for name in self._held):
             raise DefinitionError("Approvals takes tools or their names. Decorate a plain function with @tool first.")
@@ -109,14 +108,16 @@ class Approvals(Extension):
             )
         self._when, self._timeout, self._notify = when, seconds, notify
         tasks = [] if notify is None else [notify]
-        super().__init__("approvals", tasks=tasks, before_tool=self._hold, after_tool=self._mention_edit)
+        super().__init__(
+            "approvals", tasks=tasks, before_tool={"hold": self._hold}, after_tool=self._mention_edit, mandatory=True
+        )
 
     async def open(self, harness: Harness[Any]) -> None:
-        # Only a warning, since a tool may be installed later.
         installed = {each.name for extension in harness.extensions.values() for each in extension.tools}
-        if unknown := sorted(self._held - installed - {"*"}):
-            log.warning(
-                "Approvals names tools that are not installed: %s. A misspelt name holds nothing.", ", ".join(unknown)
+        if unknown := sorted(self._named - installed):
+            raise DefinitionError(
+                f"Approvals names tools that are not installed: {', '.join(unknown)}. Correct the names. "
+                'For a tool that comes later, pass the tool itself, or hold "*" and narrow that with when=.'
             )
 
     @staticmethod
@@ -157,7 +158,10 @@ class Approvals(Extension):
         if not self._covers(call):
             return None
         wanted = True if self._when is None else self._when(ctx, call)
-        if not (await wanted if inspect.isawaitable(wanted) else wanted):
+        wanted = await wanted if inspect.isawaitable(wanted) else wanted
+        if wanted is None:  # A missing `return` must not let the call through.
+            raise DefinitionError("Approvals: when returned None, and must return True or False.")
+        if not wanted:
             return None
         assert not isinstance(call.arguments, str)
         now = ctx.now()

@@ -12,14 +12,14 @@ class Scripted(Provider):
     """`reply(request)`, plain or async, returns a `str`, a `Call`, a list of them, or a whole `Response`.
 
     An async generator streams its strings. Raise `ModelError` to fail a request. A plain `reply` runs on the event
-    loop, so it must not block. Usage is estimated from the length of the text.
+    loop, so it must not block. Usage is estimated from the length of the text, and costs nothing.
     """
 
     def __init__(self, reply: Callable[[Request], Any], *, context_window: int | None = None) -> None:
         if not callable(reply):
             raise DefinitionError(f"Scripted takes a function, as in Scripted(lambda request: {reply!r:.80}).")
         self._reply = reply
-        self._info = ModelInfo(context_window)
+        self._info = ModelInfo(context_window, priced=True)
 
     def describe(self, model: str) -> ModelInfo:
         return self._info

@@ -277,7 +277,7 @@ def _same_end(first: Answer, second: Answer) -> bool:
 
 def _outcome(answer: Answer) -> str:
     if answer.status == "done":
-        return answer.text
+        return answer.text + "\n[This answer was cut off by the output limit or a content filter.]" * answer.truncated
     return f"The subagent gave no answer ({answer.reason or 'its run failed'}). {answer.detail or ''}".strip()
 
 

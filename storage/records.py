@@ -31,7 +31,7 @@ class Entry:
     `kind` is "user", "assistant", "tool_result", "system", "reset", "compaction" or the app's own. `data` holds:
 
     - user: `images`
-    - assistant: `calls` (each `id`, `name`, `arguments`), `thinking`, `model`, `usage`, `native`
+    - assistant: `calls` (each `id`, `name`, `arguments`), `thinking`, `model`, `usage`, `native`, `truncated`
     - tool_result: `call` (the call's id), `name`, `details`, `images`
     - system: `sections` (name to new text, or None for a section that is gone)
     - compaction: `through` (the id of the last entry that the summary stands for)
@@ -60,6 +60,8 @@ class ConversationRecord:
     metadata: Mapping[str, Json] = field(default_factory=_empty)
     fork: str | None = None
     """The last inherited entry."""
+    source: str | None = None
+    """The conversation that it is a fork of, or "" if it is none. Format 1 did not record it."""
     parent: str | None = None
     """The conversation whose task created this one."""
     owner: str | None = None
@@ -72,6 +74,8 @@ class ConversationRecord:
     floor: str | None = None
     """The model no longer sees entries up to this id, since its own latest reset or compaction."""
     run: str | None = None
+    unanswered: Sequence[str] = ()
+    """The submissions that `retry()` would answer, since the last run failed or was aborted."""
     compaction: str | None = None
     """The live compaction that was started automatically."""
     live: int = 0
@@ -116,7 +120,7 @@ class SubmissionRecord:
     sleepers: Sequence[str] = ()
     """Tasks to wake when it settles."""
     delivery: Mapping[str, Json] | None = None
-    """The `kind`, `version`, `phase` and `input` of a task to create when it settles."""
+    """The `kind`, `version`, `phase` and `input` of a task to create when it settles. It stays for a retry."""
 
     @property
     def settled(self) -> bool:
@@ -142,7 +146,7 @@ class TaskRecord:
     turn: int = 0
     """Counts starts. Only the code that was started as this turn may commit for the task."""
     step: int = 0
-    """Counts finished phases."""
+    """Counts finished phases, and a call's sleeps."""
     interrupted: bool = False
     """The present phase was started before, and cut off."""
     crashes: int = 0
@@ -157,7 +161,7 @@ class TaskRecord:
     wait: Mapping[str, Json] | None = None
     """While waiting: `policy`, and how many tasks are `left`."""
     sleep: Mapping[str, Json] | None = None
-    """While sleeping: any of `until`, `signal`, `submission`, `details`."""
+    """While sleeping: any of `until`, `signal`, `submission`, `details`; or the call that it comes `after`."""
     wake: Mapping[str, Json] | None = None
     signals: Sequence[Sequence[Json]] = ()
     """The name and value of each signal that came before its sleep."""

@@ -1,13 +1,14 @@
 """Compaction as a task: a summary takes the place of older messages in the model's context. All entries stay.
 
-Its input is the `reason`, the `window` that the context must fit, and any `instructions`. Its state is the last
-entry that the summary will stand for (`through`), the `failures` of the summary's request, how often that was `halved`
-after an overflow, and the model and handle of a `deferred` one.
+Its input is the `reason`, the `window` that the context must fit, any `instructions`, and its `extensions`. Its
+state is the last entry that the summary will stand for (`through`), the `failures` of the summary's request, how often
+that was `shortened` after an overflow, and the model and handle of a `deferred` one.
 """
 
 import json
 from bisect import bisect_right
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Final
 
 from ...storage import Json
@@ -15,22 +16,22 @@ from ...storage.records import TaskRecord
 from ...storage.values import EMPTY, FrozenDict, clean_text, freeze
 from ..ledger.draft import Draft
 from ..supervision.kinds import Decision, TaskKind
-from ..supervision.tree import Tree
 from ..supervision.turn import Turn
 from ..supervision.waits import sleep
-from .context import estimate_tokens
-from .conversations import add_usage, append_entry, usage_data
+from .context import CHARACTERS_PER_TOKEN, estimate_tokens
+from .conversations import add_usage, append_entry, stored_agent, usage_data
 from .extension import Block, Compacting
 from .inbox import is_stale
-from .kernel import Kernel, Scope
+from .kernel import HookFailed, Kernel, Scope
 from .model import Deferred, Message, ModelError, Request, Usage
-from .request import cancel_deferred, charged, send
+from .request import Allowance, ask, cancel_deferred, charged, deferral, enter, rewrite_request, rewrite_response, send
 
 COMPACTION: Final = "repertory.compaction"
 COMPACTED: Final = "repertory.compacted"
 """The signal that a run sleeps on while it needs a summary."""
 
-MAX_HALVINGS: Final = 4
+MAX_SHORTENINGS: Final = 10
+"""Each takes a quarter off the text of a summary's request that overflowed."""
 
 _PROMPT: Final = (
     "You write the summary that replaces the start of a conversation, so that the assistant can go on without it. "
@@ -40,18 +41,19 @@ _PROMPT: Final = (
 
 
 def start_compaction(
-    tree: Tree, tx: Draft, conversation_id: str, reason: str, window: int | None, instructions: str | None = None
+    kernel: Kernel, tx: Draft, conversation_id: str, reason: str, window: int | None, instructions: str | None = None
 ) -> str:
     task = TaskRecord(tx.new_id("t", conversation_id), COMPACTION, "pending", background=reason == "background")
     task.input = {"reason": reason, "window": window, "instructions": instructions}
-    return tree.create(tx, task).id
+    task.input["extensions"] = kernel.registry.setup(stored_agent(tx, conversation_id)).extensions
+    return kernel.tree.create(tx, task).id
 
 
-def start_automatic_compaction(tree: Tree, tx: Draft, conversation_id: str, reason: str, window: int) -> bool:
+def start_automatic_compaction(kernel: Kernel, tx: Draft, conversation_id: str, reason: str, window: int) -> bool:
     """Returns False if one is under way already."""
     if tx.conversation(conversation_id).compaction is not None:
         return False
-    tx.edit_conversation(conversation_id).compaction = start_compaction(tree, tx, conversation_id, reason, window)
+    tx.edit_conversation(conversation_id).compaction = start_compaction(kernel, tx, conversation_id, reason, window)
     return True
 
 
@@ -64,11 +66,11 @@ class Compactions(TaskKind):
         self._tree = kernel.tree
 
     async def run(self, turn: Turn) -> Decision:
-        scope = await self._kernel.enter(turn)
+        scope, allowance = await enter(self._kernel, turn)
         given, state = turn.task.input, turn.task.state or EMPTY
-        provider, provider_name, model = scope.provider()
-        if provider is None:
-            return self._fail(scope.why_no_model())
+        if problem := scope.why_no_model():
+            return self._fail(problem)
+        provider, _, model = scope.provider()
         window = min(filter(None, (given["window"], provider.describe(model).context_window)), default=None)
         context = await self._kernel.contexts.get(scope.conversation.id)
         messages = context.messages()
@@ -86,46 +88,65 @@ class Compactions(TaskKind):
             through = "" if needless else context.ends[min(cut, len(context.ends)) - 1]
         if needless:
             return lambda tx, task: self._tree.decide(tx, task, "completed")
-        older, (asked_of, handle) = messages[:cut], state.get("deferred", (None, None))
-        handle = handle if asked_of == scope.setup.agent.model else None
         if "through" not in state:
             await turn.commit(lambda tx: _remember(tx.edit_task(turn.task.id), through=through), kernel=True)
+        try:
+            return await self._summarize(scope, allowance, messages[:cut], through, window)
+        except HookFailed as error:
+            return self._fail(f"No summary was written: {error}")
+
+    async def _summarize(
+        self, scope: Scope, allowance: Allowance, older: Sequence[Message], through: str, window: int | None
+    ) -> Decision:
+        given, state = scope.turn.task.input, scope.turn.task.state or EMPTY
+        asked_of, handle = state.get("deferred", (None, None))
+        handle = handle if asked_of == scope.setup.agent.model else None
         if handle is None:
             answer = await self._ask_hooks(scope, Compacting(older, given["reason"], given["instructions"]))
             if isinstance(answer, Block):
                 return lambda tx, task: self._tree.decide(tx, task, "completed")
             if answer is not None:
                 return self._place(answer, through, Usage())
-        # Two characters a token is cautious, and leaves half the window for the summary in all but the densest text.
-        room = 2 * window if window else sum(map(estimate_tokens, older)) * 8
-        if halved := state.get("halved", 0):
-            room = min(room, sum(len(_as_text(each)) for each in older)) >> halved
-        text = f"<conversation>\n{_render(older, room)}\n</conversation>\n\nSummarize this conversation."
-        asked = Message("user", f"{text}\n{given['instructions']}" if given["instructions"] else text)
+            if allowance.exhausted:
+                return self._fail(f"No summary was written. {allowance.exhausted}")
+        _, provider, model = scope.provider()
+        max_tokens = window and max(64, min(window // 5, 8192))
+        wishes = ["Summarize this conversation.", given["instructions"]]
+        if cut_off := state.get("cut_off", 0):
+            wishes.append(f"Use at most {max(20, (max_tokens or 2048) >> (cut_off + 1))} words.")
+        asked = Message("user", "\n".join(filter(None, wishes)))
+        # Hooks get the messages one by one, as in any other request, and before any is cut.
         request = Request(
             model,
-            (asked,),
+            (*older, asked),
             _PROMPT,
-            provider=provider_name,
+            max_tokens=max_tokens,
+            provider=provider,
             conversation_id=scope.conversation.id,
-            max_tokens=window and max(64, min(window // 5, 8192)),
-            deferred=handle,
-            estimated_tokens=estimate_tokens(asked),
         )
+        request = _as_one_message(await rewrite_request(scope, request), window, state.get("shortened", 0))
         try:
-            reply = await send(scope, provider, request, lambda channel, text: None)
+            reply, asked_of = await send(
+                scope, allowance, replace(request, deferred=handle), lambda channel, text: None
+            )
         except ModelError as error:
             return self._request_failed(error, state)
         if isinstance(reply, Deferred):
-            return self._pause(reply.poll_after, deferred=(scope.setup.agent.model, freeze(reply.handle)))
-        if not reply.text.strip():
-            empty = ModelError("The model wrote an empty summary.", retryable=True)
-            return charged(reply.usage, self._request_failed(empty, state))
-        return self._place(reply.text, through, reply.usage)
+            return self._pause(reply.poll_after, **deferral(scope, reply, asked_of))
+        try:
+            reply = await rewrite_response(scope, reply)
+        except HookFailed as error:
+            return charged(reply.usage, self._fail(f"No summary was written: {error}"))
+        if reply.text.strip() and not reply.truncated:
+            return self._place(reply.text, through, reply.usage)
+        useless = ModelError(f"The model's summary was {'cut off' if reply.truncated else 'empty'}.", retryable=True)
+        return charged(
+            reply.usage, self._request_failed(useless, state, cut_off=cut_off + reply.truncated, deferred=None)
+        )
 
     async def abort(self, turn: Turn) -> None:
-        if deferred := (turn.task.state or EMPTY).get("deferred"):
-            await cancel_deferred(await self._kernel.enter(turn), *deferred)
+        if "deferred" in (turn.task.state or EMPTY):
+            await cancel_deferred(await self._kernel.enter(turn))
 
     def decided(self, tx: Draft, task: TaskRecord) -> None:
         conversation = tx.edit_conversation(task.conversation)
@@ -152,8 +173,7 @@ class Compactions(TaskKind):
 
     async def _ask_hooks(self, scope: Scope, compacting: Compacting) -> Block | str | None:
         for label, hook in scope.setup.hooks["before_compaction"].items():
-            ctx = self._kernel.surface.context(scope)
-            answer = await scope.ask_hook(f"before_compaction {label}", hook, ctx, compacting, expect=(Block, str))
+            answer = await ask(scope, "before_compaction", label, hook, compacting, expect=(Block, str))
             if isinstance(answer, Block) or (isinstance(answer, str) and answer.strip()):
                 return answer
         return None
@@ -174,12 +194,12 @@ class Compactions(TaskKind):
 
         return decide
 
-    def _request_failed(self, error: ModelError, state: Json) -> Decision:
-        retry, failures, halved = self._kernel.settings.retry, state.get("failures", 0) + 1, state.get("halved", 0) + 1
-        if error.overflow and halved <= MAX_HALVINGS:
-            return self._pause(0, halved=halved, deferred=None)
+    def _request_failed(self, error: ModelError, state: Json, **changes: Json) -> Decision:
+        retry, failures = self._kernel.settings.retry, state.get("failures", 0) + 1
+        if error.overflow and state.get("shortened", 0) < MAX_SHORTENINGS:
+            return self._pause(0, shortened=state.get("shortened", 0) + 1, deferred=None)
         if error.retryable and not error.overflow and failures <= retry.retries:
-            return self._pause(retry._wait(failures, error.retry_after), failures=failures)
+            return self._pause(retry._wait(failures, error.retry_after), failures=failures, **changes)
         return self._fail(f"No summary was written: {str(error)[:10_000]}")
 
     def _pause(self, seconds: float, **changes: Json) -> Decision:
@@ -201,9 +221,22 @@ def _awaits_summary(tx: Draft, run_id: str) -> bool:
     return (tx.task(run_id).sleep or EMPTY).get("signal") == COMPACTED
 
 
-def _render(messages: Sequence[Message], room: int) -> str:
-    """The messages as text of at most about `room` characters. The longest lose their middles first."""
-    texts = [_as_text(each) for each in messages]
+def _as_one_message(request: Request, window: int | None, shortened: int) -> Request:
+    """The request with its history as quoted text, so that the model describes it and does not go on with it."""
+    *older, asked = request.messages
+    texts = [_as_text(each) for each in older]
+    room = sum(map(len, texts))
+    if window is not None:
+        rest = len(request.system) + len(asked.text) + 2 * len(texts) + 100
+        room = min(room, max(window, (window - (request.max_tokens or 0)) * CHARACTERS_PER_TOKEN - rest))
+    quoted = Message(
+        "user", f"<conversation>\n{_render(texts, int(room * 0.75**shortened))}\n</conversation>\n\n{asked.text}"
+    )
+    return replace(request, messages=(quoted,), estimated_tokens=estimate_tokens(quoted))
+
+
+def _render(texts: Sequence[str], room: int) -> str:
+    """The texts in at most about `room` characters. The longest lose their middles first."""
     left, cap = room, room
     for count, length in enumerate(sorted(map(len, texts))):
         cap = left // (len(texts) - count)

@@ -40,6 +40,7 @@ def create_conversation(
     last = _fork_point(tx, source, fork[1]) if fork and source else None
     record = ConversationRecord(keys.conversation_id(tx.partition or 0, next(tx.numbers)), tx.now, name, metadata)
     record.fork, record.parent, record.owner = last.id if last else None, parent, owner
+    record.source = source.id if source else ""
     if parent is not None:
         record.depth = tx.conversation(parent).depth + 1
     tx.assume_absent(agent_key(record.id))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import Any, Final, Literal, TypeAlias, TypeVar
 
 from ...storage import Json
@@ -16,7 +17,7 @@ from .schemas import schema_checker
 Item = TypeVar("Item")
 Replay: TypeAlias = Literal["safe", "unsafe"]
 Hook: TypeAlias = Callable[..., Any]
-Hooks: TypeAlias = Hook | Iterable[Hook]
+Hooks: TypeAlias = Hook | Iterable[Hook] | Mapping[str, Hook]
 
 HOOKS: Final = (
     "before_request",
@@ -84,6 +85,8 @@ class Tool:
     replay: Replay = "unsafe"
     timeout: float | None = None
     max_concurrent: int | None = None
+    in_order: bool = False
+    """Calls of such tools in one response run one at a time, in the order in which the model made them."""
     isolation: Literal["process"] | None = None
     memory_limit: int | None = None
     """In bytes, for an isolated tool."""
@@ -138,7 +141,10 @@ class Tool:
 class Extension:
     """A named bundle of prompt sections, tools, tasks, hooks and wrappers.
 
-    Each hook is a function or a list of them, plain or async, and may return None to change nothing:
+    A `mandatory` one applies to every agent, whatever its `extensions`, and its hooks run after the others'.
+
+    Each hook is a function, a list of them or a dict of them by name. It is plain or async, may return None to change
+    nothing, and fails its step if it raises:
 
     - `before_request(ctx, request) -> Request`
     - `after_response(ctx, response) -> Response`
@@ -167,19 +173,18 @@ class Extension:
         before_compaction: Hooks = (),
         wrap_request: Hooks = (),
         wrap_tool: Mapping[str, Hook] | None = None,
+        mandatory: bool = False,
     ) -> None:
         if not isinstance(name, str) or not name:
             raise DefinitionError(f'An extension needs a name first, as in Extension("travel", ...), not {name!r}.')
         self.name = name
+        self.mandatory = mandatory
         self.tools: Sequence[Tool] = listed(f"Extension {name}: tools", tools)
         self.sections = _by_name(f"Extension {name}: sections", sections, '{"tone": "Be brief."}')
         self.tasks = listed(f"Extension {name}: tasks", tasks)
         self.wrap_tool = _by_name(f"Extension {name}: wrap_tool", wrap_tool, '{"*": wrapper}')
         given = (before_request, after_response, on_yield, before_tool, after_tool, before_compaction, wrap_request)
-        self.hooks = {
-            hook: (each,) if callable(each) else listed(f"Extension {name}: {hook}", each)
-            for hook, each in zip(HOOKS, given, strict=True)
-        }
+        self.hooks = {hook: _named_hooks(name, hook, each) for hook, each in zip(HOOKS, given, strict=True)}
         self._check()
 
     async def open(self, harness: Any) -> None:
@@ -199,8 +204,8 @@ class Extension:
             if each.name in names:
                 raise DefinitionError(f"Extension {self.name} has two tools named {each.name}. Rename one.")
             names.add(each.name)
-        for hook, functions in (*self.hooks.items(), ("wrap_tool", self.wrap_tool.values())):
-            if not all(map(callable, functions)):
+        for hook, functions in (*self.hooks.items(), ("wrap_tool", self.wrap_tool)):
+            if not all(map(callable, functions.values())):
                 raise DefinitionError(f"Extension {self.name}: {hook} takes functions.")
         for section, text in self.sections.items():
             if not (isinstance(text, str) or callable(text)):
@@ -211,6 +216,23 @@ def listed(what: str, items: Iterable[Item] | None) -> tuple[Item, ...]:
     if isinstance(items, str) or not isinstance(items, Iterable | None):
         raise DefinitionError(f"{what} takes a list. Write [{items!r:.80}].")
     return tuple(items or ())
+
+
+def _named_hooks(extension: str, kind: str, given: Hooks) -> dict[str, Hook]:
+    what = f"Extension {extension}: {kind}"
+    if isinstance(given, Mapping):
+        return _by_name(what, given, '{"limit": hook}')
+    named: dict[str, Hook] = {}
+    for hook in (given,) if callable(given) else listed(what, given):
+        function = hook.func if isinstance(hook, partial) else hook
+        name = getattr(function, "__name__", type(function).__name__)
+        if name in named and kind == "before_tool":
+            raise DefinitionError(
+                f"{what} has two hooks named {name}, and a parked call remembers its hooks by name. "
+                'Name them, as in before_tool={"limit": first, "review": second}.'
+            )
+        named[f"{name} {len(named)}" if name in named else name] = hook
+    return named
 
 
 def _by_name(what: str, items: Mapping[str, Item] | None, example: str) -> dict[str, Item]:

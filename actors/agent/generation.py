@@ -2,15 +2,17 @@
 
 Its state holds the `inputs` that it will settle, and its `turns` so far. Between two responses it also holds the
 `failures` of the request, its `deferred` handle, whether it has `compacted` or `overflowed`, and of a tool round its
-`calls` entry, their `count`, how many are `terminating`, and a `handoff`.
+`calls` entry, their `count`, how many are `terminating` or `failing`, a `handoff`, and the calls that run `in_order`.
+`repeats` is a digest of the last round's calls, and in how many rounds in a row those very calls have all failed.
 """
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Final
 
 from ...storage import Json, RepertoryError, keys
 from ...storage.records import TaskRecord
-from ...storage.values import EMPTY, FrozenDict, FrozenList, clean_text, freeze
+from ...storage.values import EMPTY, FrozenDict, FrozenList, clean_text, freeze, pack
 from ..ledger.draft import Draft
 from ..supervision.kinds import Claim, Decision, TaskKind
 from ..supervision.turn import Turn
@@ -21,14 +23,18 @@ from .context import ModelContext
 from .conversations import add_usage, append_entry, usage_data
 from .events import RunEnded
 from .inbox import RUN
-from .kernel import Kernel, Scope, scope_keys
+from .kernel import HookFailed, Kernel, Scope, scope_keys
 from .model import Call, Deferred, ModelError, Provider, Request, Response, UnknownModel
 from .progress import PartialAnswer, clear_streamed, streamed
 from .request import (
+    Allowance,
+    Unpriced,
+    ask,
     build_request,
     cancel_deferred,
     charged,
-    exhausted_budget,
+    deferral,
+    enter,
     parse_arguments,
     record_prompt,
     rewrite_request,
@@ -39,8 +45,10 @@ from .tool_call import refusal, start_call
 from .tool_results import append_result, result_data
 
 MAX_OUTPUT_CORRECTIONS: Final = 3
+MAX_TURNS: Final = 500
+MAX_FAILED_REPEATS: Final = 10
 
-_LASTING: Final = ("inputs", "turns", "corrections", "no_images")
+_LASTING: Final = ("inputs", "turns", "corrections", "no_images", "repeats")
 
 
 class Runs(TaskKind):
@@ -67,32 +75,32 @@ class Runs(TaskKind):
         if turn.task.pieces or turn.task.interrupted:
             await turn.commit(lambda tx: _keep_partial(tx, tx.edit_task(turn.task.id)), kernel=True)
 
-        def look(tx: Draft) -> tuple[Scope, str | None]:
-            scope = kernel.look(tx, turn)
-            if scope.conversation.parent is None and scope.setup.agent.budget is None:
-                return scope, None
-            return scope, exhausted_budget(tx, scope.conversation, kernel.registry.default.get("budget"))
-
-        scope, over_budget = await kernel.line.read(look, scope_keys(turn.task))
-        provider, limit = scope.provider()[0], scope.setup.agent.max_turns
-        if provider is None:
-            return self._give_up("no_model", scope.why_no_model())
-        if over_budget and "deferred" not in state:
-            return self._give_up("budget_exceeded", over_budget)
-        if limit is not None and state.get("turns", 0) >= limit:
+        scope, allowance = await enter(kernel, turn)
+        limit = scope.setup.agent.max_turns or MAX_TURNS
+        if problem := scope.why_no_model():
+            return self._give_up("no_model", problem)
+        if allowance.exhausted and "deferred" not in state:
+            return self._give_up("budget_exceeded", allowance.exhausted)
+        if state.get("turns", 0) >= limit:
             return self._give_up("turn_limit", f"The run reached max_turns ({limit}). Call retry() to let it go on.")
-        context = await kernel.contexts.get(scope.conversation.id)
-        if scope.setup.sections or context.sections:
-            await record_prompt(scope, context.sections)
+        if state.get("repeats", ("", 0))[1] >= MAX_FAILED_REPEATS:
+            problem = f"The model made the same failing call {MAX_FAILED_REPEATS} times. Call retry() to let it go on."
+            return self._give_up("repeated_failure", problem)
+        try:
             context = await kernel.contexts.get(scope.conversation.id)
-        return await self._ask(scope, provider, context)
+            if scope.setup.sections or context.sections:
+                await record_prompt(scope, context.sections)
+                context = await kernel.contexts.get(scope.conversation.id)
+            return await self._ask(scope, allowance, context)
+        except HookFailed as error:
+            return self._hook_failed(error)
 
     async def abort(self, turn: Turn) -> None:
         if "deferred" in turn.task.state:
-            await cancel_deferred(await self._kernel.enter(turn), *turn.task.state["deferred"])
+            await cancel_deferred(await self._kernel.enter(turn))
 
-    async def _ask(self, scope: Scope, provider: Provider, context: ModelContext) -> Decision:
-        state = scope.turn.task.state
+    async def _ask(self, scope: Scope, allowance: Allowance, context: ModelContext) -> Decision:
+        state, hooks = scope.turn.task.state, scope.setup.hooks
         asked_of, handle = state.get("deferred", (None, None))
         deferred = handle if asked_of == scope.setup.agent.model else None
         request = build_request(scope, context, images="no_images" not in state, deferred=deferred)
@@ -100,27 +108,33 @@ class Runs(TaskKind):
         if not context.awaits_answer():
             return self._give_up("nothing_to_answer", "The transcript does not end on an input. Submit one.")
         partial = PartialAnswer(scope.turn)
+        if hooks["after_response"]:  # No text is shown before the hooks have passed it.
+            partial.close()
         try:
-            if deferred is None and (waiting := await self._make_room(scope, provider, request)):
+            if deferred is None and (waiting := await self._make_room(scope, scope.provider()[0], request)):
                 return waiting
-            if scope.setup.hooks["before_request"]:
+            if hooks["before_request"]:
                 request = await rewrite_request(scope, request)
-            reply = await send(scope, provider, request, partial.emit)
+            reply, asked = await send(scope, allowance, request, partial.emit)
         except ModelError as error:
             return self._request_failed(error, tokens, has_images)
         finally:
             partial.close()
         try:
             if isinstance(reply, Deferred):
-                stored = (scope.setup.agent.model, freeze(reply.handle, "The deferred handle"))
-                return self._pause(reply.poll_after, deferred=stored)
-            if scope.setup.hooks["after_response"]:
+                return self._pause(reply.poll_after, **deferral(scope, reply, asked))
+            if hooks["after_response"]:
                 reply = await rewrite_response(scope, reply)
-            return await self._responded(scope, reply)
+            return await self._responded(scope, reply, asked)
+        except HookFailed as error:
+            failed = self._hook_failed(error)
         except RepertoryError as error:
             scope.reraise_if_stopped(error)
             failed = self._request_failed(ModelError(f"The response cannot be stored: {error}"), tokens, False)
-            return charged(reply.usage, failed) if isinstance(reply, Response) else failed
+        return charged(reply.usage, failed) if isinstance(reply, Response) else failed
+
+    def _hook_failed(self, error: HookFailed) -> Decision:
+        return self._give_up("hook_error", f"{str(error).rstrip('.')}. Remove the cause, then call retry().")
 
     async def _make_room(self, scope: Scope, provider: Provider, request: Request) -> Decision | None:
         policy, window = self._kernel.settings.compaction, provider.describe(request.model).context_window
@@ -134,14 +148,14 @@ class Runs(TaskKind):
         )  # Or an outage would multiply the summary's retries by ours.
         if tokens > window * policy.background_at and scope.conversation.compaction is None and first_try:
             await scope.turn.commit(
-                lambda tx: start_automatic_compaction(self._tree, tx, scope.conversation.id, "background", window),
+                lambda tx: start_automatic_compaction(self._kernel, tx, scope.conversation.id, "background", window),
                 kernel=True,
             )
         return None
 
     def _await_compaction(self, tx: Draft, task: TaskRecord, reason: str, window: int) -> None:
         # A summary that is already being written may be enough. If it is not, the next look starts another.
-        if start_automatic_compaction(self._tree, tx, task.conversation, reason, window):
+        if start_automatic_compaction(self._kernel, tx, task.conversation, reason, window):
             task.state = {**task.state, "compacted": True, **({"overflowed": True} if reason == "overflow" else {})}
         sleep(self._tree, tx, task, {"signal": COMPACTED})
 
@@ -149,6 +163,8 @@ class Runs(TaskKind):
         settings, message = self._kernel.settings, clean_text(str(error)[:10_000])
         if isinstance(error, UnknownModel):
             return self._give_up("no_model", message)
+        if isinstance(error, Unpriced):
+            return self._give_up("no_price", message)
 
         def decide(tx: Draft, task: TaskRecord) -> None:
             clear_streamed(tx, task)
@@ -183,9 +199,11 @@ class Runs(TaskKind):
     def _give_up(self, reason: str, detail: str) -> Decision:
         return lambda tx, task: self._tree.decide(tx, task, "failed", reason, clean_text(detail))
 
-    async def _responded(self, scope: Scope, response: Response) -> Decision:
+    async def _responded(self, scope: Scope, response: Response, model: str) -> Decision:
         text, usage = freeze(response.text, "The answer"), usage_data(response.usage, turns=1)
-        data: dict[str, Json] = {"model": scope.setup.agent.model, "usage": usage}
+        data: dict[str, Json] = {"model": model, "usage": usage}
+        if response.truncated:
+            data["truncated"] = True
         if response.thinking:
             data["thinking"] = freeze(response.thinking, "The thinking")
         if response.native is not None:
@@ -194,6 +212,7 @@ class Runs(TaskKind):
         def record(tx: Draft, task: TaskRecord, **more: Json) -> str:
             clear_streamed(tx, task)
             add_usage(tx, task.conversation, usage)
+            task.input = {"extensions": scope.setup.extensions}
             lasting = {name: value for name, value in task.state.items() if name in _LASTING}
             task.state = {**lasting, "turns": task.state.get("turns", 0) + 1}
             return append_entry(tx, task.conversation, "assistant", text, None, FrozenDict(data, **more)).id
@@ -207,21 +226,23 @@ class Runs(TaskKind):
             Call(clean_text(each.name), parse_arguments(each.arguments, cut_off=response.truncated and each is last))
             for each in response.calls
         ]
-        refusals = [
-            result_data(refused) if refused else None for refused in (refusal(scope.setup, each) for each in calls)
-        ]
+        refusals = [result_data(refused) if refused else None for refused in (refusal(scope, each) for each in calls)]
         hooks = scope.setup.hooks
+        digest = hashlib.blake2b(pack([(each.name, each.arguments) for each in calls]), digest_size=8).hexdigest()
 
         def start_round(tx: Draft, task: TaskRecord) -> None:
             named = [Call(each.name, each.arguments, "call_" + tx.new_id("e", task.conversation)[1:]) for each in calls]
             entry_id = record(tx, task, calls=FrozenList(map(_call_data, named)))
             task.state |= {"calls": entry_id, "count": len(named)}
+            if task.state.get("repeats", ("", 0))[0] != digest:
+                task.state["repeats"] = (digest, 0)
             started = []
             # Refusals, a hook's among them, come before any tool's result, and in the order of the calls.
             pairs = list(zip(named, refusals, strict=True))
             for call, refused in pairs if hooks["before_tool"] else sorted(pairs, key=lambda pair: not pair[1]):
                 if refused and not (hooks["before_tool"] or hooks["after_tool"]):
                     append_result(tx, task.conversation, call.id, call.name, refused)
+                    task.state["failing"] = task.state.get("failing", 0) + 1
                 else:
                     started.append(start_call(self._kernel, tx, task, scope.setup, call, refused=refused).id)
             self._tree.wait(tx, task, started, "all_settled")
@@ -234,15 +255,14 @@ class Runs(TaskKind):
         if schema is not None and (problems := problems_with(response.text, schema)):
             return clean_text(problems), None
         for label, hook in scope.setup.hooks["on_yield"].items():
-            ctx = self._kernel.surface.context(scope)
-            more = await scope.ask_hook(f"on_yield {label}", hook, ctx, response, expect=(str,))
+            more = await ask(scope, "on_yield", label, hook, response, expect=(str,))
             if more and more.strip():
                 return None, freeze(more, "The continuation")
         return None, None
 
     def _answered(self, tx: Draft, task: TaskRecord, answer: str, problems: str | None, more: str | None) -> None:
         conversation = tx.edit_conversation(task.conversation)
-        reset = self._inbox.place_writes(tx, conversation)
+        reset = self._inbox.place_writes(tx, conversation, task)
         if problems is not None:
             task.state["corrections"] = task.state.get("corrections", 0) + 1
             if reset or task.state["corrections"] > MAX_OUTPUT_CORRECTIONS:
@@ -261,14 +281,17 @@ class Runs(TaskKind):
             return
         conversation = tx.edit_conversation(task.conversation)
         task.state = {name: value for name, value in state.items() if name in _LASTING}
+        digest, repeats = state.get("repeats", ("", 0))
+        task.state["repeats"] = (digest, repeats + 1 if state.get("failing") == state["count"] else 0)
         if "handoff" in state:
             append_entry(tx, task.conversation, "reset", state["handoff"][1])
         if state.get("terminating") == state["count"]:
             self._tree.decide(tx, task, "completed", state["calls"])
-        elif self._inbox.place_writes(tx, conversation):
+        elif self._inbox.place_writes(tx, conversation, task):
             self._tree.decide(tx, task, "failed", "reset", "The conversation was reset.")
         elif steer := self._inbox.place_steer(tx, conversation):
-            task.state["inputs"] = [*state["inputs"], *steer]
+            task.state |= {"inputs": [*state["inputs"], steer.id], "repeats": ("", 0)}
+            task.metadata = steer.metadata
 
     def marked(self, tx: Draft, task: TaskRecord) -> None:
         if task.outcome is None:
@@ -280,6 +303,7 @@ class Runs(TaskKind):
         reason = None if answer else task.result or task.outcome
         conversation = tx.edit_conversation(task.conversation)
         conversation.run = None
+        conversation.unanswered = () if reason in (None, "reset") else task.state["inputs"]
         for submission_id in task.state["inputs"]:
             self._inbox.settle(tx, tx.edit_submission(submission_id), answer, reason, task.error)
         tx.events.append(RunEnded(conversation.id, task.id, reason))

@@ -3,6 +3,8 @@
 A boundary places all queued writes. After a tool round it then places one steer. At the end of a run it places one
 steer and one follow-up, in the order of their admission, and they start the next run. A run that fails or is aborted
 reaches no boundary. What it leaves queued waits for the next submission that has to queue, which is then a boundary.
+
+A run acts under the metadata of its newest input, so no boundary places the words of two senders.
 """
 
 import hashlib
@@ -18,8 +20,9 @@ from ..errors import ConversationBusy, RequestConflict
 from ..ledger.draft import Draft
 from ..supervision.tree import Tree, is_stopping
 from ..supervision.waits import wake_sleepers
-from .conversations import append_entry
+from .conversations import append_entry, stored_agent
 from .events import RunStarted
+from .registry import Registry
 
 RUN: Final = "repertory.run"
 MAX_QUEUED: Final = 10_000
@@ -45,8 +48,9 @@ def queued(tx: Draft, conversation_id: str) -> list[SubmissionRecord]:
 
 
 class Inbox:
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: Tree, registry: Registry) -> None:
         self._tree = tree
+        self._registry = registry
 
     def admit(
         self,
@@ -103,28 +107,29 @@ class Inbox:
             return
         elif idle and (not conversation.inbox or submission.content is None):
             self.place_writes(tx, conversation)
-            self._start_run(tx, conversation, [submission])
+            self._start_run(tx, conversation, [submission] if submission.content else _again(tx, submission))
             return
         self._push(tx, conversation, submission)
         if idle:
             self.go_on(tx, conversation)
 
-    def place_writes(self, tx: Draft, conversation: ConversationRecord) -> bool:
-        """Returns whether one of them was a reset."""
+    def place_writes(self, tx: Draft, conversation: ConversationRecord, run: TaskRecord | None = None) -> bool:
+        """Returns whether one of them was a reset. Another sender's message waits for the end of the `run`."""
         reset = False
         if "write" in conversation.inbox:
             queued(tx, conversation.id)  # One load for all of them.
-        while (write := self._pop(tx, conversation, "write")) is not None:
-            reset |= (write.content or EMPTY)["kind"] == "reset"
-            self._place(tx, write)
+        while (write := _oldest(tx, conversation, "write")) is not None:
+            kind = (write.content or EMPTY)["kind"]
+            if run and kind == "user" and write.metadata and not _same_sender(conversation, write, run):
+                break
+            reset |= kind == "reset"
+            self._place(tx, self._pop(tx, conversation, write))
         return reset
 
-    def place_steer(self, tx: Draft, conversation: ConversationRecord) -> list[str]:
-        steer = self._pop(tx, conversation, "steer")
-        if steer is None:
-            return []
-        self._place(tx, steer)
-        return [steer.id]
+    def place_steer(self, tx: Draft, conversation: ConversationRecord) -> SubmissionRecord | None:
+        if (steer := _oldest(tx, conversation, "steer")) is not None:
+            self._place(tx, self._pop(tx, conversation, steer))
+        return steer
 
     def go_on(self, tx: Draft, conversation: ConversationRecord) -> None:
         """The boundary between two runs."""
@@ -133,8 +138,10 @@ class Inbox:
             self.start_next_run(tx, conversation)
 
     def start_next_run(self, tx: Draft, conversation: ConversationRecord) -> None:
-        first = [each for lane in ("steer", "follow_up") if (each := self._pop(tx, conversation, lane))]
-        if first:
+        oldest = [each for lane in ("steer", "follow_up") if (each := _oldest(tx, conversation, lane))]
+        if first := [
+            self._pop(tx, conversation, each) for each in oldest if _same_sender(conversation, each, oldest[0])
+        ]:
             self._start_run(tx, conversation, sorted(first, key=lambda each: each.id))
 
     def stall(self, tx: Draft, conversation: ConversationRecord) -> None:
@@ -171,7 +178,7 @@ class Inbox:
         if submission.sleepers:
             wake_sleepers(self._tree, tx, submission)
         if (delivery := submission.delivery) is not None:
-            submission.delivery = None
+            submission.delivery = delivery if reason else None
             task = TaskRecord(tx.new_id("t", keys.conversation_of(submission.id)), status="pending", **delivery)
             task.background, task.key, task.metadata = True, secrets.token_hex(16), submission.metadata
             task.wake = {"reason": "submission", "value": submission.id}
@@ -180,9 +187,10 @@ class Inbox:
     def _start_run(self, tx: Draft, conversation: ConversationRecord, inputs: Sequence[SubmissionRecord]) -> None:
         for each in inputs:
             self._place(tx, each)
-        run = TaskRecord(tx.new_id("t", conversation.id), RUN, "pending", metadata=inputs[0].metadata)
+        run = TaskRecord(tx.new_id("t", conversation.id), RUN, "pending", metadata=inputs[-1].metadata)
+        run.input = {"extensions": self._registry.setup(stored_agent(tx, conversation.id)).extensions}
         run.state = {"inputs": [each.id for each in inputs]}
-        conversation.run = run.id
+        conversation.run, conversation.unanswered = run.id, ()
         tx.events.append(RunStarted(conversation.id, run.id))
         self._tree.create(tx, run)
 
@@ -194,6 +202,11 @@ class Inbox:
                 return
             data = content.get("data", EMPTY)
             submission.entry = append_entry(tx, conversation_id, content["kind"], content["text"], None, data).id
+            if content["kind"] == "reset":
+                tx.edit_conversation(conversation_id).unanswered = ()
+            elif content["kind"] == "user" and submission.lane == "write" and submission.metadata:
+                conversation = tx.edit_conversation(conversation_id)
+                conversation.unanswered = conversation.unanswered and (*conversation.unanswered, submission.id)
         submission.status, submission.content = "placed", None
         if submission.lane == "write":
             self.settle(tx, submission)
@@ -205,14 +218,9 @@ class Inbox:
         submission.slot = end
         tx.put(keys.inbox_slot(conversation.id, submission.lane, end), submission.id)
 
-    def _pop(self, tx: Draft, conversation: ConversationRecord, lane: str) -> SubmissionRecord | None:
-        if lane not in conversation.inbox:
-            return None
-        first, end, filled = conversation.inbox[lane]
-        oldest = tx.get(keys.inbox_slot(conversation.id, lane, first))
-        if oldest is None:  # It was withdrawn.
-            oldest = next(iter(tx.scan(f"{keys.inbox(conversation.id)}{lane}/").values()))
-        submission = tx.edit_submission(oldest)
+    def _pop(self, tx: Draft, conversation: ConversationRecord, oldest: SubmissionRecord) -> SubmissionRecord:
+        submission, lane = tx.edit_submission(oldest.id), oldest.lane
+        _, end, filled = conversation.inbox[lane]
         conversation.inbox = {**conversation.inbox, lane: ((submission.slot or 0) + 1, end, filled)}
         self._unqueue(tx, conversation, submission)
         return submission
@@ -223,6 +231,39 @@ class Inbox:
         conversation.inbox = {**lanes, submission.lane: (first, end, filled - 1)} if filled > 1 else lanes
         tx.delete(keys.inbox_slot(conversation.id, submission.lane, submission.slot or 0))
         submission.slot = None
+
+
+def _oldest(tx: Draft, conversation: ConversationRecord, lane: str) -> SubmissionRecord | None:
+    if lane not in conversation.inbox:
+        return None
+    oldest = tx.get(keys.inbox_slot(conversation.id, lane, conversation.inbox[lane][0]))
+    if oldest is None:  # It was withdrawn.
+        oldest = next(iter(tx.scan(f"{keys.inbox(conversation.id)}{lane}/").values()))
+    return tx.submission(oldest)
+
+
+def _same_sender(conversation: ConversationRecord, one: SubmissionRecord, other: SubmissionRecord | TaskRecord) -> bool:
+    return {**conversation.metadata, **one.metadata} == {**conversation.metadata, **other.metadata}
+
+
+def _again(tx: Draft, retry: SubmissionRecord) -> list[SubmissionRecord]:
+    """The inputs of a retry's run. Unless it has its own, it takes the unanswered ones' metadata and deliveries."""
+    conversation = tx.conversation(keys.conversation_of(retry.id))
+    earlier: list[SubmissionRecord] = tx.get_many([keys.submission(each) for each in conversation.unanswered])
+    if not earlier:
+        return [retry]
+    retry.metadata = retry.metadata or earlier[-1].metadata
+    if retry.delivery is not None:
+        return [retry]
+    retry.delivery = earlier[-1].delivery
+    others = [
+        SubmissionRecord(tx.new_id("s", conversation.id), "queued", metadata=each.metadata, delivery=each.delivery)
+        for each in earlier[:-1]
+        if each.delivery is not None
+    ]
+    for each in others:
+        tx.put(keys.submission(each.id), each)
+    return [*others, retry]
 
 
 def _is_note(write: SubmissionRecord) -> bool:

@@ -4,9 +4,9 @@ import asyncio
 from functools import partial
 from typing import Any
 
-from ..errors import ToolError, describe
 from ..ledger.draft import Draft
 from ..supervision.task_actor import CANCEL_GRACE
+from ..supervision.turn import Turn
 from ..system.effects import call_user_code
 from .extension import Tool
 from .kernel import RunTool, Scope, wrapped
@@ -34,7 +34,10 @@ async def _start(scope: Scope, tool: Tool, ctx: Any, call: Call, run: RunTool) -
         tx.edit_task(task.id).state = {"replay": task.state["replay"]}
 
     async def limited(call: Call) -> Any:
-        return await _within(tool.timeout, run(ctx, call)) if tool.timeout else await run(ctx, call)
+        if not tool.timeout:
+            return await run(ctx, call)
+        part = scope.turn.part()
+        return await _within(tool.timeout, run(ctx._under(part), call), part)
 
     if "queued" in task.state:
         await scope.turn.commit(leave_queue, kernel=True)
@@ -48,21 +51,28 @@ async def _run_in_process(tool: Tool, ctx: Any, call: Call) -> Any:
     return await call_user_code(tool.function, **tool.bind(ctx, call.arguments))
 
 
-async def _within(seconds: float, work: Any) -> Any:
+class _Exited(Exception):
+    """Carries a `SystemExit` out of a task, where it would end the event loop."""
+
+
+async def _within(seconds: float, work: Any, part: Turn) -> Any:
     """Unlike `asyncio.timeout`, it also gives up on code that swallows its cancellation."""
 
     async def contained() -> Any:
         try:
             return await work
-        except SystemExit as error:  # From a task of its own, it would end the event loop.
-            raise ToolError(f"The tool raised {describe(error)}") from error
+        except SystemExit as error:
+            raise _Exited(error) from None
 
     running = asyncio.ensure_future(contained())
     try:
         await asyncio.wait([running], timeout=seconds)
         if running.done():
             return running.result()
+    except _Exited as exited:
+        raise exited.args[0] from None
     finally:
+        part.revoked = not running.done()
         if running.cancel():
             running.add_done_callback(lambda done: done.cancelled() or done.exception())
             await asyncio.wait([running], timeout=CANCEL_GRACE)

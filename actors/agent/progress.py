@@ -1,6 +1,7 @@
 """Streamed progress: a model's partial answer and a tool's output, committed as appended pieces."""
 
 import asyncio
+import io
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from typing import Final, Literal, TypeAlias
 
 from ...storage import keys
 from ...storage.records import TaskRecord
-from ...storage.values import clean_text
+from ...storage.values import MAX_VALUE_BYTES, clean_text
 from ..ledger.draft import Draft
 from ..supervision.turn import Turn
 from .events import Streamed
@@ -119,7 +120,7 @@ class PartialAnswer(_Streamer):
         self._unsent: dict[Channel, list[str]] = {}
 
     def emit(self, channel: Literal["text", "thinking"], text: str) -> None:
-        if text := self._whole_characters(text):
+        if not self._closed and (text := self._whole_characters(text)):
             self._unsent.setdefault(channel, []).append(text)
             if not self._busy:
                 self._busy = True
@@ -132,12 +133,13 @@ class PartialAnswer(_Streamer):
 
 
 class ToolOutput(_Streamer):
-    """Keeps only the end of what is printed, in memory and in the store. Any thread may print."""
+    """Keeps only the end of what is printed, unless code wants the `whole` of it. Any thread may print."""
 
-    __slots__ = ("_cut", "_length", "_lock", "_parts", "_sent")
+    __slots__ = ("_cut", "_length", "_lock", "_parts", "_sent", "_whole")
 
-    def __init__(self, turn: Turn) -> None:
+    def __init__(self, turn: Turn, *, whole: bool) -> None:
         super().__init__(turn)
+        self._whole = io.StringIO() if whole else None
         self._lock = threading.Lock()
         self._parts: list[str] = []
         self._length = 0
@@ -148,6 +150,8 @@ class ToolOutput(_Streamer):
         with self._lock:
             if self._closed or self._turn.over or not (text := self._whole_characters(text)):
                 return
+            if self._whole is not None and self._whole.tell() <= MAX_VALUE_BYTES:  # Past that, it is refused.
+                self._whole.write(text)
             self._parts.append(text)
             self._length += len(text)
             if self._length > 2 * MAX_OUTPUT_BYTES:
@@ -160,6 +164,8 @@ class ToolOutput(_Streamer):
 
     def text(self) -> str:
         with self._lock:
+            if self._whole is not None:
+                return self._whole.getvalue() + clean_text(self._half)
             return keep_tail("".join(self._parts) + self._half) if self._parts or self._half else ""
 
     def _take(self) -> tuple[Sequence[Piece], bool, float]:

@@ -1,12 +1,13 @@
 """The installed extensions, and what an agent's names come to under them."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final
 
 from ...storage import Json
 from ...storage.values import pack
+from ..errors import DefinitionError
 from .answers import instructions_for
 from .config import Agent
 from .extension import HOOKS, Extension, Hook, Tool
@@ -22,6 +23,8 @@ class Setup:
     """An agent's code at one moment. A turn keeps its setup, so replacing an extension leaves running calls alone."""
 
     agent: Agent
+    extensions: Sequence[str]
+    """The selected ones that bear on a run. One with only tasks does not."""
     output_schema: Mapping[str, Json] | None
     tools: Mapping[str, Tool]
     specs: Sequence[ToolSpec]
@@ -33,11 +36,12 @@ class Setup:
 
 
 class Registry:
-    def __init__(self, default_agent: Agent) -> None:
+    def __init__(self, default_agent: Agent, retired: Iterable[str]) -> None:
+        self.retired = frozenset(retired)
         self.default = default_agent.to_data()
         self.extensions: dict[str, Extension] = {}
         self.tool_caps: dict[str, int] = {}
-        self._setups: dict[bytes, Setup] = {}
+        self._setups: dict[tuple[bytes, bool], Setup] = {}
 
     def install(self, extension: Extension) -> None:
         """One of the same name is replaced, and keeps its place in the order."""
@@ -46,20 +50,43 @@ class Registry:
         tools = [each for installed in self.extensions.values() for each in installed.tools]
         self.tool_caps = {each.name: each.max_concurrent for each in tools if each.max_concurrent}
 
-    def setup(self, stored: Mapping[str, Json]) -> Setup:
-        key = pack(stored) if stored else b""
+    def in_order(self) -> list[Extension]:
+        """The mandatory ones last, so that they open after the tools that they guard, and see what will really run."""
+        return sorted(self.extensions.values(), key=lambda each: each.mandatory)
+
+    def missing(self, names: Iterable[str]) -> list[str]:
+        """Those of these extensions that work has to wait for."""
+        return [name for name in names if name not in self.extensions and name not in self.retired]
+
+    def awaits_hook(self, label: str) -> bool:
+        """Whether a call that this `before_tool` hook parked has to wait for it to be installed."""
+        if any(label == name or label.startswith((f"{name}.", f"{name}#")) for name in self.retired):
+            return False
+        return not any(label in _labelled([each], "before_tool", False) for each in self.extensions.values())
+
+    def require_wrapped_tools(self) -> None:
+        installed = {each.name for extension in self.extensions.values() for each in extension.tools}
+        for extension in self.extensions.values():
+            if unknown := extension.wrap_tool.keys() - installed - {"*"}:
+                raise DefinitionError(
+                    f"Extension {extension.name} wraps the tool {min(unknown)!r}, which is not installed. Correct the "
+                    'name, or for a tool that comes later, wrap "*" and look at call.name.'
+                )
+
+    def setup(self, stored: Mapping[str, Json], *, numbered_hooks: bool = False) -> Setup:
+        """`numbered_hooks` is for work that began in format 1, which knew a hook only by its place."""
+        key = (pack(stored) if stored else b"", numbered_hooks)
         setup = self._setups.get(key)
         if setup is None:
             if len(self._setups) >= _SETUPS_KEPT:
                 del self._setups[next(iter(self._setups))]
-            setup = self._setups[key] = self._resolve({**self.default, **stored})
+            setup = self._setups[key] = self._resolve({**self.default, **stored}, numbered_hooks)
         return setup
 
-    def _resolve(self, data: Mapping[str, Json]) -> Setup:
-        names = data.get("extensions", list(self.extensions))
-        if missing := [name for name in names if name not in self.extensions]:
-            log.warning("An agent selects extensions that are not installed, and goes without: %s", ", ".join(missing))
-        selected = [self.extensions[name] for name in dict.fromkeys(names) if name in self.extensions]
+    def _resolve(self, data: Mapping[str, Json], numbered_hooks: bool) -> Setup:
+        names = dict.fromkeys(data.get("extensions", self.extensions))
+        selected = [each for name in names if (each := self.extensions.get(name)) and not each.mandatory]
+        selected += [each for each in self.extensions.values() if each.mandatory]
         tools = {each.name: each for extension in selected for each in extension.tools}
         if "tools" in data:
             installed = {each.name for extension in self.extensions.values() for each in extension.tools}
@@ -71,12 +98,14 @@ class Registry:
             sections["instructions"] = data["instructions"]
         if "output" in data:
             sections["output"] = instructions_for(data["output"])
-        hooks = {
-            hook: {f"{each.name}#{n}": function for each in selected for n, function in enumerate(each.hooks[hook])}
-            for hook in HOOKS
-        }
+        hooks = {kind: _labelled(selected, kind, numbered_hooks) for kind in HOOKS}
         return Setup(
             Agent.from_data(data),
+            [
+                each.name
+                for each in selected
+                if each.tools or each.sections or each.wrap_tool or any(each.hooks.values())
+            ],
             data.get("output"),
             tools,
             tuple(ToolSpec(each.name, each.description, each.parameters) for each in tools.values()),
@@ -85,3 +114,11 @@ class Registry:
             hooks,
             [item for extension in selected for item in extension.wrap_tool.items()],
         )
+
+
+def _labelled(extensions: Iterable[Extension], kind: str, numbered: bool) -> dict[str, Hook]:
+    return {
+        f"{extension.name}#{number}" if numbered else f"{extension.name}.{name}": hook
+        for extension in extensions
+        for number, (name, hook) in enumerate(extension.hooks[kind].items())
+    }

@@ -11,43 +11,47 @@ import asyncio
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Final
 
-from ...storage import Json
+from ...storage import Json, RepertoryError
 from ...storage.records import TaskRecord
 from ...storage.values import EMPTY, freeze
-from ..errors import ToolError, describe
+from ..errors import ToolError
 from ..ledger.draft import Draft
-from ..supervision.kinds import Claim, Decision, EffectLost, TaskKind
+from ..supervision.kinds import Blocked, Claim, Decision, EffectLost, TaskKind
 from ..supervision.recovery import RESTART_LIMIT
 from ..supervision.runtime import Report
 from ..supervision.steps import KEEP, Sleep
 from ..supervision.turn import Turn
 from ..supervision.waits import sleep
+from .conversations import stored_agent
 from .events import ToolStarted
 from .extension import Block, InvalidArguments, Tool, ToolResult
 from .invocation import TimedOut, invoke
-from .kernel import Kernel, Scope, checked_hook, scope_keys
+from .kernel import TOOL_CALL, HookFailed, Kernel, Scope, run_of, scope_keys
 from .model import Call
 from .progress import ToolOutput, clear_streamed, keep_tail, streamed
 from .registry import Setup
 from .tool_results import append_result, failure, result_data, storable
 
-TOOL_CALL: Final = "repertory.tool"
+_MAY_HAVE_RUN = "It may have run in part or in full, and may still take effect."
 
 
-def refusal(setup: Setup, call: Call) -> ToolResult | None:
+def refusal(scope: Scope, call: Call) -> ToolResult | None:
     """Why a call cannot run as it stands."""
-    tool = setup.tools.get(call.name)
+    tool = scope.setup.tools.get(call.name)
     if tool is None:
-        offered = ", ".join(setup.tools) or "none"
+        offered = ", ".join(scope.setup.tools) or "none"
         return failure("tool_unavailable", f"The tool {call.name} is not available. Available tools: {offered}.")
     if isinstance(call.arguments, str):
         return failure("invalid_arguments", f"The arguments for {call.name} were not used: {call.arguments}")
     try:
         tool.bind(None, call.arguments)
     except Exception as error:
-        problems = str(error) if isinstance(error, InvalidArguments) else describe(error)
+        problems = (
+            str(error)
+            if isinstance(error, InvalidArguments)
+            else scope.reported("tool", f"check of {call.name}'s arguments", error)
+        )
         return failure("invalid_arguments", f"Invalid arguments for {call.name}: {problems}")
     return None
 
@@ -70,12 +74,18 @@ def start_call(
     if any(depth):
         task.input["depth"] = depth
     if nested:
-        task.input |= {"nested": True, "run": _run_of(owner)}
+        task.input |= {"nested": True, "run": run_of(owner)}
     elif refused:
         task.phase, task.state = "refused", {"error": refused["error"], "message": refused["text"]}
         task.input |= {"arguments": EMPTY} if isinstance(call.arguments, str) else {}
-    elif not setup.hooks["before_tool"]:
-        _record_intent(tx, task, setup.tools[call.name])
+    else:
+        tool, ahead = setup.tools[call.name], owner.state.get("in_order", ())
+        if tool.in_order:
+            owner.state = {**owner.state, "in_order": [*ahead, task.id]}
+        if tool.in_order and ahead:
+            task.status, task.sleep = "sleeping", {"after": ahead[-1]}
+        elif not setup.hooks["before_tool"]:
+            _record_intent(tx, task, tool)
     return kernel.tree.create(tx, task)
 
 
@@ -90,10 +100,6 @@ def _depth_of(call: TaskRecord) -> tuple[int, ...]:
     return tuple(call.input.get("depth", (0, 0)))
 
 
-def _run_of(task: TaskRecord) -> str:
-    return str(task.input.get("run", task.owner) if task.kind == TOOL_CALL else task.id)
-
-
 class ToolCalls(TaskKind):
     name = TOOL_CALL
     graceful = True
@@ -106,7 +112,7 @@ class ToolCalls(TaskKind):
     def claims(self, task: TaskRecord) -> Sequence[Claim]:
         if task.abort:
             return ()
-        claims = self._kernel.run_claims(_run_of(task))
+        claims = self._kernel.run_claims(run_of(task))
         if task.phase == "execute" and (cap := self._kernel.registry.tool_caps.get(task.input["name"])):
             # The tool's place comes first. Holding a run's while queuing for it could starve the subagent of the call
             # that has it.
@@ -122,7 +128,10 @@ class ToolCalls(TaskKind):
         scope.setup = self._passed.pop(turn.task.id, scope.setup)
         given = turn.task.input
         call = Call(given["name"], given["arguments"], given["id"])
-        output = ToolOutput(turn)
+        scope.require_extensions()
+        if call.name not in scope.setup.tools:
+            scope.why_no_model()  # A harness that lacks the model too is not the one that the call was made in.
+        output = ToolOutput(turn, whole="nested" in given)
         try:
             if turn.task.phase == "refused":
                 outcome: Decision | ToolResult = failure(turn.task.state["error"], turn.task.state["message"])
@@ -137,13 +146,16 @@ class ToolCalls(TaskKind):
     def marked(self, tx: Draft, task: TaskRecord) -> None:
         if task.interrupted and task.phase == "execute" and task.state == {"replay": "unsafe"}:
             task.state = {**task.state, "interrupted": True}  # A crash ended it, before the abort could.
+        elif task.phase == "execute" and not task.turn:
+            task.state = {**task.state, "queued": True}
 
     async def abort(self, turn: Turn) -> None:
         self._passed.pop(turn.task.id, None)
         scope, given = await self._kernel.enter(turn), turn.task.input
+        scope.require_extensions()
         if not scope.setup.hooks["after_tool"]:
             return
-        call, output = Call(given["name"], given["arguments"], given["id"]), ToolOutput(turn)
+        call, output = Call(given["name"], given["arguments"], given["id"]), ToolOutput(turn, whole=False)
         output.close()
         result = await turn.commit(lambda tx: _aborted(tx, turn.task), kernel=True)
         reviewed = result_data(await self._after(scope, call, output, result))
@@ -159,45 +171,70 @@ class ToolCalls(TaskKind):
             result = task.result
         elif task.outcome == "aborted":
             result = (task.state or EMPTY).get("reviewed") or result_data(_aborted(tx, task))
+        elif task.outcome == "orphaned":  # No hook has passed its output.
+            result = result_data(replace(_aborted(tx, task), text=""))
         else:
             code = RESTART_LIMIT if task.result == RESTART_LIMIT else "tool_error"
-            result = result_data(failure(code, f"The tool {given['name']} failed. {task.error}", _output_of(tx, task)))
+            guarded = self._kernel.registry.setup(stored_agent(tx, task.conversation)).hooks["after_tool"]
+            output = "" if guarded else _output_of(tx, task)
+            result = result_data(failure(code, f"The tool {given['name']} failed. {task.error}", output))
         clear_streamed(tx, task)
         task.result = result if given.get("nested") else task.result if task.outcome == "faulted" else None
         if given.get("nested") or task.owner is None:
             return
         append_result(tx, task.conversation, given["id"], given["name"], result)
-        if "terminate" in result or "handoff" in result:
-            run = tx.edit_task(task.owner)
-            run.state = {**run.state, "terminating": run.state.get("terminating", 0) + ("terminate" in result)}
-            if "handoff" in result and task.id > run.state.get("handoff", [""])[0]:  # The last call's wins.
-                run.state["handoff"] = [task.id, result["handoff"]]
+        run = tx.edit_task(task.owner)
+        state = run.state = dict(run.state)
+        for key, count in (("terminate", "terminating"), ("error", "failing")):
+            if key in result:
+                state[count] = state.get(count, 0) + 1
+        if "handoff" in result and task.id > state.get("handoff", [""])[0]:  # The last call's wins.
+            state["handoff"] = [task.id, result["handoff"]]
+        if task.id in state.get("in_order", ()):
+            state["in_order"] = [each for each in state["in_order"] if each != task.id]
+            if state["in_order"] and "after" in (tx.task(state["in_order"][0]).sleep or EMPTY):
+                self._kernel.tree.wake(tx, tx.edit_task(state["in_order"][0]), None)
 
     async def _check(self, scope: Scope, call: Call, output: ToolOutput) -> Decision | ToolResult:
         progress = scope.turn.task.state or EMPTY
         passed, parked = list(progress.get("passed", ())), progress.get("parked")
         hooks = scope.setup.hooks["before_tool"]
-        if refused := refusal(scope.setup, call):
+        if parked is not None and parked not in hooks and self._kernel.registry.awaits_hook(parked):
+            raise Blocked(
+                f"It was parked by the hook {parked}, which is not installed. Install it, or if it is gone for good, "
+                f"pass retired=[{parked!r}] to the harness, which refuses the call."
+            )
+        if refused := refusal(scope, call):
             return refused
         if parked is not None and parked not in hooks:
             # Its answer may have been a denial, so the call must not slip through.
             return failure("blocked", f"The call was held by the hook {parked}, which is now gone.")
-        for label, hook in hooks.items():
-            if label in passed:
-                continue
+        # The hook that parked the call hears of its wake first, before a new one could park it again.
+        labels = sorted((each for each in hooks if each not in passed), key=lambda each: each != parked)
+        for label in labels:
+            hook, second_look = hooks[label], label in passed
             ctx = await self._kernel.surface.tool_context(scope, call, output, label)
             try:
-                answer = await checked_hook(hook, (ctx, call), (Block, Sleep, Mapping))
+                answer = await scope.ask_hook(f"before_tool {label}", hook, ctx, call, expect=(Block, Sleep, Mapping))
+                if second_look:
+                    answer = Block("Its new arguments need another review.") if isinstance(answer, Sleep) else answer
+                    answer = answer if isinstance(answer, Block) else None
                 if isinstance(answer, Sleep):
                     return self._sleep(scope, answer, call, {"passed": passed, "parked": label})
                 if isinstance(answer, Mapping):
+                    if label == parked and answer != call.arguments:
+                        # A person may have edited them, so the hooks that passed the old ones can refuse the new.
+                        labels += [each for each in passed if each in hooks]
                     call = replace(call, arguments=freeze(answer, "The new arguments"))
-            except (Exception, SystemExit, asyncio.CancelledError) as error:
-                scope.hook_failed(f"before_tool {label}", error)
-                answer = Block(f"A check failed with {describe(error)}")
+            except HookFailed as error:
+                answer = Block(str(error))
+            except RepertoryError as error:
+                answer = Block(
+                    f"The hook before_tool {label} failed with {scope.reported('hook', f'hook {label}', error)}"
+                )
             if isinstance(answer, Block):
                 return failure("blocked", f"The call was blocked. {answer.reason}".strip())
-            if answer is not None and (refused := refusal(scope.setup, call)):
+            if answer is not None and (refused := refusal(scope, call)):
                 return refused
             passed.append(label)
 
@@ -220,7 +257,7 @@ class ToolCalls(TaskKind):
                 return lambda tx, task: self._finish(_interrupted(tx, task))(tx, task)
             return await scope.turn.commit(lambda tx: _interrupted(tx, task), kernel=True)
         if tool is None:
-            return refusal(scope.setup, call) or ToolResult()
+            return refusal(scope, call) or ToolResult()
         if task.pieces:
             await scope.turn.commit(lambda tx: clear_streamed(tx, tx.edit_task(task.id)), kernel=True)
         ctx = await self._kernel.surface.tool_context(scope, call, output, None)
@@ -230,7 +267,7 @@ class ToolCalls(TaskKind):
                 if not safe:
                     raise ToolError(f'The tool {call.name} returned Sleep, which needs @tool(replay="safe").')
                 return self._sleep(scope, returned, call, task.state)
-            result = storable(call, returned, output.text())
+            result = storable(call, returned, output.text(), whole="nested" in task.input)
         except EffectLost as lost:
             if safe:
                 raise
@@ -238,23 +275,32 @@ class ToolCalls(TaskKind):
             self._kernel.runtime.report(Report("interrupted", f"Task {task.id}: {message}", task.id, lost))
             return failure("interrupted", message, output.text())
         except TimedOut:
-            message = f"The tool {call.name} timed out after {tool.timeout:g} s, and may have run in part."
+            message = f"The tool {call.name} timed out after {tool.timeout:g} s. {_MAY_HAVE_RUN}"
             result = failure("timeout", message, output.text())
         except InvalidArguments as error:
             result = failure("invalid_arguments", f"Invalid arguments for {call.name}: {error}")
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             scope.reraise_if_stopped(error)
-            message = str(error) if isinstance(error, ToolError) else f"The tool {call.name} raised {describe(error)}"
+            message = (
+                str(error)
+                if isinstance(error, ToolError)
+                else f"The tool {call.name} raised {scope.reported('tool', f'tool {call.name}', error)}"
+            )
             result = failure("tool_error", message, output.text())
         return result
 
     async def _after(self, scope: Scope, call: Call, output: ToolOutput, result: ToolResult) -> ToolResult:
         for label, hook in scope.setup.hooks["after_tool"].items():
             ctx = await self._kernel.surface.tool_context(scope, call, output, f"after {label}")
-            answer = await scope.ask_hook(f"after_tool {label}", hook, ctx, call, result, expect=(ToolResult, str))
+            try:
+                answer = await scope.ask_hook(f"after_tool {label}", hook, ctx, call, result, expect=(ToolResult, str))
+            except HookFailed as error:
+                answer = failure(
+                    "tool_error", f"The tool {call.name} may have taken effect, but its result is withheld. {error}"
+                )
             if answer is not None:
                 changed = replace(result, text=answer) if isinstance(answer, str) else answer
-                result = storable(call, changed, result.text or "")
+                result = storable(call, changed, result.text or "", whole="nested" in scope.turn.task.input)
         return result
 
     def _finish(self, result: ToolResult) -> Decision:
@@ -275,6 +321,7 @@ class ToolCalls(TaskKind):
             if scope.turn.is_current(tx):  # The writes may have aborted this very call.
                 again = task.state == state
                 task.input, task.state = {**task.input, "arguments": call.arguments}, state
+                task.step += 1
                 sleep(self._kernel.tree, tx, task, wanted, again=again)
 
         return park
@@ -288,7 +335,9 @@ def _interrupted(tx: Draft, task: TaskRecord) -> ToolResult:
 def _aborted(tx: Draft, task: TaskRecord) -> ToolResult:
     if "interrupted" in (task.state or EMPTY):
         return _interrupted(tx, task)
-    return failure("aborted", f"The tool {task.input['name']} was aborted.", _output_of(tx, task))
+    began = task.phase == "execute" and "queued" not in task.state
+    message = f"The tool {task.input['name']} was aborted. {_MAY_HAVE_RUN if began else ''}".strip()
+    return failure("aborted", message, _output_of(tx, task))
 
 
 def _output_of(tx: Draft, task: TaskRecord) -> str:

@@ -8,12 +8,12 @@ from typing import Final
 from pydantic_core import to_jsonable_python
 
 from ...storage import Json, RepertoryError
-from ...storage.values import FrozenDict, freeze
+from ...storage.values import FrozenDict, clean_text, freeze
 from ..ledger.draft import Draft
 from .conversations import append_entry, images_data
 from .extension import ToolResult
 from .model import Call, Image
-from .progress import keep_head
+from .progress import keep_head, keep_tail
 
 ERROR_CODES: Final = (
     "tool_unavailable",
@@ -32,29 +32,37 @@ def failure(code: str, message: str, output: str = "") -> ToolResult:
     return ToolResult(output, error=code, message=message)
 
 
-def storable(call: Call, returned: object, printed: str) -> ToolResult:
-    """What a tool returned as a result, or else a failure that says why it cannot be stored."""
-    if type(returned) is str:
-        return _as_result(returned, printed)
+def storable(call: Call, returned: object, printed: str, *, whole: bool) -> ToolResult:
+    """What a tool returned as a result, or else a failure that says why it cannot be stored.
+
+    Its text is cut to what a model can take, unless code wants the `whole` of it.
+    """
+    if type(returned) is str and not whole:
+        return ToolResult(keep_head(returned))
     try:
         result = _as_result(returned, printed)
+        if whole:
+            freeze(result.text, "Its text")
+        if result.text is not printed:
+            result = replace(result, text=(clean_text if whole else keep_head)(result.text or ""))
         result_data(result)
     except (RepertoryError, TypeError, ValueError, RecursionError) as error:
-        return failure("tool_error", f"The tool {call.name} ran, but its result cannot be stored: {error}", printed)
+        return failure(
+            "tool_error", f"The tool {call.name} ran, but its result cannot be stored: {error}", keep_tail(printed)
+        )
     return result
 
 
 def _as_result(returned: object, printed: str) -> ToolResult:
-    """A result whose text is clean and within the limits."""
     match returned:
         case str():
-            return ToolResult(keep_head(returned))
+            return ToolResult(returned)
         case None:
             return ToolResult(printed)
         case ToolResult():
             if not isinstance(returned.text, str | None):
                 raise TypeError(f"A ToolResult's text is a string, not {type(returned.text).__name__}.")
-            text = printed if returned.text is None else keep_head(returned.text)
+            text = printed if returned.text is None else returned.text
             if returned.error and returned.error not in ERROR_CODES:  # It was taken for the place of a message.
                 return replace(returned, text=text, error="tool_error", message=returned.message or returned.error)
             return replace(returned, text=text, error=returned.error or None)
@@ -62,8 +70,8 @@ def _as_result(returned: object, printed: str) -> ToolResult:
             return ToolResult(printed, images=[returned])
         case list() | tuple() if _is_text_and_images(returned):
             text = "\n".join(each for each in returned if isinstance(each, str))
-            return ToolResult(keep_head(text) or printed, images=[each for each in returned if isinstance(each, Image)])
-    return ToolResult(keep_head(_to_json(returned)))
+            return ToolResult(text or printed, images=[each for each in returned if isinstance(each, Image)])
+    return ToolResult(_to_json(returned))
 
 
 def _is_text_and_images(parts: Sequence[object]) -> bool:

@@ -5,24 +5,35 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
+from ...storage import Json
 from ..agent.config import require_number
 from ..agent.kernel import Kernel
 from ..ledger.draft import Draft
 from ..ledger.messages import Commit
 from ..supervision.root import ToConversation
 from ..supervision.turn import Turn, current_turn
+from .once import Once
 
 Result = TypeVar("Result")
 
 
 class Access:
-    """A harness's handles follow it when it is opened again. Those from a context stop when its turn is cut off."""
+    """A harness's handles follow it when it is opened again. Those from a context end with its turn."""
 
-    __slots__ = ("kernel", "turn")
+    __slots__ = ("kernel", "memory", "turn")
 
-    def __init__(self, kernel: Callable[[], Kernel], turn: Turn | None = None) -> None:
+    def __init__(self, kernel: Callable[[], Kernel], turn: Turn | None = None, memory: Once | None = None) -> None:
         self.kernel = kernel
         self.turn = turn
+        self.memory = memory
+
+    @property
+    def task_id(self) -> str | None:
+        return None if self.turn is None else self.turn.task.id
+
+    def once(self, change: Callable[[Draft], Result], target: str, content: Json = None) -> Callable[[Draft], Result]:
+        """From a context, the change as one that a rerun does not repeat. Its result must be JSON data."""
+        return change if self.memory is None else self.memory.by_content(target, content, change)
 
     def commit(
         self,
@@ -87,8 +98,7 @@ class Access:
 
 
 def _fenced(turn: Turn, change: Callable[[Draft], Result], tx: Draft) -> Result:
-    if turn.revoked or not turn.over:
-        turn.check(tx)
+    turn.check(tx)
     return change(tx)
 
 

@@ -1,15 +1,16 @@
 """What tools, hooks and phases get as `ctx`."""
 
 import asyncio
-from collections import Counter
+import copy
 from collections.abc import Callable, Coroutine, Mapping
-from functools import cached_property, partial
-from typing import Any, Final, Generic
+from functools import cached_property
+from typing import Any, Final, Generic, Self
 
 from typing_extensions import TypeVar
 
-from ...storage import Entry, Json, keys
+from ...storage import Json, keys
 from ...storage.values import FrozenDict, freeze
+from ..agent.compaction import COMPACTION
 from ..agent.config import Agent
 from ..agent.conversations import create_conversation, images_in, stored_agent
 from ..agent.environment import Environment, EnvironmentFactory
@@ -21,15 +22,17 @@ from ..agent.tool_call import start_call
 from ..errors import DefinitionError
 from ..ledger.draft import Draft
 from ..supervision.steps import HasId, id_of
+from ..supervision.turn import Turn
 from . import inputs
 from .access import Access
 from .conversation import Conversation, find
 from .documents import Document
 from .handles import Submission, TaskHandle
 from .inputs import Content, Delivery, WhenBusy, checked_id
+from .once import Once, digest
 from .snapshots import Wake
 from .tasks import Task
-from .transaction import Transaction, as_change
+from .transaction import Transaction, as_change, kept, restored
 
 Deps = TypeVar("Deps", default=Any)
 Input = TypeVar("Input", default=Any)
@@ -44,12 +47,14 @@ class Context(Generic[Deps]):
     """The context of a hook or a section, and what the other contexts share.
 
     Code may run again after a crash or a sleep. What takes a `key` is done once for each key; without one, `start`,
-    `submit` and `call` are told apart by their target and their order within the phase or call.
+    `submit` and `call` are told apart by their target and their order within the phase, hook or call. The calls of the
+    handles that it gives out are done once too. Nothing can be committed through it after its step has ended.
     """
 
-    def __init__(self, scope: Scope, deps: Deps, wake: Wake | None = None) -> None:
+    def __init__(self, scope: Scope, deps: Deps, stage: str, wake: Wake | None = None) -> None:
         self._scope = scope
         self._turn = scope.turn
+        self._stage = stage
         self.deps = deps
         """The app's own objects, from `Harness(deps=)`."""
         self.wake = wake
@@ -74,9 +79,14 @@ class Context(Generic[Deps]):
 
     @property
     def metadata(self) -> Mapping[str, Json]:
-        """The conversation's, under that of the submission which started the run."""
+        """The conversation's, under that of the input which is being answered."""
         own = self._turn.task.metadata
         return FrozenDict({**self._scope.conversation.metadata, **own}) if own else self._scope.conversation.metadata
+
+    @property
+    def summarizing(self) -> bool:
+        """Whether the request that a hook or wrapper is asked about is for a summary."""
+        return self._turn.task.kind == COMPACTION
 
     @property
     def chat(self) -> Conversation:
@@ -93,24 +103,14 @@ class Context(Generic[Deps]):
         if key is None:
             return await self._turn.commit(run, kernel=True)
 
-        def keep(tx: Draft) -> Json:
-            result = run(tx)
-            # Wrapped, so that no data of the app's can pass for an entry.
-            if isinstance(result, Entry):
-                return {"entry": result.id}
-            return {"data": freeze(result, "The result of a keyed commit")}
-
-        kept = await self._once("commit", key, keep)
-        if "entry" in kept:
-            kept = {"data": await self._scope.kernel.line.read(partial(Draft.entry, entry_id=kept["entry"]))}
-        result: Value = kept["data"]
+        result: Value = await restored(self._scope.kernel, await self._once("commit", str(key), kept(run, always=True)))
         return result
 
     async def memo(self, key: str, value: Json = _ONLY_READ) -> Json:
         """Stores a value unless the key has one, and returns the key's. With no value, only reads it, or None."""
         if value is not _ONLY_READ:
             frozen = freeze(value, "The memo")
-            return await self._once("memo", key, lambda tx: frozen)
+            return await self._once("memo", str(key), lambda tx: frozen)
         row = keys.memo(self.task_id, "memo", str(key))
         stored = await self._scope.kernel.line.read(lambda tx: tx.get(row), [row])
         return stored and stored["value"]
@@ -123,14 +123,14 @@ class Context(Generic[Deps]):
         self, task: Task | str, input: Any = None, *, key: str | None = None, background: bool = False
     ) -> TaskHandle:
         """Starts a child task, or in the `background` one that belongs to the conversation and outlives an abort."""
-        key = self._key(key, f"task {getattr(task, 'name', task)}")
+        target = f"task {getattr(task, 'name', task)}"
         start = as_change(
             self._scope.kernel,
             lambda tx: tx.start(task, input, background=background),
             self.conversation_id,
             self.task_id,
         )
-        return TaskHandle(self._access, await self._once("task", key, start))
+        return TaskHandle(self._access, await self._once("task", self._memory.key(key, target), start, target))
 
     async def conversation(
         self,
@@ -142,11 +142,12 @@ class Context(Generic[Deps]):
     ) -> Conversation:
         """An empty conversation that this task owns, the same one for the same `key`.
 
-        It inherits the metadata and the agent, except for its budget and output type. One in the `background` is not
-        aborted with this task, and does not keep it from ending.
+        It inherits the conversation's metadata and its agent, except for the budget and output type. One in the
+        `background` is not aborted with this task, and does not keep it from ending.
         """
         chosen = inputs.agent_data(agent)
-        tags = FrozenDict({**self.metadata, **inputs.checked_metadata(metadata)})
+        given = inputs.checked_metadata(metadata)
+        tags = FrozenDict({**self._scope.conversation.metadata, **given})
 
         def create(tx: Draft) -> str:
             above = stored_agent(tx, self.conversation_id)
@@ -154,7 +155,11 @@ class Context(Generic[Deps]):
             owner = None if background else self.task_id
             return create_conversation(tx, None, data, tags, parent=self.conversation_id, owner=owner).id
 
-        return Conversation(self._access, await self._once("conversation", key, create))
+        if key != "":
+            return Conversation(self._access, await self._once("conversation", str(key), create))
+        wanted = digest([chosen, given, background]) if chosen or given or background else ""
+        first_wins, row = self._memory.sole_conversation(create, wanted)
+        return Conversation(self._access, await self._turn.commit(first_wins, needs=[row], kernel=True))
 
     async def find(self, name: str) -> Conversation:
         """Any conversation, by name or id. Raises `NotFound`."""
@@ -171,15 +176,15 @@ class Context(Generic[Deps]):
         deliver: Delivery | None = None,
     ) -> Submission:
         """Submits an input to any conversation: a handle, a name or an id."""
-        key = self._key(key, f"submission {id_of(conversation)}")
+        key = self._memory.key(key, f"submission {id_of(conversation)}")
         target = await self.find(id_of(conversation))
 
         def submit(tx: Transaction) -> str:
             return tx.submit(content, conversation=target, when_busy=when_busy, metadata=metadata, deliver=deliver)
 
-        return Submission(
-            self._access, await self._once("submission", key, as_change(self._scope.kernel, submit, None))
-        )
+        change = as_change(self._scope.kernel, submit, None, sender=self.task_id)
+        about = f"a submission to {target.id}" if key.startswith("=") else None
+        return Submission(self._access, await self._once("submission", key, change, about))
 
     def task(self, task_id: str) -> TaskHandle:
         return TaskHandle(self._access, checked_id(task_id, "t"))
@@ -199,32 +204,14 @@ class Context(Generic[Deps]):
     @cached_property
     def _access(self) -> Access:
         kernel = self._scope.kernel
-        return Access(lambda: kernel, self._turn)
+        return Access(lambda: kernel, self._turn, self._memory)
 
     @cached_property
-    def _unkeyed(self) -> Counter[str]:
-        return Counter()
+    def _memory(self) -> Once:
+        return Once(self._turn.task, self._stage)
 
-    def _key(self, key: str | None, target: str) -> str:
-        if key is not None:
-            return f"={key}"
-        self._unkeyed[target] += 1
-        stage = "abort" if self._turn.task.abort else self._stage()
-        return f"{stage} {target} {self._unkeyed[target]}"
-
-    def _stage(self) -> str:
-        """What sets this code's unkeyed calls apart from earlier ones of the same task, though not from a rerun's."""
-        return str((self._turn.task.state or {}).get("turns", 0))
-
-    async def _once(self, purpose: str, key: str, change: Callable[[Draft], Json]) -> Json:
-        row = keys.memo(self.task_id, purpose, str(key))
-
-        def first_wins(tx: Draft) -> Json:
-            if (stored := tx.get(row)) is None:
-                stored = {"value": change(tx)}
-                tx.put(row, stored)
-            return stored["value"]
-
+    async def _once(self, purpose: str, key: str, change: Callable[[Draft], Json], target: str | None = None) -> Json:
+        first_wins, row = self._memory.keyed(purpose, key, change, target)
         return await self._turn.commit(first_wins, needs=[row], kernel=True)
 
 
@@ -241,8 +228,7 @@ class ToolContext(Context[Deps]):
         environments: EnvironmentFactory | None,
         hook: str | None,
     ) -> None:
-        super().__init__(scope, deps, wake)
-        self._hook = hook
+        super().__init__(scope, deps, hook or "tool", wake)
         self._output = output
         self._environments = environments
         self.call_id = call.id
@@ -271,21 +257,28 @@ class ToolContext(Context[Deps]):
         def start(tx: Draft) -> str:
             return start_call(kernel, tx, tx.task(self.task_id), setup, call, nested=True).id
 
-        child = await self._once("call", self._key(key, f"call {call.name}"), start)
+        child = await self._once("call", self._memory.key(key, f"call {call.name}"), start, f"call {call.name}")
         result = (await TaskHandle(self._access, child).wait()).result
         return ToolResult(
             result["text"], details=result.get("details"), images=images_in(result), error=result.get("error")
         )
 
-    def _stage(self) -> str:
-        return self._hook or "tool"
+    def _under(self, turn: Turn) -> Self:
+        """The same context, behind another fence."""
+        fenced = copy.copy(self)
+        fenced._turn, fenced._memory, fenced._access = (
+            turn,
+            self._memory,
+            Access(self._access.kernel, turn, self._memory),
+        )
+        return fenced
 
 
 class TaskContext(Context[Deps], Generic[Deps, Input, State]):
     """The context of a phase or an abort handler. `input` and `state` are private copies."""
 
     def __init__(self, scope: Scope, deps: Deps, wake: Wake | None, input: Input, state: State) -> None:
-        super().__init__(scope, deps, wake)
+        super().__init__(scope, deps, "abort" if scope.turn.task.abort else str(scope.turn.task.step), wake)
         self.input = input
         self.state = state
         """The last checkpoint. None before the first."""
@@ -298,6 +291,3 @@ class TaskContext(Context[Deps], Generic[Deps, Input, State]):
     def idempotency_key(self) -> str:
         """Random, stored with the task, and the same in all its phases and reruns."""
         return str(self._turn.task.key)
-
-    def _stage(self) -> str:
-        return str(self._turn.task.step)

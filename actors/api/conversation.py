@@ -1,13 +1,12 @@
 """The handle of a conversation."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
-from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
 from ...storage import Entry, Json, keys, search_entries
-from ...storage.records import Lane, TaskRecord
+from ...storage.records import ConversationRecord, Lane, TaskRecord
 from ...storage.values import freeze
 from ..agent.compaction import start_compaction
 from ..agent.config import Agent, require_number
@@ -31,9 +30,10 @@ from .documents import Document
 from .handles import Submission, TaskHandle
 from .inputs import Content, Delivery, WhenBusy, checked_id
 from .names import existing, named
+from .once import code_digest, digest
 from .snapshots import Answer, ConversationInfo, conversation_info, require_answered
 from .tasks import Task
-from .transaction import Transaction, as_change
+from .transaction import Transaction, as_change, kept, on_behalf, restored
 
 Value = TypeVar("Value")
 
@@ -114,7 +114,10 @@ class Conversation:
         metadata: Mapping[str, Json] | None = None,
         deliver: Delivery | None = None,
     ) -> Submission:
-        """After a failed or aborted run, asks the model again with no new message. Queued inputs then go on."""
+        """After a failed or aborted run, asks the model again with no new message. Queued inputs then go on.
+
+        The new run has the metadata and the delivery of the unanswered input, unless others are given.
+        """
         delivery = inputs.delivery_fields(self._access.kernel(), deliver)
         return await self._admit(None, "follow_up", request_id, metadata, reject=True, delivery=delivery)
 
@@ -127,7 +130,7 @@ class Conversation:
             tops = {self.id, *tx.conversation(self.id).strays}
             return [each for each in kernel.tree.abort(tx, [self.id]) if keys.conversation_of(each) in tops]
 
-        marked = await self._access.commit(mark, conversation_id=self.id)
+        marked = await self._access.commit(self._access.once(mark, f"abort {self.id}"), conversation_id=self.id)
         for task_id in marked if wait else ():
             await TaskHandle(self._access, task_id).wait()
 
@@ -152,11 +155,11 @@ class Conversation:
         """Starts a summary of the older messages. During a run, it is placed at the next boundary."""
         if not isinstance(instructions, str | None):
             raise InvalidInput(f"A compaction's instructions are a string, not {instructions!r:.80}.")
-        tree, text = self._access.kernel().tree, freeze(instructions, "The instructions")
-        started = self._access.commit(
-            lambda tx: start_compaction(tree, tx, self.id, "manual", None, text), conversation_id=self.id
+        kernel, text = self._access.kernel(), freeze(instructions, "The instructions")
+        start = self._access.once(
+            lambda tx: start_compaction(kernel, tx, self.id, "manual", None, text), f"compact {self.id}"
         )
-        return TaskHandle(self._access, await started)
+        return TaskHandle(self._access, await self._access.commit(start, conversation_id=self.id))
 
     async def fork(
         self,
@@ -171,31 +174,34 @@ class Conversation:
         Making a named fork again finds it as it is. A name that another conversation has raises `InvalidInput`.
         """
         point = (self.id, None if at is None else checked_id(at, "e"))
-        fork = await find_or_create(self._access, name, agent, metadata, point)
-        if name is not None and not await self._has_fork(fork):
-            raise InvalidInput(f"The conversation {name!r} exists, and is no fork of this one. Choose another name.")
-        return fork
+        return await find_or_create(self._access, name, agent, metadata, point)
 
     async def configure(self, **changes: Any) -> None:
         """Changes fields of the stored `Agent`, from the next request on. None goes back to the harness's default."""
-        await self.commit(lambda tx: tx.configure(**changes))
+        target = f"configure {self.id} {digest([sorted(changes), inputs.agent_changes(changes)])}"
+        await self._commit(self._access.once(self._change(lambda tx: tx.configure(**changes)), target))
 
     async def start(
         self, task: Task | str, input: Any = None, *, key: str | None = None, background: bool = False
     ) -> TaskHandle:
         """Starts a task that the conversation owns. The same `key` finds the same task, whatever the input."""
-        start = as_change(self._access.kernel(), lambda tx: tx.start(task, input, background=background), self.id)
+        start = self._change(lambda tx: tx.start(task, input, background=background))
         needs = [keys.conversation(self.id)]
         if key is not None:
             needs.append(keys.memo(self.id, "task", inputs.checked_name(key, "A task's key")))
             start = partial(self._start_once, start=start, key=key, kind=getattr(task, "name", task))
+        elif self._access.memory is not None:
+            fields = inputs.task_fields(self._access.kernel(), task, input)
+            start = self._access.once(start, f"start {fields['kind']} in {self.id}", [fields["input"]])
         return TaskHandle(self._access, await self._access.commit(start, needs=needs, conversation_id=self.id))
 
     async def commit(self, change: Callable[[Transaction], Value]) -> Value:
         """Runs `change(tx)` as one commit, and returns its result once that is stored."""
-        needs = [keys.conversation(self.id)]
-        run = as_change(self._access.kernel(), change, self.id)
-        return await self._access.commit(run, needs=needs, conversation_id=self.id)
+        if self._access.memory is None:
+            return await self._commit(self._change(change))
+        once = self._access.once(kept(self._change(change)), f"commit {code_digest(change)} to {self.id}")
+        result: Value = await restored(self._access.kernel(), await self._commit(once))
+        return result
 
     async def info(self) -> ConversationInfo:
         return await self._read(lambda tx: conversation_info(tx.conversation(self.id)))
@@ -279,15 +285,11 @@ class Conversation:
             raise RequestConflict(f"The key {key!r} started a {found.kind} task here. Use another key for {kind}.")
         return found.id
 
-    async def _has_fork(self, other: "Conversation") -> bool:
-        if other.id == self.id:
-            return False
-        if (last := (await other.info()).forked_at) is not None:
-            return await self._read(lambda tx: in_transcript(tx, tx.conversation(self.id), last))
-        # It inherits nothing, and so does a fork that was made before this conversation's first entry.
-        async with aclosing(self.entries()) as entries:
-            first = await anext(entries, None)
-        return _number(self.id) < _number(other.id) and (first is None or _number(other.id) < _number(first.id))
+    def _change(self, change: Callable[[Transaction], Value]) -> Callable[[Draft], Value]:
+        return as_change(self._access.kernel(), change, self.id, sender=self._access.task_id)
+
+    async def _commit(self, change: Callable[[Draft], Value]) -> Value:
+        return await self._access.commit(change, needs=[keys.conversation(self.id)], conversation_id=self.id)
 
     async def _read(self, query: Callable[[Draft], Value]) -> Value:
         return await self._access.kernel().line.read(query, [keys.conversation(self.id)])
@@ -307,9 +309,15 @@ class Conversation:
             needs.append(keys.request(self.id, request_id))
 
         def admit(tx: Draft) -> str:
-            return inbox.admit(tx, self.id, content, lane, request_id=request_id, metadata=tags, **options)
+            sent = on_behalf(tx, self._access.task_id, self.id, tags) if content else tags
+            return inbox.admit(tx, self.id, content, lane, request_id=request_id, metadata=sent, **options)
 
-        admitted = await self._access.commit(admit, needs=needs, new_work=True, conversation_id=self.id)
+        change: Callable[[Draft], str] = admit
+        if request_id is None and self._access.memory is not None:
+            # Only an input sets work going, so a write with other content is simply another write.
+            target = f"write {digest(content)} to" if lane == "write" else "submit to"
+            change = self._access.once(admit, f"{target} {self.id}", None if lane == "write" else [content])
+        admitted = await self._access.commit(change, needs=needs, new_work=True, conversation_id=self.id)
         return Submission(self._access, admitted)
 
 
@@ -334,11 +342,45 @@ async def find_or_create(
     name = None if name is None else inputs.checked_name(name, "A conversation's name")
     data, tags = inputs.agent_data(agent), inputs.checked_metadata(metadata)
 
-    def change(tx: Draft) -> Conversation:
+    def change(tx: Draft) -> tuple[str, str | None]:
         if name and keys.is_id(name, "c") and tx.get(keys.conversation(name)) is None:
             raise NotFound(f"No conversation has the id {name}, and none can be named like an id. Add a prefix.")
-        record = (named(tx, name) if name else None) or create_conversation(tx, name, data, tags, fork=fork)
-        return Conversation(access, record.id, record.name)
+        if name and (record := named(tx, name)):
+            _require_same(tx, record, tags, fork)
+        else:
+            record = create_conversation(tx, name, data, tags, fork=fork)
+        return record.id, record.name
 
+    once = change if name else access.once(change, f"fork {fork} {digest([data, tags])}") if fork else change
     # A cluster's store rejects a name that another partition has.
-    return await access.commit(change, needs=[keys.name(name)] if name else (), new_work=True, refusable=bool(name))
+    found = await access.commit(once, needs=[keys.name(name)] if name else (), new_work=True, refusable=bool(name))
+    return Conversation(access, *found)
+
+
+def _require_same(
+    tx: Draft, found: ConversationRecord, metadata: Mapping[str, Json], fork: tuple[str, str | None] | None
+) -> None:
+    """A name may come from a user, and must not lead to a conversation that is someone else's."""
+    what = f"The conversation {(found.name or found.id)!r} exists"
+    if fork is not None and not _is_fork(tx, found, fork[0]):
+        raise InvalidInput(f"{what}, and is no fork of this one. Choose another name.")
+    for field_name, value in metadata.items():
+        if digest(found.metadata.get(field_name, value)) != digest(value):
+            raise InvalidInput(
+                f"{what} with another value for the metadata {field_name!r}. Choose another name. For what differs "
+                "from one input to the next, pass metadata= to submit()."
+            )
+
+
+def _is_fork(tx: Draft, found: ConversationRecord, source_id: str) -> bool:
+    if found.source is not None:
+        return found.source == source_id
+    # Format 1 kept only the last inherited entry.
+    source = tx.conversation(source_id)
+    inherits = found.fork is None or in_transcript(tx, source, found.fork)
+    return (
+        inherits
+        and found.id != source_id
+        and source.metadata.keys() <= found.metadata.keys()
+        and _number(source_id) < _number(found.id)
+    )

@@ -68,7 +68,8 @@ class Submission:
     async def withdraw(self) -> bool:
         """Takes it back, unless it has been placed. Its request id stays taken."""
         inbox = self._access.kernel().inbox
-        return await self._access.commit(lambda tx: inbox.withdraw(tx, self.id), conversation_id=self.conversation_id)
+        withdraw = self._access.once(lambda tx: inbox.withdraw(tx, self.id), f"withdraw {self.id}")
+        return await self._access.commit(withdraw, conversation_id=self.conversation_id)
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,8 +117,12 @@ class TaskHandle:
         tree, request_id = self._access.kernel().tree, checked_request_id(request_id)
         name, value = checked_name(name, "A signal's name"), freeze(value, "The signal's value")
         needs = [keys.task(self.id), keys.conversation(self.conversation_id)]
+
+        def send(tx: Draft) -> waits.SignalResult:
+            return waits.signal(tree, tx, self.id, name, value, request_id)
+
         return await self._access.commit(
-            lambda tx: waits.signal(tree, tx, self.id, name, value, request_id), needs=needs
+            send if request_id else self._access.once(send, f"signal {name} to {self.id}", [value]), needs=needs
         )
 
     def watch_document(self, document: Document[Value] | str) -> Watch[Frame]:

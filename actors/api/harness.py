@@ -71,6 +71,8 @@ class Harness(Generic[Deps]):
         close_grace: Seconds that running tools get when the harness closes.
         lock_timeout: Seconds to wait for another writer to let go, as in a rolling deploy.
         on_report: Gets each fault that no caller is there to hear of. These are logged as well.
+        shown_errors: Exception classes whose text a model or an HTTP caller may see. Of others, they see only the type.
+        retired: The names of extensions, hooks and providers that are gone for good, so that no work waits for them.
         cache_bytes: Roughly the memory for committed records and model contexts.
         partition: Of a cluster's store, the part that this harness owns.
     """
@@ -95,6 +97,8 @@ class Harness(Generic[Deps]):
         close_grace: float = 5.0,
         lock_timeout: float = 0,
         on_report: Callable[[Report], object] | None = None,
+        shown_errors: Iterable[type[BaseException]] = (),
+        retired: Iterable[str] = (),
         clock: Clock | None = None,
         cache_bytes: int = 32 * 1024 * 1024,
         partition: int | None = None,
@@ -112,6 +116,11 @@ class Harness(Generic[Deps]):
             if function is not None:
                 inputs.require_plain_function(what, function)
         inputs.agent_data(agent)
+        shown_errors, retired = listed("shown_errors=", shown_errors), listed("retired=", retired)
+        if not all(isinstance(each, type) and issubclass(each, BaseException) for each in shown_errors):
+            raise InvalidInput(f"shown_errors= is written as in [LookupError], not {shown_errors!r:.80}.")
+        for name in retired:
+            inputs.checked_name(name, "A retired name")
         try:
             storage = storage_for(store, durability=durability, lock_timeout=lock_timeout, partition=partition)
         except ValueError as error:
@@ -119,13 +128,14 @@ class Harness(Generic[Deps]):
         self.deps = deps
         self._options = Options(
             storage,
-            Registry(agent or Agent()),
+            Registry(agent or Agent(), retired),
             Settings(dict(providers or {}), retry, compaction, max_active_runs, continue_after_failure),
             clock or SystemClock(),
             partition,
             cache_bytes,
             restart_limit,
             on_report,
+            shown_errors,
             environment,
             lambda: self.deps,
             workers,
@@ -138,6 +148,11 @@ class Harness(Generic[Deps]):
         self._access = Access(self._kernel)
         self._subscribers: tuple[Callable[[Event], object], ...] = ()
         for extension in listed("extensions=", extensions):
+            if getattr(extension, "name", None) in self.extensions:
+                raise DefinitionError(
+                    f"Two extensions are named {extension.name!r}, and the second would drop the first with its "
+                    "hooks. Make one of the two, or rename one."
+                )
             self.install(extension)
 
     def __reduce__(self) -> NoReturn:
@@ -203,10 +218,11 @@ class Harness(Generic[Deps]):
         self._session.resume()
         return _Finished()
 
-    def install(self, extension: Extension) -> Awaitable[None]:
+    def install(self, extension: Extension, *, replace: bool = False) -> Awaitable[None]:
         """Adds an extension, or replaces the one of its name. Running calls finish on the old code.
 
         It takes effect at once, unless the harness is open and the extension has an `open` of its own: then await it.
+        A mandatory extension is replaced only with `replace=True`.
         """
         if isinstance(extension, type):
             raise DefinitionError(f"{extension.__name__} is a class. Call it: {extension.__name__}(...).")
@@ -217,6 +233,12 @@ class Harness(Generic[Deps]):
         for each in extension.tasks:
             if not isinstance(each, Task) or not each._phases:
                 raise DefinitionError(f"Extension {extension.name}: {each!r} is not a task with a phase. Use @task.")
+        present = self._options.registry.extensions.get(extension.name, extension)
+        if present is not extension and present.mandatory and not replace:
+            raise DefinitionError(
+                f"The extension {extension.name!r} is mandatory, and this one would drop it with its hooks. "
+                "To do that, pass replace=True."
+            )
         session = self._session if self.is_open else self._siblings
 
         def register() -> None:
@@ -252,11 +274,15 @@ class Harness(Generic[Deps]):
     ) -> Conversation:
         """Finds the conversation with this name or id, or creates it in one commit. With no name, always a new one.
 
-        `agent`, `metadata`, and the conversation to `fork` and the entry to fork it `at`, count only at creation.
+        `agent` counts only at creation. One that exists with other values in its `metadata`, or that is not the `fork`
+        of that conversation, raises `InvalidInput`.
         With `create=False`, a missing one raises `NotFound`.
         """
         if not create:
-            return await find(self._access, name or "")
+            found = await find(self._access, name or "")
+            if not (metadata or fork or at):
+                return found
+            name = found.id
         entry_id = None if at is None else checked_id(at, "e")
         source = entry_id and keys.conversation_of(entry_id)
         if fork is not None:
@@ -358,8 +384,9 @@ class Harness(Generic[Deps]):
         await session.begin()
         self._session = session
         try:
-            for extension in list(self._options.registry.extensions.values()):
+            for extension in self._options.registry.in_order():
                 await self._open_extension(session, extension)
+            self._options.registry.require_wrapped_tools()
         except BaseException:
             await session.end(0)
             raise

@@ -9,8 +9,7 @@ from typing import Any, Final
 from ...storage import Json, keys
 from ...storage.records import TaskRecord
 from ..agent.conversations import ancestors
-from ..agent.kernel import Kernel
-from ..agent.tool_call import TOOL_CALL
+from ..agent.kernel import TOOL_CALL, Kernel
 from ..ledger.line import Line
 from ..supervision.steps import HasId
 from .names import resolve
@@ -147,6 +146,8 @@ def label_of(task: TaskRecord) -> str:
 def activity_of(task: TaskRecord, info: TaskInfo) -> str:
     if info.blocked or info.held:
         return f"blocked. {info.blocked}" if info.blocked else f"pending. {info.held}"
+    if task.sleep is not None and "after" in task.sleep:
+        return "waiting for the calls before it"
     if task.sleep is not None:
         ends = [f"{what} {task.sleep[what]}" for what in ("signal", "submission") if what in task.sleep]
         if "until" in task.sleep:

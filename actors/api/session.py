@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, Final
 
 from thespian.actors import ActorSystem
 
-from ...storage import RepertoryError, Storage
+from ...storage import RepertoryError, Storage, keys
 from ...storage.transfer import require_complete
 from ..agent.compaction import Compactions
+from ..agent.conversations import AGENT
 from ..agent.environment import EnvironmentFactory
 from ..agent.extension import Extension, Tool
 from ..agent.generation import Runs
@@ -26,8 +27,9 @@ from ..agent.tool_call import ToolCalls
 from ..agent.transcripts import Contexts
 from ..errors import HarnessClosed
 from ..ledger.actor import Ledger
+from ..ledger.documents import DocumentChanged
 from ..ledger.draft import Draft
-from ..ledger.feed import log
+from ..ledger.feed import Publication, log
 from ..ledger.line import Line
 from ..ledger.messages import Commit, Drain
 from ..supervision.recovery import reconcile
@@ -64,6 +66,7 @@ class Options:
     cache_bytes: int
     restart_limit: int
     on_report: Callable[[Report], object] | None
+    shown_errors: tuple[type[BaseException], ...]
     environment: EnvironmentFactory | None
     deps: Callable[[], Any]
     workers: Workers
@@ -88,16 +91,25 @@ class Session:
             options.storage, options.clock, options.partition, options.cache_bytes // 3, self._halt
         )
         tree = Tree()
-        self._runtime = Runtime(line, tree, options.restart_limit, options.on_report)
+        self._runtime = Runtime(line, tree, options.restart_limit, options.on_report, options.shown_errors)
         contexts = Contexts(line, options.cache_bytes * 2 // 3)
         self.kernel = Kernel(
-            self._runtime, line, tree, Inbox(tree), contexts, Sweeper(line), options.registry, options.settings, self
+            self._runtime,
+            line,
+            tree,
+            Inbox(tree, options.registry),
+            contexts,
+            Sweeper(line),
+            options.registry,
+            options.settings,
+            self,
         )
         tree.kinds = {kind.name: kind for kind in (Runs(self.kernel), ToolCalls(self.kernel), Compactions(self.kernel))}
         line.system = ActorSystem(AsyncioBase(line.poison, self._refuse), transientUnique=True)
         self._actors = line.system._systemBase
         line.ledger = line.system.createActor(partial(Ledger, line))
         self._runtime.supervisor = line.system.createActor(partial(RootSupervisor, self._runtime))
+        line.feed.subscribe(self._follow_agents)
         self.opened_extensions: list[Extension] = []
         self._pool: Pool | None = None
         self._quiet = asyncio.Event()
@@ -131,8 +143,20 @@ class Session:
     def add_tasks(self, extension: Extension) -> None:
         for definition in extension.tasks:
             self.kernel.tree.kinds[definition.name] = UserTasks(self.kernel, definition, self._options.deps)
-        blocked, self._runtime.blocked = self._runtime.blocked, set()
-        self.tell(KindsChanged(blocked))
+        self._unblock(list(self._runtime.blocked))
+
+    def _follow_agents(self, commit: Publication) -> None:
+        """Work that waits for a model or an extension may no longer need it."""
+        for event in commit.events:
+            if type(event) is DocumentChanged and event.name == AGENT:
+                self._unblock([each for each in self._runtime.blocked if keys.conversation_of(each) == event.owner])
+
+    def _unblock(self, task_ids: list[str]) -> None:
+        self._runtime.code_changes += 1
+        for task_id in task_ids:
+            del self._runtime.blocked[task_id]
+        if task_ids:
+            self.tell(KindsChanged(sorted(task_ids)))
 
     def resume(self) -> None:
         self.tell(Resume())
@@ -206,8 +230,9 @@ class Session:
 
     # What the kernel's tasks need from this floor.
 
-    def context(self, scope: Scope) -> Context[Any]:
-        return Context(scope, self._options.deps())
+    def context(self, scope: Scope, hook: str) -> Context[Any]:
+        turns = (scope.turn.task.state or {}).get("turns", 0)
+        return Context(scope, self._options.deps(), str(turns) if scope.began_with is None else f"{turns} {hook}")
 
     def change(self, scope: Scope, change: Callable[[Transaction], object]) -> Callable[[Draft], object]:
         return as_change(self.kernel, change, scope.conversation.id, scope.turn.task.id)
@@ -216,7 +241,8 @@ class Session:
         task, wake = scope.turn.task, None
         if task.wake is not None and hook == task.state.get("parked"):  # A wake is only for the code that slept.
             wake = await self._line.read(lambda tx: wake_of(tx, self._runtime, task))
-        return ToolContext(scope, self._options.deps(), wake, call, output, self._options.environment, hook)
+        stage = "abort" if task.abort and scope.began_with is None else f"abort {hook}" if task.abort else hook
+        return ToolContext(scope, self._options.deps(), wake, call, output, self._options.environment, stage)
 
     def worker_for(self, tool: Tool, turn: Turn) -> AbstractAsyncContextManager[RunTool]:
         self._line.check()

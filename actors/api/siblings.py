@@ -26,7 +26,7 @@ class Siblings:
             raise InvalidInput("This harness is open already. A cluster's member opens it by itself.")
         harness._siblings = self
         try:
-            for extension in harness.extensions.values():
+            for extension in harness._options.registry.in_order():
                 await harness._open_extension(self, extension)
         except BaseException:
             await self.__aexit__()
@@ -57,8 +57,8 @@ class _Sibling(Harness[Any]):
         self._head = head
         self._options = replace(head._options, storage=storage, partition=partition, closes_providers=False)
 
-    def install(self, extension: Extension) -> Awaitable[None]:
-        return self._head.install(extension)
+    def install(self, extension: Extension, *, replace: bool = False) -> Awaitable[None]:
+        return self._head.install(extension, replace=replace)
 
     def _tell_subscribers(self, commit: Publication) -> None:
         self._head._tell_subscribers(commit)

@@ -31,9 +31,11 @@ class Answer:
     submission_id: str
     status: SubmissionStatus
     text: str = ""
+    truncated: bool = False
+    """The output limit or a content filter cut the text off."""
     reason: str | None = None
-    """Why it is unanswered: aborted, reset, stale, model_error, no_model, budget_exceeded, turn_limit,
-    invalid_output, nothing_to_answer, restart_limit, faulted or deleted."""
+    """Why it is unanswered: aborted, reset, stale, model_error, hook_error, no_model, no_price, budget_exceeded,
+    turn_limit, repeated_failure, invalid_output, nothing_to_answer, restart_limit, faulted or deleted."""
     detail: str | None = None
     """The same in words, with the remedy."""
     entry_id: str | None = None
@@ -135,11 +137,12 @@ def require_answered(answer: Answer) -> Answer:
 
 
 def answer_of(tx: Draft, submission: SubmissionRecord) -> Answer:
-    text = tx.entry(submission.answer).text if submission.answer else ""
+    entry = tx.entry(submission.answer) if submission.answer else None
     return Answer(
         submission_id=submission.id,
         status=submission.status,
-        text=text,
+        text=entry.text if entry else "",
+        truncated=entry is not None and "truncated" in entry.data,
         reason=submission.reason,
         detail=submission.detail,
         entry_id=submission.answer,
@@ -173,7 +176,7 @@ def task_info(runtime: Runtime, task: TaskRecord) -> TaskInfo:
     hold = runtime.holds.get(task.id) if task.status == "pending" else None
     if task.status == "running" and task.id in runtime.queued:
         hold = runtime.queued[task.id]()
-    blocked = None if task.outcome else runtime.tree.obstacle(task) or (hold if task.id in runtime.blocked else None)
+    blocked = None if task.outcome else runtime.tree.obstacle(task) or runtime.blocked.get(task.id)
     return TaskInfo(
         id=task.id,
         kind=task.kind,

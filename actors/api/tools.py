@@ -25,6 +25,7 @@ class ToolOptions(TypedDict, total=False):
     replay: Replay
     timeout: float | None
     max_concurrent: int | None
+    in_order: bool
     isolation: Literal["process"] | None
     memory_limit: int | None
     requires: Sequence[str]

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from ...storage import Entry, Json
 from ...storage.records import TaskRecord
-from ...storage.values import freeze
+from ...storage.values import EMPTY, FrozenDict, freeze
 from ..agent.conversations import append_entry, store_agent, stored_agent
 from ..agent.kernel import Kernel
 from ..errors import DefinitionError, InvalidInput, ReadAfterWrite, Superseded
@@ -39,7 +39,10 @@ class Transaction:
     can be read and edited throughout. `conversation` defaults to the one that the commit was made through.
     """
 
-    def __init__(self, kernel: Kernel, draft: Draft, conversation_id: str | None, task_id: str | None) -> None:
+    def __init__(
+        self, kernel: Kernel, draft: Draft, conversation_id: str | None, task_id: str | None, sender: str | None
+    ) -> None:
+        self._sender = sender
         self._kernel = kernel
         self._open: Draft | None = draft
         self._conversation_id = conversation_id
@@ -96,14 +99,15 @@ class Transaction:
         deliver: Delivery | None = None,
     ) -> str:
         """Admits an input, as `Conversation.submit` does. Returns the submission's id."""
+        target = self._target(conversation)
         return self._kernel.inbox.admit(
             self._writing(),
-            self._target(conversation),
+            target,
             inputs.input_content(content),
             inputs.lane_for(when_busy),
             reject=when_busy == "reject",
             request_id=inputs.checked_request_id(request_id),
-            metadata=inputs.checked_metadata(metadata),
+            metadata=on_behalf(self._draft, self._sender, target, inputs.checked_metadata(metadata)),
             delivery=inputs.delivery_fields(self._kernel, deliver),
         )
 
@@ -122,8 +126,8 @@ class Transaction:
             raise Superseded(f"The conversation {target} is being aborted with its owner, so nothing may start in it.")
         record = TaskRecord(tx.new_id("t", target), status="pending", background=background, **fields)
         record.key = secrets.token_hex(16)
+        record.metadata = on_behalf(tx, self._sender, target, EMPTY)
         if parent_id is not None:
-            record.metadata = tx.task(parent_id).metadata
             record.owner = None if background else parent_id
         return self._kernel.tree.create(tx, record).id
 
@@ -177,15 +181,50 @@ class Transaction:
         return document._owner(self._draft, named, named)
 
 
+def on_behalf(tx: Draft, sender: str | None, target_id: str, given: Mapping[str, Json]) -> Mapping[str, Json]:
+    """Work that a task gives its own conversation, or a subagent of it, is done for whoever the task acts for."""
+    if sender is None or not (task := tx.task(sender)).metadata:
+        return given
+    home, target = tx.conversation(task.conversation), tx.conversation(target_id)
+    if home.id not in (target.id, target.parent):
+        return given
+    # What the subagent was given at its creation stands.
+    carried = {
+        name: value for name, value in task.metadata.items() if target.metadata.get(name) == home.metadata.get(name)
+    }
+    return FrozenDict(carried, **given)
+
+
+def kept(change: Callable[[Draft], object], *, always: bool = False) -> Callable[[Draft], Json]:
+    """The change with its result in a form that a memo can hold, wrapped so that no data can pass for an entry."""
+
+    def keep(tx: Draft) -> Json:
+        result = change(tx)
+        if isinstance(result, Entry):
+            return {"entry": result.id}
+        return {"data": freeze(result, "The result of a commit that is done once") if always or tx.writes else result}
+
+    return keep
+
+
+async def restored(kernel: Kernel, result: Json) -> Any:
+    return result["data"] if "data" in result else await kernel.line.read(lambda tx: tx.entry(result["entry"]))
+
+
 def as_change(
-    kernel: Kernel, change: Callable[[Transaction], Result], conversation_id: str | None, task_id: str | None = None
+    kernel: Kernel,
+    change: Callable[[Transaction], Result],
+    conversation_id: str | None,
+    task_id: str | None = None,
+    *,
+    sender: str | None = None,
 ) -> Callable[[Draft], Result]:
-    """A user's change as one that the Ledger can run."""
+    """A user's change as one that the Ledger can run. The task owns what it starts; a mere `sender` does not."""
     if not callable(change) or is_async(change):
         raise DefinitionError(_NOT_ASYNC)
 
     def run(draft: Draft) -> Result:
-        tx = Transaction(kernel, draft, conversation_id, task_id)
+        tx = Transaction(kernel, draft, conversation_id, task_id, sender or task_id)
         try:
             result = change(tx)
         finally:

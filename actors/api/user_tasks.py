@@ -9,7 +9,7 @@ from ...storage.values import freeze, thaw
 from ..agent.kernel import Kernel
 from ..errors import DefinitionError
 from ..ledger.draft import Draft
-from ..supervision.kinds import Decision, TaskKind
+from ..supervision.kinds import Blocked, Decision, TaskKind
 from ..supervision.steps import KEEP, Done, Fail, Goto, Phase, Sleep, Step, Wait
 from ..supervision.turn import Turn
 from ..supervision.waits import sleep
@@ -70,8 +70,12 @@ class UserTasks(TaskKind):
     async def _context(self, turn: Turn) -> TaskContext[Any, Any, Any]:
         kernel, task = self._kernel, turn.task
         wake = await kernel.line.read(lambda tx: wake_of(tx, kernel.runtime, task)) if task.wake else None
-        state = None if task.state is None else self.definition._state.load(task.state)
-        return TaskContext(await kernel.enter(turn), self._deps(), wake, self.definition._input.load(task.input), state)
+        try:
+            given = self.definition._input.load(task.input)
+            state = None if task.state is None else self.definition._state.load(task.state)
+        except DefinitionError as error:
+            raise Blocked(str(error)) from None
+        return TaskContext(await kernel.enter(turn), self._deps(), wake, given, state)
 
     def _decision(self, before: TaskRecord, phase: str, step: Step) -> Decision:
         tree = self._kernel.tree

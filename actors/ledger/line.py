@@ -38,6 +38,7 @@ class Line(ProcessBound):
         self.loop = asyncio.get_running_loop()
         self.seq = 0
         self.numbers = itertools.count(1)
+        self._first_number = 1
         self.error: RepertoryError | None = None
         """Why the line takes no more commits."""
         self._on_poison = on_poison
@@ -48,6 +49,10 @@ class Line(ProcessBound):
         if body is not None:
             counters = decode(keys.CLOCK, body)
             self.seq, self.numbers = counters["seq"], itertools.count(counters["next"])
+            self._first_number = counters["next"]
+
+    def predates_opening(self, any_id: str) -> bool:
+        return keys.from_ordinal(any_id.rpartition("_")[2]) < self._first_number
 
     def committed(self) -> Draft:
         """For reading only. What is not in memory raises `Miss`."""

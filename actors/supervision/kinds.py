@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
+from ...storage import RepertoryError
 from ...storage.records import TaskRecord
 from ..ledger.draft import Draft
 
@@ -27,7 +28,11 @@ class Claim:
     """Work that a task can await is deeper than it, and may use the place that it keeps meanwhile."""
 
 
-class EffectLost(Exception):
+class Blocked(Exception):
+    """The installed code cannot run the task. It stays as it is, until the code or its agent changes."""
+
+
+class EffectLost(RepertoryError):
     """The process that ran a turn's work died. The task is restarted as after a crash."""
 
 

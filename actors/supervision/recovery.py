@@ -76,7 +76,8 @@ def restart(runtime: Runtime, task: TaskRecord, cause: BaseException) -> Commit:
     def change(tx: Draft) -> None:
         now = tx.task(task.id)
         if now.status == "running" and now.turn == task.turn:
-            _count_crash(runtime, tx, tx.edit_task(task.id), describe(cause), counts=True, certain=True)
+            shown = runtime.conceal(cause, task.id)
+            _count_crash(runtime, tx, tx.edit_task(task.id), shown, counts=True, certain=True)
 
     last = task.crashes + 1 >= runtime.restart_limit
     fate = "has reached the restart limit" if last else "is restarted from its last commit"

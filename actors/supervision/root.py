@@ -9,7 +9,6 @@ from thespian.actors import ActorAddress, WakeupMessage
 
 from ...storage import keys
 from ...storage.records import TaskRecord
-from ..errors import describe
 from ..ledger.draft import Draft
 from ..ledger.messages import Commit, Settled, Subscribe, TasksChanged
 from ..system.base import Actor, ChildActorFailed
@@ -35,8 +34,8 @@ class Resume:
 
 @dataclass(slots=True)
 class KindsChanged:
-    blocked: set[str]
-    """The tasks that were blocked when it happened."""
+    blocked: Sequence[str]
+    """The blocked tasks that may now be able to run."""
 
 
 @dataclass(slots=True)
@@ -92,8 +91,7 @@ class RootSupervisor(Actor):
             case Resume() if not self._resumed:
                 self._resume()
             case KindsChanged():
-                blocked, self._runtime.blocked = self._runtime.blocked, set()
-                self._consider_all(sorted(blocked | message.blocked))
+                self._consider_all(message.blocked)
             case Close():
                 self._closing = message
                 self._runtime.tree.starting = False
@@ -158,7 +156,7 @@ class RootSupervisor(Actor):
             return
         self._pending.pop(task.id, None)
         self._runtime.holds.pop(task.id, None)
-        self._runtime.blocked.discard(task.id)
+        self._runtime.blocked.pop(task.id, None)
         self._probation.held.discard(task.id)
         if task.status == "completing" and not task.live:
             self._commit(task, self._finish)
@@ -174,7 +172,7 @@ class RootSupervisor(Actor):
         tree, holds = self._runtime.tree, self._runtime.holds
         if not tree.starting:
             return
-        if obstacle := tree.obstacle(task):
+        if obstacle := tree.obstacle(task) or self._runtime.blocked.get(task.id):
             self._block(task, obstacle)
         elif task.id in self._probation.held and task.interrupted:
             holds[task.id] = "It ran during a crash, and waits while the suspects of several are tried apart."
@@ -192,7 +190,7 @@ class RootSupervisor(Actor):
         if self._runtime.holds.get(task.id) != reason:
             self._runtime.report(Report("blocked", f"Task {task.id} is blocked. {reason}", task.id, error))
         self._runtime.holds[task.id] = reason
-        self._runtime.blocked.add(task.id)
+        self._runtime.blocked[task.id] = reason
         self._slots.release(task.id)
         if self._probation.ends_with(task.id):
             self._next_on_probation()
@@ -247,7 +245,8 @@ class RootSupervisor(Actor):
                 except Exception as error:
                     raise _MigrationFailed(
                         f"The task {task.kind!r} cannot be brought from version {task.version} to {kind.version} "
-                        f"({describe(error)}). Its state is intact. Install a version whose `migrate` can."
+                        f"({self._runtime.conceal(error, task_id)}). Its state is intact. "
+                        "Install a version whose `migrate` can."
                     ) from error
                 task.version = kind.version
             tree.start(task)

@@ -8,6 +8,7 @@ from typing import Literal
 from thespian.actors import ActorAddress
 
 from ...storage import RepertoryError
+from ..errors import describe
 from ..ledger.line import Line
 from .circles import InlineWaits
 from .tree import Tree
@@ -20,7 +21,16 @@ class Report:
     """Something went wrong that no caller is there to be told of."""
 
     kind: Literal[
-        "faulted", "restarted", "interrupted", "restart_limit", "blocked", "hook", "abandoned", "damaged", "poisoned"
+        "faulted",
+        "tool",
+        "hook",
+        "restarted",
+        "interrupted",
+        "restart_limit",
+        "blocked",
+        "abandoned",
+        "damaged",
+        "poisoned",
     ]
     message: str
     task_id: str | None = None
@@ -33,11 +43,13 @@ class Runtime:
     tree: Tree
     restart_limit: int
     on_report: Callable[[Report], object] | None
+    shown_errors: tuple[type[BaseException], ...]
     supervisor: ActorAddress = None
     holds: dict[str, str] = field(default_factory=dict)
     """Why each pending task has not started. The root supervisor writes it; `inspect` reads it."""
-    blocked: set[str] = field(default_factory=set)
-    """Those of them that need other code to be installed."""
+    blocked: dict[str, str] = field(default_factory=dict)
+    """Why each of those that need other code cannot run."""
+    code_changes: int = 0
     queued: dict[str, Callable[[], str]] = field(default_factory=dict)
     """Why each call that waits for a worker has none."""
     last_executing: list[str] = field(default_factory=list)
@@ -54,6 +66,12 @@ class Runtime:
                 self.on_report(report)
             except Exception:
                 log.exception("The report callback raised")
+
+    def conceal(self, error: BaseException, task_id: str) -> str:
+        """An error as a model, a store or a caller may see it. Its text may hold a key, and is for reports alone."""
+        if isinstance(error, (RepertoryError, *self.shown_errors)):
+            return describe(error)
+        return f"{type(error).__name__} (reference {task_id})"
 
     def give_up(self, conversation_id: str, task_id: str, error: BaseException) -> None:
         """Even the commit that would have ended the task failed, which takes a damaged row."""

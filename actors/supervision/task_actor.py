@@ -14,7 +14,7 @@ from ..ledger.messages import Commit, Settled
 from ..system.base import Actor
 from ..system.effects import Effect, EffectEnded
 from ..system.parent import Idle
-from .kinds import Decision, EffectLost
+from .kinds import Blocked, Decision, EffectLost
 from .recovery import restart
 from .runtime import Report, Runtime
 from .turn import Turn, current_turn
@@ -100,10 +100,11 @@ class TaskActor(Actor):
     def _fault(self, turn: Turn, error: BaseException) -> None:
         if self._runtime.line.error is not None:
             return
-        task, tree, reason = turn.task, self._runtime.tree, describe(error)
+        task, tree = turn.task, self._runtime.tree
+        reason, whole = self._runtime.conceal(error, task.id), describe(error)
         if isinstance(error, asyncio.CancelledError):
-            reason = "Its code raised CancelledError, though nothing aborted the task."
-        self._runtime.report(Report("faulted", f"Task {task.id} ({task.kind}) faulted: {reason}", task.id, error))
+            reason = whole = "Its code raised CancelledError, though nothing aborted the task."
+        self._runtime.report(Report("faulted", f"Task {task.id} ({task.kind}) faulted: {whole}", task.id, error))
         self._commit(turn, lambda tx, task: tree.fault(tx, task, reason), fault=True)
 
 
@@ -118,7 +119,13 @@ async def _run(turn: Turn) -> Decision:
     kind = tree.kinds[turn.task.kind]
     if kind.version != turn.task.version or kind.obstacle(turn.task):  # It was replaced since the start was committed.
         return lambda tx, task: tree.interrupt(task)
-    if turn.task.abort is None:
-        return await kind.run(turn)
-    await kind.abort(turn)
+    code_changes = turn.runtime.code_changes
+    try:
+        if turn.task.abort is None:
+            return await kind.run(turn)
+        await kind.abort(turn)
+    except Blocked as blocked:
+        if code_changes == turn.runtime.code_changes:
+            turn.runtime.blocked[turn.task.id] = str(blocked)
+        return lambda tx, task: tree.set_aside(task)
     return lambda tx, task: tree.decide(tx, task, "aborted")

@@ -28,13 +28,14 @@ class Tree:
         """False once the harness is closing."""
 
     def create(self, tx: Draft, task: TaskRecord) -> TaskRecord:
-        """Adds a pending task, and starts it in the same commit if nothing stands in its way."""
+        """Adds a task. A pending one starts in the same commit if nothing stands in its way."""
         tx.add_task(task)
         if task.owner is not None:
             tx.edit_task(task.owner).live += 1
         elif not task.background:
             self._conversation_gained(tx, task.conversation)
-        self._offer(task)
+        if task.status == "pending":
+            self._offer(task)
         return task
 
     def start(self, task: TaskRecord) -> None:
@@ -67,7 +68,7 @@ class Tree:
         move(task, "sleep")
         task.sleep = sleep
 
-    def wake(self, tx: Draft, task: TaskRecord, wake: Mapping[str, Json]) -> None:
+    def wake(self, tx: Draft, task: TaskRecord, wake: Mapping[str, Json] | None) -> None:
         move(task, "wake")
         task.wait = task.sleep = None
         task.wake = wake
@@ -81,6 +82,10 @@ class Tree:
         move(task, "interrupt")
         task.interrupted = True
         task.awaiting = 0
+
+    def set_aside(self, task: TaskRecord) -> None:
+        """The running turn did nothing, since the code that it needs is missing."""
+        move(task, "interrupt")
 
     def decide(
         self, tx: Draft, task: TaskRecord, outcome: Outcome, result: Json = None, error: str | None = None

@@ -35,6 +35,10 @@ class Turn:
         self.revoked = False
         """It was cut off, by an abort, a timeout or a close, and its code may still be running."""
 
+    def part(self) -> "Turn":
+        """A right to commit that can be revoked by itself, for code that has a timeout."""
+        return Turn(self.runtime, self.task)
+
     def is_current(self, tx: Draft) -> bool:
         task: TaskRecord | None = tx.get(keys.task(self.task.id))
         return task is not None and task.status == "running" and task.turn == self.task.turn

@@ -11,9 +11,8 @@ from ..agent.config import require_number
 from ..agent.conversations import AGENT, lineage, stored_agent
 from ..agent.events import RunEnded, RunStarted, Streamed, ToolStarted
 from ..agent.inbox import queued
-from ..agent.kernel import Kernel
+from ..agent.kernel import TOOL_CALL, Kernel
 from ..agent.progress import streamed
-from ..agent.tool_call import TOOL_CALL
 from ..api.snapshots import conversation_info
 from ..errors import NotFound
 from ..ledger.draft import Draft

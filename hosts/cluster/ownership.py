@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Final
 
 from ...actors import Harness, HarnessPoisoned, RepertoryError, StorageLocked, Workers
-from ...actors.agent.tool_call import TOOL_CALL
+from ...actors.agent.kernel import TOOL_CALL
 from ...actors.api.listing import tasks_under
 from ...actors.api.siblings import Siblings
 from ...actors.workers.pool import Pool

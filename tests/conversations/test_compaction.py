@@ -268,12 +268,12 @@ async def test_a_run_whose_summary_fails_sends_its_request_as_it_is():
 
 
 @pytest.mark.parametrize("window", [None, 1_000_000])
-@pytest.mark.parametrize(("overflows", "outcome"), [(4, "completed"), (5, "failed")])
-async def test_a_request_for_a_summary_that_overflows_is_halved_up_to_four_times(overflows, outcome, window):
+@pytest.mark.parametrize(("overflows", "outcome"), [(10, "completed"), (11, "failed")])
+async def test_a_request_for_a_summary_that_overflows_loses_a_quarter_up_to_ten_times(overflows, outcome, window):
     summarize = in_turn(*[ModelError("Too long.", overflow=True)] * overflows, "SUMMARY")
     model = Model(ok, summarize=summarize, context_window=window)
     async with model.harness(compaction=KEEP_LITTLE) as harness:
         await (chat := await harness.root()).ask("a" * 100_000)
         assert (await (await chat.compact()).wait()).outcome == outcome
     sizes = [len(each.messages[0].text) for each in model.summaries]
-    assert sizes == pytest.approx([100_000, 50_000, 25_000, 12_500, 6_250], rel=0.05)
+    assert sizes == pytest.approx([100_000 * 0.75**times for times in range(11)], rel=0.05)

@@ -19,7 +19,7 @@ async def test_a_tool_that_raises_a_base_exception_fails_its_call():
         raise Unusual("no Exception")
 
     async with make_harness(tools=[odd]) as harness:
-        assert "Unusual: no Exception" in (await (await harness.root()).ask("odd", timeout=30)).text
+        assert "The tool odd failed. Unusual (reference" in (await (await harness.root()).ask("odd", timeout=30)).text
 
 
 async def test_a_change_that_raises_a_base_exception_gives_it_to_its_caller():

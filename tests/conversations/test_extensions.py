@@ -29,7 +29,11 @@ def wrapper(mark):
 async def test_a_later_tool_wins_and_wrappers_decorate_the_winner_in_selection_order():
     extensions = [
         Extension("a", tools=[version("first")], wrap_tool={"lookup": wrapper("a")}),
-        Extension("b", tools=[version("second")], wrap_tool={"*": wrapper("b"), "other": wrapper("never")}),
+        Extension(
+            "b",
+            tools=[version("second"), replace(version("other"), name="other")],
+            wrap_tool={"*": wrapper("b"), "other": wrapper("never")},
+        ),
     ]
     async with Model().harness(extensions=extensions) as harness:
         for chosen, text in ((None, "b(a(second Oslo))"), (["b", "a"], "a(b(first Oslo))"), (["a"], "a(first Oslo)")):
@@ -73,13 +77,13 @@ async def test_a_section_that_comes_and_goes_keeps_its_place_in_the_prompt():
     assert [each.system for each in model.requests] == ["Second.", "First.\n\nSecond."] * 2
 
 
-async def test_a_section_that_raises_keeps_its_last_text():
+async def test_a_section_that_raises_fails_the_run_and_no_stale_text_is_sent():
     texts, reports = ["Today is Monday."], []
     extension = Extension("date", sections={"date": lambda ctx: texts.pop()})
     async with (model := Model()).harness(extensions=[extension], on_report=reports.append) as harness:
-        for _ in range(2):
-            await (await harness.root()).ask("hello")
-    assert ([each.system for each in model.requests], len(reports)) == (["Today is Monday."] * 2, 1)
+        reasons = [(await (await (await harness.root()).submit("hello")).wait()).reason for _ in range(2)]
+    assert (reasons, [each.system for each in model.requests]) == ([None, "hook_error"], ["Today is Monday."])
+    assert len(reports) == 1
 
 
 def marking(name):
@@ -124,19 +128,6 @@ async def test_a_request_wrapper_can_answer_in_place_of_the_model():
 
 def raises(*args):
     raise KeyError("bug")
-
-
-@pytest.mark.parametrize("broken", [raises, lambda *args: 7])
-@pytest.mark.parametrize("hook", ["before_request", "after_response", "on_yield", "after_tool", "before_compaction"])
-async def test_a_broken_hook_is_reported_and_skipped(hook, broken):
-    reports, reached = [], []
-    extension = Extension("broken", **{hook: [broken, lambda *args: reached.append(hook)]})
-    async with Model().harness(tools=[version("in")], extensions=[extension], on_report=reports.append) as harness:
-        chat = await harness.root()
-        await chat.ask("x" * 100_000)
-        assert (await chat.ask("lookup")).text == "got: in Oslo"
-        assert (await (await chat.compact()).wait()).result == "SUMMARY"
-    assert reached and [(each.kind, hook in each.message) for each in reports] == [("hook", True)] * len(reached)
 
 
 @pytest.mark.parametrize(

@@ -115,11 +115,11 @@ async def test_a_lasting_failure_is_not_retried_and_the_next_input_is_served(fai
         assert ((await chat.ask("two")).text, model.saw()) == ("ok", ["one", "two"])
 
 
-async def test_a_run_whose_provider_is_gone_ends_no_model_and_names_the_remedy():
-    async with Model().harness() as harness:
+async def test_a_run_whose_provider_is_retired_ends_no_model_and_names_the_remedy():
+    async with Model().harness(retired=["retired"]) as harness:
         chat = await harness.conversation(agent=Agent(model="retired/model"))
         answer = await outcome(chat)
-        assert (answer.reason, "'retired'" in answer.detail) == ("no_model", True)
+        assert (answer.reason, "retired/model is retired. Configure another" in answer.detail) == ("no_model", True)
         await chat.configure(model=None)
         assert (await (await chat.retry()).wait()).text == "re: hello"
 

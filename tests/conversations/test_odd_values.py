@@ -46,7 +46,7 @@ async def test_nul_comes_back_the_same_from_every_back_end(store):
         raise ValueError(NUL)
 
     model = Model(in_turn([Call("echo", {"value": {NUL: NUL}}), Call("fail")], NUL, "ok"))
-    async with model.harness(store, tools=[echo, fail]) as harness:
+    async with model.harness(store, tools=[echo, fail], shown_errors=[ValueError]) as harness:
         chat = await harness.conversation(NUL, metadata={NUL: NUL})
         await chat.commit(lambda tx: tx.document(NOTES).update({NUL: NUL}))
         await chat.ask(NUL, request_id=NUL)
@@ -82,7 +82,7 @@ async def test_half_a_surrogate_pair_is_replaced_and_a_split_pair_is_joined():
             await asyncio.sleep(1)
 
     events, model = [], Model(in_turn([Call("half", '{"text": "\\udc00 "}'), Call("fail")], split))
-    async with model.harness(tools=[half, fail]) as harness:
+    async with model.harness(tools=[half, fail], shown_errors=[OSError]) as harness:
         harness.subscribe(events.append)
         assert (await (await harness.root()).ask("typed \ud83d")).text == "smile 😀!"
     assert model.saw() == ["typed \ufffd", "", "\ufffd \ufffd", "The tool fail raised OSError: \ufffd"]

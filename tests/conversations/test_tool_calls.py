@@ -52,12 +52,12 @@ async def test_an_unknown_tool_and_wrong_arguments_are_explained_to_the_model():
 @pytest.mark.parametrize(
     ("error", "told"),
     [
-        (KeyError("card"), "The tool subject raised KeyError: 'card'"),
+        (KeyError("card"), "The tool subject raised KeyError (reference t0_"),
         (ToolError("No such card."), "No such card."),
-        (SystemExit(2), "SystemExit: 2"),
+        (SystemExit(2), "raised SystemExit (reference"),
         (asyncio.CancelledError(), "CancelledError"),
-        (TimeoutError("its own"), "raised TimeoutError: its own"),
-        (StopIteration(), "StopIteration"),
+        (TimeoutError("its own"), "raised TimeoutError (reference"),
+        (StopIteration(), "raised RuntimeError (reference"),
     ],
 )
 @pytest.mark.parametrize("timeout", [None, 60])
@@ -104,7 +104,7 @@ async def test_an_abort_gives_each_call_one_result():
         await chat.abort()
         await chat.ask("next")
     assert [(each.text, each.error) for each in model.requests[-1].messages[2:4]] == [
-        ("The tool stubborn was aborted.", "aborted"),
+        ("The tool stubborn was aborted. It may have run in part or in full, and may still take effect.", "aborted"),
         ("quick result", None),
     ]
 

@@ -21,7 +21,7 @@ def release(number):
 async def test_a_restart_brings_the_code_that_is_installed_under_the_stored_names():
     store, model, seen = MemoryStorage(), Model(), []
     for installed in ([release(1)], [], [release(2)]):
-        async with model.harness(store, extensions=installed) as harness:
+        async with model.harness(store, extensions=installed, retired=[] if installed else ["app"]) as harness:
             chat = await harness.conversation("chat", agent=Agent(extensions=["app"]))
             seen.append(((await chat.ask("version")).text, model.requests[-1].system))
     assert seen == [("got: tool 1, hook 1", "Release 1."), ("re: version", ""), ("got: tool 2, hook 2", "Release 2.")]

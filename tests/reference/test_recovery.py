@@ -46,10 +46,10 @@ async def test_interrupted_work_waits_for_resume_while_new_work_runs():
         assert (await (await harness.submission(cut_off)).wait()).text == "re: old"
 
 
-async def test_a_cut_off_run_whose_provider_is_gone_ends_no_model():
+async def test_a_cut_off_run_whose_provider_is_retired_ends_no_model():
     gate, store = Gate(), FaultyStorage()
     cut_off = await crash_at(gate, Model(held_by(gate, "lost")).harness(store), store)
-    answer = await answer_to(cut_off, make_harness(store, providers={}))
+    answer = await answer_to(cut_off, make_harness(store, providers={}, retired=["test"]))
     assert (answer.status, answer.reason) == ("unanswered", "no_model")
 
 

@@ -20,6 +20,7 @@ from repertory.actors import (
     Streamed,
     Task,
     ToolContext,
+    ToolError,
     ToolResult,
     Wait,
     tool,
@@ -152,7 +153,7 @@ class Stage:
                 await self._until_stored(ctx.task_id)
             await self._pass(fields.get("gate"))
             if "raise" in fields:
-                raise RuntimeError(fields["raise"])
+                raise ToolError(fields["raise"])
             if fields.get("subagent"):
                 return await self._delegate(ctx, x)
             return ToolResult(

@@ -117,7 +117,8 @@ async def test_one_program_runs_on_a_harness_and_on_a_client(remote):
         assert await chat.fork("fork") == fork
         with pytest.raises(InvalidInput, match="is no fork of this one"):
             await fork.fork(chat.name)
-        assert await harness.conversation(chat.name, fork=fork) == chat
+        with pytest.raises(InvalidInput, match="is no fork of this one"):
+            await harness.conversation(chat.name, fork=fork)
         await fork.write("A note", data={"n": 1})
         await fork.reset("Anew")
         await fork.ask(["Look", Image(b"\x89PNG\xff\xfe")])

@@ -36,7 +36,7 @@ async def check_request(ctx, request):
     """The model sees each input since the last cut once and in order, whether its context was cached or loaded."""
     world = ctx.deps
     run = world.rows.get(f"task/{ctx.task_id}", {"abort": True})
-    if "abort" in run or run["status"] != "running":  # The news is on its way.
+    if ctx.summarizing or "abort" in run or run["status"] != "running":  # The news may be on its way.
         return
     inputs, summarized = [], False
     for entry in stored_transcript(world.rows, ctx.conversation_id):

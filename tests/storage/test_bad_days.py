@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from repertory.actors import HarnessPoisoned, RepertoryError, ToolResult, tool
+from repertory.actors import HarnessPoisoned, RepertoryError, ToolError, ToolResult, tool
 from repertory.storage import StorageCorrupt, opened, storage_for, verify
 from repertory.storage.values import pack
 from support.office import office
@@ -187,7 +187,7 @@ async def test_nul_comes_back_wherever_it_was_put(address):
     @tool
     def fail(text: str) -> str:
         """Raise with the text."""
-        raise RuntimeError(text)
+        raise ToolError(text)
 
     async with office(address, echo, fail) as harness:
         chat = await harness.conversation(nul, metadata={nul: nul})

@@ -117,16 +117,16 @@ async def test_a_parked_call_goes_on_after_the_prompt_and_tools_have_changed(tmp
         submission = await (await harness.root()).submit("5")
         (held,) = await waiting(harness)
     changed = Agent(model="test/model", instructions="Be brief.")
-    async with bank(tmp_path / "a.db", Approvals(["other"]), tools=tools, agent=changed) as harness:
+    async with bank(tmp_path / "a.db", Approvals([]), tools=tools, agent=changed) as harness:
         assert (await Approvals.allow(harness, held)).status == "accepted"
         assert (await (await harness.submission(submission.id)).wait()).text == expected
 
 
-async def test_a_denial_holds_when_the_extension_is_gone_after_a_restart(tmp_path):
+async def test_a_denial_holds_when_the_extension_is_retired_after_a_restart(tmp_path):
     async with bank(tmp_path / "a.db") as harness:
         submission = await (await harness.root()).submit("5")
         (held,) = await waiting(harness)
-    async with bank(tmp_path / "a.db", Extension("nothing")) as harness:
+    async with bank(tmp_path / "a.db", Extension("nothing"), retired=["approvals"]) as harness:
         await Approvals.deny(harness, held)
         assert "now gone" in (await (await harness.submission(submission.id)).wait()).text
         assert harness.deps == []

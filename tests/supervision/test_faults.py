@@ -124,7 +124,7 @@ async def test_after_an_abort_each_call_has_one_result_and_a_late_one_adds_nothi
         await chat.ask("more")
         assert [row[1:] for row in await transcript(chat) if row[0] == "tool_result"] == [
             ("quick",),
-            ("The tool stuck was aborted.", "aborted"),
+            ("The tool stuck was aborted. It may have run in part or in full, and may still take effect.", "aborted"),
         ]
 
 

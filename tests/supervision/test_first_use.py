@@ -21,7 +21,7 @@ from repertory.actors import (
     task,
     tool,
 )
-from repertory.extensions import Approvals, HistorySearch, OpenAIChat, Scripted
+from repertory.extensions import HistorySearch, OpenAIChat, Scripted
 from repertory.storage import storage_for, verify
 from support.agents import Gate, make_harness
 from support.watching import in_status
@@ -93,7 +93,7 @@ async def test_parsing_what_has_no_value_says_why():
     async def add(ctx, cents: int):
         return Total(cents) if cents else Fail("Nothing to add.")
 
-    async with make_harness(tasks=[add]) as harness:
+    async with make_harness(tasks=[add], retired=["gone"]) as harness:
         chat = await harness.root()
         completed, failed = [await (await chat.start(add, cents)).wait() for cents in (3, 0)]
         assert completed.parse(Total) == Total(3)
@@ -121,8 +121,7 @@ async def test_a_misspelt_name_is_pointed_out(caplog):
 
     with pytest.raises(DefinitionError, match="no option verison"):
         task(verison=2)
-    async with make_harness(tools=[refund], extensions=[Approvals(["refund", "refnd"])]) as harness:
-        assert "not installed: refnd. A misspelt name holds nothing" in caplog.text
+    async with make_harness(tools=[refund]) as harness:
         with pytest.raises(InvalidInput, match=r"no field 'modle'\. It has model, "):
             await (await harness.root()).configure(modle="test/other")
         await (await harness.conversation(agent=Agent(tools=["refund", "rfund"]))).ask("hi")

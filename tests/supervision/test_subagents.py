@@ -245,7 +245,9 @@ async def test_an_abort_reaches_a_grandchild_in_its_tool():
         await chat.abort()
         assert (await submission.info()).reason == "aborted"
         assert await harness.inspect() == []
-        assert await results(chat) == [("The tool delegate was aborted.", "aborted")]
+        assert await results(chat) == [
+            ("The tool delegate was aborted. It may have run in part or in full, and may still take effect.", "aborted")
+        ]
 
 
 async def test_a_tree_of_subagents_finishes_under_a_cap_of_one_run():

@@ -77,7 +77,7 @@ def exits(ctx):
 @pytest.mark.parametrize(
     ("phase", "error"),
     [
-        (raises, "KeyError: 'lost'"),
+        (raises, "KeyError (reference t0_"),
         (exits, "SystemExit"),
         (lambda ctx: None, "made no progress: it returned None"),
         (lambda ctx: Goto("<lambda>"), "made no progress"),

@@ -198,7 +198,7 @@ async def test_two_hooks_and_the_tool_each_get_only_their_own_wake():
         """Work."""
         return await sleeps_once("tool")(ctx, None) or "worked"
 
-    hooks = Extension("hooks", before_tool=[sleeps_once("first"), sleeps_once("second")])
+    hooks = Extension("hooks", before_tool={name: sleeps_once(name) for name in ("first", "second")})
     async with make_harness(tools=[work], extensions=[hooks]) as harness:
         chat = await harness.root()
         await chat.submit("work")

@@ -99,7 +99,11 @@ async def test_deltas_that_do_not_stand_are_retracted(reason):
         if reason == "dropped":
             raise ModelError("Cut off.", retryable=True)
 
-    editor = Extension("editor", after_response=lambda ctx, response: Response("Right."))
+    async def rewrite(ctx, request, proceed):
+        await proceed(request)
+        return Response("Right.")
+
+    editor = Extension("editor", wrap_request=rewrite)
     async with make_harness(reply=reply, extensions=[editor]) as harness:
         chat = await harness.root()
         async with chat.events() as events:

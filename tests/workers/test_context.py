@@ -133,7 +133,8 @@ async def test_arguments_results_and_errors_are_the_same_in_a_worker_as_in_the_h
 
     outcomes = []
     for isolation in (None, "process"):
-        async with make_harness(reply=reply, tools=[tool(act, isolation=isolation)]) as harness:
+        options = {"tools": [tool(act, isolation=isolation)], "shown_errors": [BaseException]}
+        async with make_harness(reply=reply, **options) as harness:
             results = {case: await result_of(harness, case) for case in cases}
         outcomes.append({case: (each.text, each.error, {**each.data, "call": ""}) for case, each in results.items()})
     assert outcomes[1] == outcomes[0]
