@@ -27,13 +27,12 @@ from ...actors import (
 )
 from ...storage import clean_text
 from .catalog import Price, cost_at, is_listed, listed_cost, listed_window, load_catalog
-from .connections import BROKEN, UNREACHABLE, Connections
 from .endpoint import Endpoint, is_among
 from .events import DONE, events_of, json_or_text, payload
 from .failures import EmptyReply, Rejection
-from .gate import Gate
 from .history import CUTS, NO_IMAGES, fitted, own_native
 from .reader import Reader
+from .request_limiter import RequestLimiter
 
 log: Final = logging.getLogger("repertory.providers")
 
@@ -87,8 +86,10 @@ class HttpProvider(Provider):
         self._listed_as = None if self._endpoint.is_local else self.base_url
         if self._listed_as:
             load_catalog()
-        self._gate = Gate(cap)
-        self._connections = Connections(self._endpoint.url)
+        from .transport import Transport  # aiohttp is slow to import, and most commands make no provider.
+
+        self._transport = Transport(self._endpoint.url)
+        self._limiter = RequestLimiter(cap)
         self._learned: dict[str, set[str]] = {}
 
     @property
@@ -120,12 +121,12 @@ class HttpProvider(Provider):
         return self._prices if isinstance(self._prices, Price) else self._prices.get(model)
 
     async def close(self) -> None:
-        await self._connections.close()
+        await self._transport.close()
 
     async def generate(self, request: Request, emit: Emit) -> Response | Deferred:
         self._check_credentials()
         try:
-            async with self._gate.turn(request.conversation_id):
+            async with self._limiter.slot(request.conversation_id):
                 reply = await self._answer(request, emit)
         except ModelError as error:
             failure = self._presented(error, request.model)
@@ -176,13 +177,10 @@ class HttpProvider(Provider):
         return replace(reply, native={"protocol": self._protocol, **reply.native, **stamp})
 
     async def _exchange(self, path: str, body: Json, reader: Reader) -> Response | Deferred:
-        headers = self._endpoint.headers(self._protocol_headers(body))
         content = None if body is None else clean_text(json.dumps(body, ensure_ascii=False)).encode()
+        request = self._endpoint.request(path, self._protocol_headers(body), content)
         try:
-            async with (
-                asyncio.timeout(self._stall_timeout) as deadline,
-                self._connections.open(path, headers, content) as response,
-            ):
+            async with asyncio.timeout(self._stall_timeout) as deadline, self._transport.open(request) as response:
                 if not response.is_success:
                     await response.aread()
                     raise Rejection(json_or_text(response.text), response.status_code, response.headers)
@@ -192,9 +190,9 @@ class HttpProvider(Provider):
             problem = "The reply was cut off."
         except TimeoutError:
             problem = f"The reply made no progress for {self._stall_timeout:g} s (stall_timeout)."
-        except UNREACHABLE as error:
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
             problem = f"Cannot connect ({_named(error)}). Check base_url, and that the server is running."
-        except BROKEN as error:
+        except (httpx.RequestError, OSError) as error:
             problem = f"The connection failed ({_named(error)})."
         except _MALFORMED as error:
             raise self._malformed(error) from error

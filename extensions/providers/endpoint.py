@@ -32,12 +32,14 @@ class Endpoint:
             if not (value.isascii() and value.isprintable()):
                 raise ModelError(f"{name} holds a line break or a character outside ASCII. Copy its value again.")
 
-    def headers(self, of_protocol: Mapping[str, str]) -> dict[str, str]:
-        """The user's headers win, but betas add up."""
+    def request(self, path: str, of_protocol: Mapping[str, str], body: bytes | None) -> httpx.Request:
+        """A POST, or with no body a GET. The user's headers win, but betas add up."""
         headers = {"content-type": "application/json", "accept": "*/*", "user-agent": "repertory", **of_protocol}
         for name, value in self._headers.items():
             headers[name] = f"{headers[name]},{value}" if name == "anthropic-beta" and name in headers else value
-        return headers
+        prefix, mark, query = self.url.raw_path.partition(b"?")
+        url = self.url.copy_with(raw_path=prefix.rstrip(b"/") + path.encode() + mark + query)
+        return httpx.Request("GET" if body is None else "POST", url, headers=headers, content=body)
 
     def presentable(self, text: str) -> str:
         """A server's words as one short, printable line without the secrets."""

@@ -56,7 +56,7 @@ class OpenAIResponses(HttpProvider):
         return ResponsesReader(emit, self._poll_interval)
 
     async def cancel(self, handle: Json) -> None:
-        # Not through the gate: an abort waits only briefly, and this request lessens the server's load.
+        # Not through the limiter: an abort waits only briefly, and this request lessens the server's load.
         self._check_credentials()
         try:
             await self._exchange(f"{self._job_path(handle)}/cancel", {}, _Acknowledgement(lambda *_: None))

@@ -16,7 +16,7 @@ LONGEST_PAUSE: Final = 60.0
 CALM_AFTER: Final = 60.0
 
 
-class Gate:
+class RequestLimiter:
     """A cap on requests in flight. Waiting conversations take turns, one request each.
 
     A 429 pauses everyone and halves the number in flight. Each success then adds one back, and a calm minute all.
@@ -30,7 +30,7 @@ class Gate:
         self._timer: asyncio.TimerHandle | None = None
 
     @asynccontextmanager
-    async def turn(self, conversation: str) -> AsyncIterator[None]:
+    async def slot(self, conversation: str) -> AsyncIterator[None]:
         admitted = asyncio.get_running_loop().create_future()
         self._waiting.setdefault(conversation, deque()).append(admitted)
         self._admit()
