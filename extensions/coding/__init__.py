@@ -20,4 +20,4 @@ class Coding(Extension):
             raise InvalidInput(f"allow_paths takes a list. Write allow_paths=[{allow_paths!r}].")
         files = FileTools([os.fspath(path) for path in allow_paths])
         functions = (files.read, files.grep) if read_only else (files.read, files.write, files.edit, bash)
-        super().__init__("reading" if read_only else "coding", tools=[tool(each) for each in functions])
+        super().__init__("reading" if read_only else "coding", tools=[tool(each, in_order=True) for each in functions])

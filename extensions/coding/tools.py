@@ -70,10 +70,9 @@ class FileTools:
             raise ToolError(f"{path} names a folder. Give a file's path; its folders are made with it.")
         environment, data = _environment(ctx), content.encode()
         with _explained(f"write {path}"):
-            async with _lock(environment, ctx.conversation_id):  # ORDER
-                resolved = await self._confined(environment, path)
-                async with _lock(environment, resolved):
-                    await environment.write(resolved, data)
+            resolved = await self._confined(environment, path)
+            async with _lock(environment, resolved):
+                await environment.write(resolved, data)
         return f"Wrote {len(data):,} bytes to {path}."
 
     async def edit(
@@ -89,17 +88,14 @@ class FileTools:
         """
         environment = _environment(ctx)
         with _explained(f"edit {path}"):
-            async with _lock(environment, ctx.conversation_id):  # ORDER
-                resolved = await self._confined(environment, path)
-                async with _lock(environment, resolved):
-                    async with aclosing(environment.read(resolved)) as chunks:
-                        content = await take(chunks, _EDIT_BYTES + 1)
-                    if len(content) > _EDIT_BYTES:
-                        raise ToolError(
-                            f"{path} has over {_EDIT_BYTES:,} bytes. Change it with a command such as `sed`."
-                        )
-                    edited = await asyncio.to_thread(replace, path, content, old_text, new_text, every=replace_all)
-                    await environment.write(resolved, edited.content)
+            resolved = await self._confined(environment, path)
+            async with _lock(environment, resolved):
+                async with aclosing(environment.read(resolved)) as chunks:
+                    content = await take(chunks, _EDIT_BYTES + 1)
+                if len(content) > _EDIT_BYTES:
+                    raise ToolError(f"{path} has over {_EDIT_BYTES:,} bytes. Change it with a command such as `sed`.")
+                edited = await asyncio.to_thread(replace, path, content, old_text, new_text, every=replace_all)
+                await environment.write(resolved, edited.content)
         return ToolResult(edited.diff, details={"path": resolved, "replacements": edited.matches})
 
     async def grep(self, ctx: ToolContext[Any], pattern: str, path: str = ".") -> ToolResult:

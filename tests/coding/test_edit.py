@@ -111,6 +111,20 @@ async def test_changes_in_one_round_happen_in_call_order(chat, folder):
     assert (folder / "new/file").read_bytes() == "é8\r\n".encode()
 
 
+@pytest.mark.parametrize("kind", ["local", "like-ssh"])
+async def test_each_call_in_a_round_sees_the_changes_before_it(chat):
+    await chat.ask(
+        order(
+            ("write", {"path": "run.sh", "content": "echo one"}),
+            ("bash", {"command": "sh run.sh && echo ' two' >>run.sh"}),
+            ("edit", {"path": "run.sh", "old_text": "two", "new_text": "three"}),
+            ("read", {"path": "run.sh"}),
+        )
+    )
+    _, ran, _, read = await results(chat)
+    assert (ran.text, read.text) == ("one\n", "echo one three\n")
+
+
 async def test_a_match_does_not_part_a_letter_from_its_accent(chat, folder):
     (folder / "menu").write_bytes("cafe\u0301, cafe".encode())
     await call(chat, "edit", path="menu", old_text="cafe", new_text="tea")
