@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Final, Self
 
-from ..actors.workers.lifeline import Lifeline, kill_group, tie
+from ..actors.workers.process_groups import ParentPipe, die_with_parent, kill_group
 from .reopening import Backoff
 
 log = logging.getLogger("repertory")
@@ -74,8 +74,8 @@ class Supervisor:
             self._host.send_signal(number)
 
     def _run_host(self) -> int:
-        lifeline, (pulse, heart) = Lifeline(), os.pipe()
-        handed = (self._listener.fileno(), lifeline.far_end, heart)
+        parent_pipe, (pulse, heart) = ParentPipe(), os.pipe()
+        handed = (self._listener.fileno(), parent_pipe.child_end, heart)
         environment = {**os.environ, _HANDOVER: " ".join([*map(str, handed), self._token])}
         # In a session of its own, it gets a Ctrl-C once, from here, and its group can be ended as a whole.
         self._host = host = subprocess.Popen(self._command, env=environment, pass_fds=handed, start_new_session=True)
@@ -89,8 +89,8 @@ class Supervisor:
                     host.wait(_STACK_DUMP_SECONDS)
         finally:
             kill_group(host.pid)
-            lifeline.cut()
-            for descriptor in (lifeline.far_end, pulse, heart):
+            parent_pipe.close()
+            for descriptor in (parent_pipe.child_end, pulse, heart):
                 os.close(descriptor)
         return host.wait()
 
@@ -111,8 +111,8 @@ class Supervised:
     """The host's side. `token` stands in for a generated one, and is the same after each restart."""
 
     def __init__(self, handover: str) -> None:
-        listener, lifeline, heart, self.token = handover.split()
-        tie(int(lifeline))
+        listener, parent_pipe, heart, self.token = handover.split()
+        die_with_parent(int(parent_pipe))
         faulthandler.enable()
         self.listener = socket.socket(fileno=int(listener))
         self.listener.set_inheritable(False)

@@ -15,10 +15,10 @@ from ..agent.model import Call
 from ..errors import DefinitionError, ToolError, describe
 from ..supervision.kinds import EffectLost
 from .config import SECRET_VARIABLE
-from .crossing import STREAMS, HostSide, Raised
 from .link import Kind
 from .machines import Worker
-from .runner import NUMBER, Order, Surroundings
+from .runner import NUMBER, CallRequest, HostState
+from .serialization import STREAMS, HostSerializer, Raised
 
 _KILL_SECONDS: Final = 3
 _WAITS: Final = frozenset({"ask", "wait", "call", "idle", "abort", "delete"})
@@ -30,7 +30,7 @@ class IsolatedCall:
         self, worker: Worker, tool: Tool, ctx: Any, lent: Callable[[], contextlib.AbstractContextManager[None]]
     ) -> None:
         self._worker, self._tool, self._ctx, self._lent = worker, tool, ctx, lent
-        self._side = HostSide()
+        self._serializer = HostSerializer()
         self._context = contextvars.copy_context()  # It tells the kernel which task is waiting.
         self._asks: dict[bytes, asyncio.Task[None]] = {}
         self._end: tuple[Kind, bytes] | None = None
@@ -38,10 +38,10 @@ class IsolatedCall:
         self._killing = False
 
     async def run(self, call: Call) -> Any:
-        worker, order = self._worker, self._order(call)
+        worker, request = self._worker, self._request(call)
         worker.prepare_for(self._tool)
-        worker.listener = self._heard
-        worker.link.send(Kind.CALL, order)
+        worker.on_frame = self._heard
+        worker.link.send(Kind.CALL, request)
         try:
             await self._ended.wait()
         finally:
@@ -49,27 +49,27 @@ class IsolatedCall:
                 ask.cancel()
             if self._end is None:
                 await self._kill()
-            worker.listener = None
+            worker.on_frame = None
             await self._close_streams()
         assert self._end is not None
         return self._outcome(*self._end)
 
-    def _order(self, call: Call) -> bytes:
+    def _request(self, call: Call) -> bytes:
         tool = self._tool
         assert not isinstance(call.arguments, str)
         keywords = tool.bind(self._ctx, call.arguments)
         try:
-            code = self._side.dumps((tool.function, keywords))
+            code = self._serializer.dumps((tool.function, keywords))
         except Exception as error:
             raise ToolError(
                 f"The tool {tool.name} did not run, since it cannot be sent to a worker ({describe(error)}). "
                 "It is copied with all that it refers to. Open files, locks and connections inside it, and use ctx."
             ) from error
-        surroundings = None
+        host_state = None
         if self._worker.machine.name is None:
             variables = {name: value for name, value in os.environ.items() if name != SECRET_VARIABLE}
-            surroundings = Surroundings(os.getcwd(), variables, sys.path)
-        return pickle.dumps(Order(tool.name, code, tool.memory_limit, surroundings))
+            host_state = HostState(os.getcwd(), variables, sys.path)
+        return pickle.dumps(CallRequest(tool.name, code, tool.memory_limit, host_state))
 
     def _outcome(self, kind: Kind, body: bytes) -> Any:
         if kind == Kind.DIED:
@@ -77,12 +77,12 @@ class IsolatedCall:
             cap = "" if limit is None else f", under a memory limit of {limit:,} bytes"
             raise EffectLost(f"The worker process{f' on {name}' if name else ''} {body.decode()}{cap}")
         try:
-            returned = self._side.loads(body)
+            returned = self._serializer.loads(body)
         except Exception as error:
             message = f"The tool {self._tool.name} ran, but the host cannot load its result: {describe(error)}"
             raise ToolError(message) from error
         if type(returned) is Raised:
-            raise returned.rebuilt(self._side)
+            raise returned.rebuilt(self._serializer)
         return returned
 
     async def _kill(self) -> None:
@@ -114,19 +114,19 @@ class IsolatedCall:
 
     async def _answer(self, number: bytes, body: bytes) -> None:
         try:
-            answer = await self._do(*self._side.loads(body))
+            answer = await self._do(*self._serializer.loads(body))
         except (Exception, SystemExit) as error:
-            answer = self._side.dumps(Raised.of(error, self._side))
+            answer = self._serializer.dumps(Raised.of(error, self._serializer))
         self._worker.link.send(Kind.ANSWER, number + answer)
 
     async def _do(self, target: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
-        value = getattr(self._side.originals[target], name)(*args, **kwargs)
+        value = getattr(self._serializer.originals[target], name)(*args, **kwargs)
         is_attribute = name == "__getattribute__"
         if not is_attribute and inspect.isawaitable(value):
             with self._lent() if name in _WAITS else contextlib.nullcontext():
                 value = await value
         try:
-            return self._side.dumps(value)
+            return self._serializer.dumps(value)
         except Exception as error:
             what = f"ctx.{args[0]}" if is_attribute else f"The result of {name}()"
             raise DefinitionError(
@@ -137,7 +137,7 @@ class IsolatedCall:
     async def _close_streams(self) -> None:
         if self._asks:
             await asyncio.wait(self._asks.values(), timeout=_KILL_SECONDS)
-        for each in list(self._side.originals.values()):
+        for each in list(self._serializer.originals.values()):
             if isinstance(each, STREAMS):
                 with contextlib.suppress(RuntimeError):  # An ask that is slow to end may still be inside it.
                     await each.aclose()

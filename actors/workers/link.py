@@ -17,7 +17,7 @@ from .config import SECRET_VARIABLE
 HEADER: Final = struct.Struct("!BI")
 """A frame's kind and length."""
 MAX_FRAME: Final = 128 * 1024 * 1024
-VERSION: Final = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor} with worker protocol 1"
+VERSION: Final = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor} with worker protocol 2"
 """Pickled code runs only on the Python that it came from."""
 
 _GREETING: Final = b"repertory workers\n"
@@ -32,7 +32,7 @@ class Kind(IntEnum):
     # Between a host and `repertory worker`.
     JOINED = auto()
     DRAIN = auto()
-    # From a host to a keeper and its runner.
+    # From a host to a worker and its runner.
     RENEW = auto()
     CALL = auto()
     ANSWER = auto()

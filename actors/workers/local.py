@@ -1,4 +1,4 @@
-"""The host's own machine. Its nursery starts with the first call, and again if it dies."""
+"""The host's own machine. Its helper process starts with the first call, and again if it dies."""
 
 import asyncio
 import contextvars
@@ -6,55 +6,55 @@ import secrets
 
 from ..errors import ToolError, describe
 from .config import Workers
-from .gate import Gate
+from .helper import HelperFailed, HelperProcess, HelperSettings
+from .listener import Listener
 from .machines import Machine, MachineLost, Worker
-from .nursery import Nursery, NurseryFailed, Plan
 
 
 class LocalMachine(Machine):
     def __init__(self, settings: Workers) -> None:
         super().__init__(None, settings.capabilities, settings.processes)
-        self._gate = Gate(secrets.token_hex(32))
+        self._listener = Listener(secrets.token_hex(32))
         self._path: str | None = None
-        self._nursery: asyncio.Future[Nursery] | None = None
-        self._tending: set[asyncio.Task[None]] = set()
+        self._helper: asyncio.Future[HelperProcess] | None = None
+        self._helper_tasks: set[asyncio.Task[None]] = set()
 
-    async def hire(self) -> Worker:
-        if self._nursery is None:
-            self._nursery = asyncio.get_running_loop().create_future()
-            tending = asyncio.create_task(self._tend(self._nursery), context=contextvars.Context())
-            self._tending.add(tending)
-            tending.add_done_callback(self._tending.discard)
+    async def start_worker(self) -> Worker:
+        if self._helper is None:
+            self._helper = asyncio.get_running_loop().create_future()
+            task = asyncio.create_task(self._run_helper(self._helper), context=contextvars.Context())
+            self._helper_tasks.add(task)
+            task.add_done_callback(self._helper_tasks.discard)
         try:
-            nursery = await asyncio.shield(self._nursery)
+            helper = await asyncio.shield(self._helper)
             try:
-                return await self._hire_through(nursery, self._gate, None)
+                return await self._start_through(helper, self._listener, None)
             except TimeoutError:
-                await nursery.close()
+                await helper.close()
                 raise
-        except (NurseryFailed, OSError) as error:
+        except (HelperFailed, OSError) as error:
             raise ToolError(f"The tool did not run, since no worker process started. {describe(error)}") from error
 
     async def close(self) -> None:
-        for tending in self._tending:
-            tending.cancel()
-        await asyncio.gather(*self._tending, return_exceptions=True)
-        await self._gate.close()
+        for task in self._helper_tasks:
+            task.cancel()
+        await asyncio.gather(*self._helper_tasks, return_exceptions=True)
+        await self._listener.close()
 
-    async def _tend(self, started: "asyncio.Future[Nursery]") -> None:
-        nursery = None
+    async def _run_helper(self, started: "asyncio.Future[HelperProcess]") -> None:
+        helper = None
         try:
-            self._path = self._path or await self._gate.open_locally()
-            nursery = await Nursery.start(Plan(self._path, self._gate.secret))
-            started.set_result(nursery)
-            await nursery.news()
+            self._path = self._path or await self._listener.open_locally()
+            helper = await HelperProcess.start(HelperSettings(self._path, self._listener.secret))
+            started.set_result(helper)
+            await helper.next_report()
         except Exception as error:
             started.set_exception(error)
         finally:
-            self._nursery = None
+            self._helper = None
             if not started.done():
                 started.set_exception(MachineLost())
             started.exception()  # Those who wanted it may all have been aborted.
             self.drop_workers("was lost with the workers' helper process")
-            if nursery is not None:
-                await nursery.close()
+            if helper is not None:
+                await helper.close()

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from typing import Final
 
 from ..agent.extension import Tool
-from .gate import Gate
+from .helper import START_SECONDS, HelperProcess
 from .link import Kind, Link
-from .nursery import START_SECONDS, Nursery
+from .listener import Listener
 
 IDLE_SECONDS: Final = 300
 HOST_GIVES_UP_SECONDS: Final = 8
@@ -21,10 +21,10 @@ class MachineLost(Exception):
 class Worker:
     def __init__(self, machine: "Machine", link: Link) -> None:
         self.machine, self.link = machine, link
-        self.listener: Callable[[Kind, bytes], None] | None = None
+        self.on_frame: Callable[[Kind, bytes], None] | None = None
         """The call that it runs."""
         self.lost = False
-        self.retirement: asyncio.TimerHandle | None = None
+        self.idle_timer: asyncio.TimerHandle | None = None
         self._tools: dict[str, weakref.ref[Tool]] = {}
         self._reading = asyncio.create_task(self._read())
         link.give_up_after(HOST_GIVES_UP_SECONDS)
@@ -38,21 +38,21 @@ class Worker:
         self._tools[tool.name] = weakref.ref(tool)
 
     def drop(self, cause: str = "was lost") -> None:
-        """Its keeper sees the link end, and kills what it runs."""
+        """The worker's process sees the link end, and kills what it runs."""
         if not self.lost:
             self.lost = True
             self._reading.cancel()
             self.link.abort()
             self.machine.forget(self)
-            if self.listener is not None:
-                self.listener(Kind.DIED, cause.encode())
+            if self.on_frame is not None:
+                self.on_frame(Kind.DIED, cause.encode())
 
     async def _read(self) -> None:
         try:
             while True:
                 kind, body = await self.link.receive()
-                if self.listener is not None:
-                    self.listener(kind, body)
+                if self.on_frame is not None:
+                    self.on_frame(kind, body)
                 await asyncio.sleep(0)
         except OSError:
             self.drop()
@@ -74,7 +74,7 @@ class Machine:
         self._idle: list[Worker] = []
         self._arrivals: set[asyncio.Future[Link]] = set()
 
-    async def hire(self) -> Worker:
+    async def start_worker(self) -> Worker:
         """Raises `MachineLost` if another machine should be tried."""
         raise NotImplementedError
 
@@ -87,11 +87,11 @@ class Machine:
 
     def take_back(self, worker: Worker) -> None:
         # Twice the places, since a call that awaits another keeps its worker.
-        if worker.listener is not None or len(self._idle) >= 2 * self.processes:
+        if worker.on_frame is not None or len(self._idle) >= 2 * self.processes:
             worker.drop()
         elif not worker.lost:
             self._idle.append(worker)
-            worker.retirement = asyncio.get_running_loop().call_later(IDLE_SECONDS, worker.drop)
+            worker.idle_timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, worker.drop)
 
     def forget(self, worker: Worker) -> None:
         self.workers.discard(worker)
@@ -104,10 +104,10 @@ class Machine:
             if not arrival.done():
                 arrival.set_exception(MachineLost())
 
-    async def _hire_through(self, nursery: Nursery, gate: Gate, member: str | None) -> Worker:
-        with gate.expecting() as (ticket, arrival):
+    async def _start_through(self, helper: HelperProcess, listener: Listener, machine_id: str | None) -> Worker:
+        with listener.expecting() as (ticket, arrival):
             self._arrivals.add(arrival)
-            nursery.hire(ticket, member)
+            helper.start_worker(ticket, machine_id)
             try:
                 async with asyncio.timeout(START_SECONDS):
                     return Worker(self, await arrival)
@@ -119,7 +119,7 @@ class Machine:
                 self._arrivals.discard(arrival)
 
     def _leave_idle(self, worker: Worker) -> None:
-        if worker.retirement is not None:
-            worker.retirement.cancel()
-            worker.retirement = None
+        if worker.idle_timer is not None:
+            worker.idle_timer.cancel()
+            worker.idle_timer = None
             self._idle.remove(worker)

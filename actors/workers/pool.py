@@ -11,9 +11,9 @@ from ..errors import Superseded
 from ..supervision.turn import Turn
 from .call import IsolatedCall
 from .config import Workers
-from .leader import Leader
 from .local import LocalMachine
 from .machines import Machine, MachineLost, Worker
+from .remote import RemoteMachines
 
 
 class Pool:
@@ -23,7 +23,7 @@ class Pool:
         self._settings = settings
         self._users = 0
         self._local = LocalMachine(settings)
-        self._leader = None if settings.listen is None else Leader(settings, self.dispatch)
+        self._remote = None if settings.listen is None else RemoteMachines(settings, self.dispatch)
         self._opening: asyncio.Task[None] | None = None
         self._queues: dict[frozenset[str], dict[_Lease, None]] = {}
 
@@ -36,8 +36,8 @@ class Pool:
         return pool
 
     async def listen(self) -> None:
-        if self._leader is not None:
-            self._opening = self._opening or asyncio.create_task(self._leader.open())
+        if self._remote is not None:
+            self._opening = self._opening or asyncio.create_task(self._remote.open())
             await asyncio.shield(self._opening)
 
     async def leave(self) -> None:
@@ -45,9 +45,9 @@ class Pool:
         if self._users:
             return
         del self._shared[asyncio.get_running_loop(), self._settings]
-        if self._leader is not None and self._opening is not None:
+        if self._remote is not None and self._opening is not None:
             await asyncio.wait([self._opening])
-            await self._leader.close()
+            await self._remote.close()
         await self._local.close()
 
     @contextlib.asynccontextmanager
@@ -84,7 +84,7 @@ class Pool:
         # A tool that asks for nothing may count on this machine's files, so it stays here.
         if self._local.processes and not requires:
             return [self._local]
-        machines: list[Machine] = [self._local, *(self._leader.members.values() if self._leader else ())]
+        machines: list[Machine] = [self._local, *(self._remote.machines.values() if self._remote else ())]
         return [each for each in machines if each.processes and requires <= each.capabilities]
 
     def why_waiting(self, lease: "_Lease") -> str:
@@ -93,7 +93,7 @@ class Pool:
         wanted = f" with {', '.join(sorted(lease.requires))}" if lease.requires else ""
         if self._fitting(lease.requires):
             return f"It waits for a free worker{wanted}."
-        if self._leader is None:
+        if self._remote is None:
             return f"It waits for a worker{wanted}. Give the harness Workers(capabilities=) or Workers(listen=)."
         flags = "".join(f" --capability {each}" for each in sorted(lease.requires))
         return f"It waits for a worker{wanted} to join. Start one: repertory worker {self._settings.listen}{flags}"
@@ -131,7 +131,7 @@ class _Lease:
                     await self._granted.wait()
                     assert self.machine is not None
                     with contextlib.suppress(MachineLost):
-                        self.worker = self.worker or await self.machine.hire()
+                        self.worker = self.worker or await self.machine.start_worker()
             if self.worker is None or self.worker.lost:
                 self.release()
                 self.request()

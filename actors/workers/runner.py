@@ -22,9 +22,9 @@ from pathlib import Path
 from typing import Any, Final
 
 from ..errors import DefinitionError, Superseded, ToolError, describe
-from .crossing import Raised, RunnerSide
 from .link import HEADER, Kind
-from .stand_ins import stand_in
+from .proxies import make_proxy
+from .serialization import Raised, RunnerSerializer
 
 NUMBER: Final = 8
 """The bytes before an ask and its answer, which match the two."""
@@ -32,7 +32,7 @@ _PRINT_CHARACTERS: Final = 64 * 1024
 
 
 @dataclass(frozen=True, slots=True)
-class Surroundings:
+class HostState:
     """What a call on the host's machine takes over from the host."""
 
     directory: str
@@ -49,26 +49,26 @@ class Surroundings:
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class CallRequest:
     name: str
     code: bytes
     """The function and its keywords."""
     memory_limit: int | None
-    surroundings: Surroundings | None
+    host_state: HostState | None
 
 
 def serve(connection: socket.socket) -> None:
     channel = _Channel(connection)
     threading.Thread(target=channel.read, name="repertory", daemon=True).start()
     while True:
-        contextvars.Context().run(_Call(channel, pickle.loads(channel.orders.get())).run)
+        contextvars.Context().run(_Call(channel, pickle.loads(channel.requests.get())).run)
 
 
 class _Channel:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self.lock = threading.RLock()
-        self.orders: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self.requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self.numbers = count()
         self.call: _Call | None = None
 
@@ -83,7 +83,7 @@ class _Channel:
                 kind, length = HEADER.unpack(header)
                 body = stream.read(length)
                 if kind == Kind.CALL:
-                    self.orders.put(body)
+                    self.requests.put(body)
                 elif self.call is not None:
                     self.call.answered(int.from_bytes(body[:NUMBER]), body[NUMBER:])
         finally:
@@ -91,21 +91,21 @@ class _Channel:
 
 
 class _Call:
-    def __init__(self, channel: _Channel, order: Order) -> None:
-        self._channel, self._order = channel, order
-        self._side = RunnerSide(partial(stand_in, self))
+    def __init__(self, channel: _Channel, request: CallRequest) -> None:
+        self._channel, self._request = channel, request
+        self._serializer = RunnerSerializer(partial(make_proxy, self))
         self._asked: dict[int, Future[Any]] = {}
         channel.call = self
 
     def run(self) -> None:
-        limit = self._order.memory_limit
+        limit = self._request.memory_limit
         try:
             kind, body = Kind.DONE, self._pack(self._invoke())
         except BaseException as error:
             if limit is not None and isinstance(error, MemoryError):
                 self._end(Kind.DIED, b"ran out of memory")
                 os._exit(1)
-            kind, body = Kind.DONE, self._side.dumps(Raised.of(error, self._side))
+            kind, body = Kind.DONE, self._serializer.dumps(Raised.of(error, self._serializer))
         self._end(kind, body)
 
     def print(self, text: str) -> None:
@@ -129,28 +129,28 @@ class _Call:
         if (answer := self._asked.pop(ask, None)) is None:
             return
         try:
-            value = self._side.loads(data)
+            value = self._serializer.loads(data)
         except Exception as error:
-            value = Raised.of(self._not_loaded(error), self._side)
+            value = Raised.of(self._not_loaded(error), self._serializer)
         with contextlib.suppress(InvalidStateError):
             answer.set_result(value)
 
     def _invoke(self) -> Any:
         try:
-            if self._order.surroundings is not None:
-                self._order.surroundings.adopt()
-            function, keywords = self._side.loads(self._order.code)
+            if self._request.host_state is not None:
+                self._request.host_state.adopt()
+            function, keywords = self._serializer.loads(self._request.code)
         except Exception as error:
             raise self._not_loaded(error) from error
-        with _memory_capped(self._order.memory_limit):
+        with _memory_capped(self._request.memory_limit):
             returned = function(**keywords)
             return asyncio.run(_awaited(returned)) if inspect.isawaitable(returned) else returned
 
     def _pack(self, returned: object) -> bytes:
         try:
-            return self._side.dumps(returned)
+            return self._serializer.dumps(returned)
         except Exception as error:
-            message = f"The tool {self._order.name} ran, but its result cannot leave its worker: {describe(error)}"
+            message = f"The tool {self._request.name} ran, but its result cannot leave its worker: {describe(error)}"
             raise ToolError(message) from error
 
     def _end(self, kind: Kind, body: bytes) -> None:
@@ -166,7 +166,7 @@ class _Call:
 
     def _post(self, number: int, name: str, args: object, kwargs: object) -> tuple[int, "Future[Any]"]:
         try:
-            body = self._side.dumps((number, name, args, kwargs))
+            body = self._serializer.dumps((number, name, args, kwargs))
         except Exception as error:
             raise DefinitionError(f"What {name}() was given cannot be sent to the host: {describe(error)}") from error
         with self._channel.lock:
@@ -179,17 +179,17 @@ class _Call:
 
     def _unwrap(self, value: Any) -> Any:
         if type(value) is Raised:
-            raise value.rebuilt(self._side)
+            raise value.rebuilt(self._serializer)
         return value
 
     def _not_loaded(self, error: Exception) -> ToolError:
         return ToolError(
-            f"The worker on {socket.gethostname()} cannot load what the tool {self._order.name} uses "
+            f"The worker on {socket.gethostname()} cannot load what the tool {self._request.name} uses "
             f"({describe(error)}). Each module that it refers to must be importable there."
         )
 
     def _over(self) -> Superseded:
-        return Superseded(f"This call of {self._order.name} has ended, so its context can no longer be used.")
+        return Superseded(f"This call of {self._request.name} has ended, so its context can no longer be used.")
 
 
 async def _awaited(work: Awaitable[Any]) -> Any:

@@ -14,7 +14,7 @@ import typer
 from ...storage import RepertoryError
 
 if TYPE_CHECKING:
-    from ...actors.workers.member import Membership
+    from ...actors.workers.service import WorkerService
 
 
 def register(app: typer.Typer) -> None:
@@ -31,22 +31,22 @@ def worker_command(
     grace: Annotated[float, typer.Option(min=0, help="Seconds that running calls get after SIGTERM or Ctrl-C.")] = 30,
 ) -> None:
     """Run a host's isolated tools here, with the secret in REPERTORY_WORKER_SECRET. For private networks only."""
-    from ...actors.workers.member import Membership
+    from ...actors.workers.service import WorkerService
 
     sys.path.insert(0, os.getcwd())  # Tools import the app's modules from here.
     capabilities = [each.strip() for given in capability or () for each in given.split(",")]
     try:
-        membership = Membership(
+        service = WorkerService(
             host, name=name or socket.gethostname(), capabilities=capabilities, processes=processes, say=_say
         )
-        asyncio.run(_serve(membership, grace))
+        asyncio.run(_serve(service, grace))
     except (RepertoryError, OSError) as error:
         _say(str(error) or repr(error))
         raise typer.Exit(2) from None
 
 
-async def _serve(membership: "Membership", grace: float) -> None:
-    loop, serving = asyncio.get_running_loop(), asyncio.create_task(membership.run())
+async def _serve(service: "WorkerService", grace: float) -> None:
+    loop, serving = asyncio.get_running_loop(), asyncio.create_task(service.run())
 
     def on_signal(handler: Callable[[], object]) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -54,7 +54,7 @@ async def _serve(membership: "Membership", grace: float) -> None:
 
     def leave() -> None:
         _say(f"Leaving once the running calls are done, or in {grace:g} s. A second signal ends them now.")
-        membership.leave()
+        service.leave()
         loop.call_later(grace, serving.cancel)
         on_signal(serving.cancel)
 

@@ -142,7 +142,7 @@ async def test_arguments_results_and_errors_are_the_same_in_a_worker_as_in_the_h
     assert outcomes[1]["odd"][0] == "The tool act raised Odd: 1 and 2"
 
 
-async def test_what_cannot_cross_is_named(tmp_path, monkeypatch):
+async def test_what_cannot_be_sent_is_named(tmp_path, monkeypatch):
     lock = threading.Lock()
     (tmp_path / "vanishing.py").write_text("def answer(): return 42")
     monkeypatch.syspath_prepend(tmp_path)

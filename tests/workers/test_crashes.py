@@ -178,8 +178,8 @@ async def test_the_pool_recovers_from_the_death_of_any_of_its_processes():
         os.kill(idle, signal.SIGKILL)
         await until_ended([idle])
         assert (await result_of(harness, "where")).error is None
-        keeper, foreman, helper = parent_of, lambda pid: parent_of(keeper(pid)), lambda pid: os.getpgid(keeper(pid))
-        for victim in (keeper, foreman, lambda pid: parent_of(foreman(pid)), helper):
+        worker, spawner, helper = parent_of, lambda pid: parent_of(worker(pid)), lambda pid: os.getpgid(worker(pid))
+        for victim in (worker, spawner, lambda pid: parent_of(spawner(pid)), helper):
             call = asyncio.create_task(result_of(harness, "stay"))
             pid = await printed.pid()
             os.kill(victim(pid), signal.SIGKILL)
@@ -196,15 +196,15 @@ async def test_many_workers_killed_at_once_leave_no_descriptor_and_a_working_poo
 
     async with make_harness(tools=[stay, where], workers=Workers(processes=12)) as harness:
         printed = Printed(harness)
-        foreman = parent_of(parent_of(int((await result_of(harness, "where")).text)))
-        before = {pid: len(descriptors(pid)) for pid in (os.getpid(), foreman)}
+        spawner = parent_of(parent_of(int((await result_of(harness, "where")).text)))
+        before = {pid: len(descriptors(pid)) for pid in (os.getpid(), spawner)}
         calls = asyncio.gather(*(result_of(harness, "stay") for _ in range(12)))
-        keepers = [parent_of(await printed.pid()) for _ in range(12)]
-        for pid in keepers:
+        workers = [parent_of(await printed.pid()) for _ in range(12)]
+        for pid in workers:
             os.kill(pid, signal.SIGKILL)
         assert {each.error for each in await calls} == {"interrupted"}
-        await until_ended(keepers)
-        assert parent_of(parent_of(int((await result_of(harness, "where")).text))) == foreman
+        await until_ended(workers)
+        assert parent_of(parent_of(int((await result_of(harness, "where")).text))) == spawner
         await until(lambda: all(len(descriptors(pid)) <= count for pid, count in before.items()), 15)
 
 
@@ -264,7 +264,7 @@ async def test_a_killed_host_leaves_no_process_and_its_waiting_call_runs_once_af
         try:
             assert [host.stdout.readline(), host.stdout.readline()] == ["script ran\n", "ready\n"]
             family = marked_processes(mark)
-            assert len(family) == 8  # Host, helper, admin, logger, foreman, keeper, runner and sleep.
+            assert len(family) == 8  # Host, helper, admin, logger, spawner, worker, runner and sleep.
         finally:
             host.kill()
     await until_ended(family)

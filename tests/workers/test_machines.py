@@ -194,7 +194,7 @@ async def test_a_frame_without_the_secret_is_dropped_before_it_is_unpickled(
                 reader, writer = await asyncio.open_connection(address, port)
                 writer.write(frame)
                 writers.append((reader, writer))
-        # Admins, loggers and the foreman read at once. The others listen, and never read again.
+        # Admins, loggers and the spawner read at once. The others listen, and never read again.
         readings = [asyncio.create_task(until_closed(reader)) for reader, _ in writers]
         for count, reading in enumerate(asyncio.as_completed(readings, timeout=60), 1):
             await reading
@@ -213,7 +213,7 @@ async def test_a_frame_without_the_secret_is_dropped_before_it_is_unpickled(
 
 
 async def test_a_worker_on_another_python_is_refused(home, start_worker, monkeypatch):
-    monkeypatch.setattr("repertory.actors.workers.gate.VERSION", "cpython 3.99")
+    monkeypatch.setattr("repertory.actors.workers.listener.VERSION", "cpython 3.99")
     async with make_harness(workers=home.workers):
         await until_said(start_worker("far"), "The host runs cpython 3.99, and this is")
 

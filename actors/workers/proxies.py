@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 
 from ..api.contexts import Context
 from ..errors import DefinitionError
-from .crossing import STREAMS
+from .serialization import STREAMS
 
 
 class Host(Protocol):
@@ -17,12 +17,12 @@ class Host(Protocol):
     async def ask_async(self, number: int, name: str, /, *args: Any, **kwargs: Any) -> Any: ...
 
 
-def stand_in(host: Host, number: int, original: type) -> object:
-    kind = _Context if issubclass(original, Context) else _Stream if issubclass(original, STREAMS) else _StandIn
+def make_proxy(host: Host, number: int, original: type) -> object:
+    kind = _Context if issubclass(original, Context) else _Stream if issubclass(original, STREAMS) else _Proxy
     return kind(host, number, original)
 
 
-class _StandIn:
+class _Proxy:
     """It follows the original's class, so whatever that gains works here too."""
 
     def __init__(self, host: Host, number: int, original: type) -> None:
@@ -50,7 +50,7 @@ class _StandIn:
         raise DefinitionError(f"A {self._original.__name__} works only in the call that it was given to.")
 
 
-class _Context(_StandIn):
+class _Context(_Proxy):
     def print(self, text: str) -> None:
         self._host.print(str(text))
 
@@ -65,7 +65,7 @@ class _Context(_StandIn):
         return asyncio.run(work)
 
 
-class _Stream(_StandIn):
+class _Stream(_Proxy):
     def __aiter__(self) -> Self:
         return self
 

@@ -1,7 +1,7 @@
-"""How values cross between a host and the runner of one call.
+"""How values are sent between a host and the runner of one call.
 
 Data and code are copied by cloudpickle. The context, handles and streams stay with the host, and the runner gets
-stand-ins. Definitions that came from the host go back as references: a copy of a class would overwrite the original.
+proxies. Definitions that came from the host go back as references: a copy of a class would overwrite the original.
 """
 
 import io
@@ -33,7 +33,7 @@ _SENTINELS: Final[Mapping[int, object]] = {0: KEEP}
 """Both sides have their own, which a copy would not be."""
 
 
-class HostSide:
+class HostSerializer:
     def __init__(self) -> None:
         self.originals: dict[int, Any] = dict(_SENTINELS)
         self._numbers = {id(each): number for number, each in _SENTINELS.items()}
@@ -45,7 +45,7 @@ class HostSide:
         def refer(each: object) -> object:
             if not isinstance(each, _STAYING):
                 return id(each) if id(each) in self.originals else self._numbers.get(id(each))
-            if isinstance(each, _HANDLES):  # Equal handles get the same stand-in.
+            if isinstance(each, _HANDLES):  # Equal handles get the same proxy.
                 each = self._handles.setdefault(each, each)
             self.originals[id(each)] = each
             return id(each), type(each)
@@ -65,9 +65,9 @@ class HostSide:
         return _Unpickler(data, self.originals.__getitem__).load()
 
 
-class RunnerSide:
-    def __init__(self, stand_in: Callable[[int, type], object]) -> None:
-        self._stand_in = stand_in
+class RunnerSerializer:
+    def __init__(self, make_proxy: Callable[[int, type], object]) -> None:
+        self._make_proxy = make_proxy
         self._known = dict(_SENTINELS)
         self._numbers = {id(each): number for number, each in _SENTINELS.items()}
 
@@ -87,7 +87,7 @@ class RunnerSide:
         if isinstance(reference, int):
             return self._known[reference]
         if reference[0] not in self._known:
-            self._learn(reference[0], self._stand_in(*reference))
+            self._learn(reference[0], self._make_proxy(*reference))
         return self._known[reference[0]]
 
     def _learn(self, number: int, value: object) -> None:
@@ -104,16 +104,16 @@ class Raised:
     pickled: bytes
 
     @classmethod
-    def of(cls, error: BaseException, side: HostSide | RunnerSide) -> "Raised":
+    def of(cls, error: BaseException, serializer: HostSerializer | RunnerSerializer) -> "Raised":
         try:
-            pickled = side.dumps(error)
+            pickled = serializer.dumps(error)
         except Exception:
             pickled = b""
         return cls(type(error).__name__, describe(error), "".join(traceback.format_exception(error)), pickled)
 
-    def rebuilt(self, side: HostSide | RunnerSide) -> Exception:
+    def rebuilt(self, serializer: HostSerializer | RunnerSerializer) -> Exception:
         try:
-            error = side.loads(self.pickled)
+            error = serializer.loads(self.pickled)
         except Exception:
             error = None
         if not isinstance(error, Exception) or describe(error) != self.description:

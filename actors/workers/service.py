@@ -1,4 +1,4 @@
-"""A worker machine's side of the convention: what `repertory worker` runs."""
+"""What `repertory worker` runs, to offer its machine to a host."""
 
 import asyncio
 import contextlib
@@ -8,16 +8,16 @@ from typing import Any, Final
 from ..agent.config import require_number
 from ..errors import describe
 from .config import checked_capabilities, checked_secret, split_address
-from .keeper import OUT_OF_REACH_SECONDS
+from .helper import START_SECONDS, HelperProcess, HelperSettings, free_port
 from .link import Kind, Link, Refused
-from .nursery import START_SECONDS, Nursery, Plan, free_port
-from .tcp_base import require_patched_version
+from .thespian_patches import require_patched_version
+from .worker_main import OUT_OF_REACH_SECONDS
 
 _RETRY_SECONDS: Final = 0.5
 _CONNECT_SECONDS: Final = 15
 
 
-class Membership:
+class WorkerService:
     """Serves one host, and joins it again whenever it was lost. `say` gets a line for each change."""
 
     def __init__(
@@ -26,7 +26,7 @@ class Membership:
         require_patched_version()
         require_number("processes", processes, 1, whole=True)
         self._address, self._host, self._secret = split_address(host), host.strip(), checked_secret(None)
-        self._announces = {"name": name, "capabilities": checked_capabilities(capabilities), "processes": processes}
+        self._announcement = {"name": name, "capabilities": checked_capabilities(capabilities), "processes": processes}
         self._say = say
         self._leaving = asyncio.Event()
 
@@ -61,18 +61,18 @@ class Membership:
     async def _serve(self, link: Link, welcome: Any) -> None:
         link.give_up_after(OUT_OF_REACH_SECONDS)
         address = (link.own_address, free_port(link.own_address))
-        announces = {**self._announces, "member": welcome["member"]}
-        nursery = await Nursery.start(
-            Plan(self._address, self._secret, address, welcome["leader"], welcome["epoch"], announces)
+        announcement = {**self._announcement, "machine": welcome["machine"]}
+        helper = await HelperProcess.start(
+            HelperSettings(self._address, self._secret, address, welcome["admin"], welcome["epoch"], announcement)
         )
         try:
-            await _first(self._attend(link), self._drain(link), nursery.news())
+            await _first(self._stay_joined(link), self._drain(link), helper.next_report())
         finally:
-            await nursery.close()
+            await helper.close()
         if not self._leaving.is_set():
             self._say(f"Lost the host at {self._host}. Its calls here were ended.")
 
-    async def _attend(self, link: Link) -> None:
+    async def _stay_joined(self, link: Link) -> None:
         joined = asyncio.timeout(START_SECONDS)
         with contextlib.suppress(OSError):
             async with joined:
@@ -81,8 +81,8 @@ class Membership:
             await link.receive()
         if joined.expired():
             raise Refused(
-                f"The host at {self._host} answers, but its convention does not. The two machines must reach each "
-                "other on every TCP port, with no address translation between them."
+                f"The host at {self._host} answers, but its helper process does not. The two machines must reach "
+                "each other on every TCP port, with no address translation between them."
             )
 
     async def _drain(self, link: Link) -> None:

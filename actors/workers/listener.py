@@ -17,12 +17,12 @@ log = logging.getLogger("repertory")
 _HELLO_SECONDS: Final = 30
 
 
-class Gate:
-    def __init__(self, secret: str, on_member: Callable[[Link], Awaitable[None]] | None = None) -> None:
+class Listener:
+    def __init__(self, secret: str, on_machine: Callable[[Link], Awaitable[None]] | None = None) -> None:
         self.secret = secret
-        self._on_member = on_member
+        self._on_machine = on_machine
         self._expected: dict[str, asyncio.Future[Link]] = {}
-        self._visits: set[asyncio.Task[None]] = set()
+        self._handshakes: set[asyncio.Task[None]] = set()
         self._resources = contextlib.ExitStack()
 
     async def open_locally(self) -> str:
@@ -30,7 +30,7 @@ class Gate:
         if sys.platform == "linux":
             path = f"\0repertory-{secrets.token_hex(8)}"
         else:
-            path = f"{self._resources.enter_context(tempfile.TemporaryDirectory())}/gate"
+            path = f"{self._resources.enter_context(tempfile.TemporaryDirectory())}/socket"
         self._resources.callback((await asyncio.start_unix_server(self._arrived, path)).close)
         return path
 
@@ -42,7 +42,7 @@ class Gate:
 
     @contextlib.contextmanager
     def expecting(self) -> Iterator[tuple[str, "asyncio.Future[Link]"]]:
-        """A ticket that lets one keeper in, and the link that it will come with."""
+        """A ticket that lets one worker in, and the link that it will come with."""
         ticket = secrets.token_hex(16)
         arrival = self._expected[ticket] = asyncio.get_running_loop().create_future()
         try:
@@ -52,14 +52,14 @@ class Gate:
 
     async def close(self) -> None:
         self._resources.close()
-        for visit in self._visits:
-            visit.cancel()
-        await asyncio.gather(*self._visits, return_exceptions=True)
+        for handshake in self._handshakes:
+            handshake.cancel()
+        await asyncio.gather(*self._handshakes, return_exceptions=True)
 
     def _arrived(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        visit = asyncio.create_task(self._admit(Link(reader, writer), writer.get_extra_info("peername")))
-        self._visits.add(visit)
-        visit.add_done_callback(self._visits.discard)
+        handshake = asyncio.create_task(self._admit(Link(reader, writer), writer.get_extra_info("peername")))
+        self._handshakes.add(handshake)
+        handshake.add_done_callback(self._handshakes.discard)
 
     async def _admit(self, link: Link, peer: object) -> None:
         try:
@@ -68,8 +68,8 @@ class Gate:
                 _, hello = await link.receive_json()
             if hello["version"] != VERSION:
                 link.send_json(Kind.REFUSED, f"The host runs {VERSION}, and this is {hello['version']}. Use the same.")
-            elif "ticket" not in hello and self._on_member is not None:
-                await self._on_member(link)
+            elif "ticket" not in hello and self._on_machine is not None:
+                await self._on_machine(link)
             elif (arrival := self._expected.get(hello.get("ticket"))) is not None and not arrival.done():
                 link.send_json(Kind.WELCOME, None)
                 arrival.set_result(link)

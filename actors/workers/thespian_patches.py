@@ -1,23 +1,26 @@
-"""Changes to Thespian's TCP base, which as it comes listens on every interface and unpickles whatever it receives."""
+"""Every patch of Thespian. The helper process applies them, and its forks inherit them. The host stays unpatched."""
 
+import contextlib
 import hmac
 import os
 import pickle
 import re
+from collections.abc import Iterator
 from datetime import timedelta
 from importlib.metadata import version
 from typing import Any, Final
 
 from thespian.system.transport import streamBuffer
+from thespian.system.utilis import thesplog_control
 
 from ...storage import RepertoryError
 
 PATCHED_VERSION: Final = "4.0.1"
 MISSED_CHECK_INS: Final = 6
-"""A member checks in every second, and is lost when it has missed these."""
+"""A remote machine checks in every second, and is lost when it has missed these."""
 
 _LENGTH: Final = re.compile(rb"\d{1,6}>|\d{0,6}\Z")
-"""How a frame begins, or has begun so far. The convention's messages are far below the megabyte that this allows."""
+"""How a frame begins, or has begun so far. Thespian's messages are far below the megabyte that this allows."""
 
 
 class Signed:
@@ -56,8 +59,40 @@ def require_patched_version() -> None:
         )
 
 
-def prepare_tcp_base(address: str, key: bytes) -> None:
-    """Call it before anything imports the base. The system's processes are forks, and inherit all of it."""
+def disable_log_file() -> None:
+    thesplog_control(useLogging=False, tmpFileMaxSize=0)  # It would keep a log of its own in /tmp.
+
+
+@contextlib.contextmanager
+def admin_in_our_process_group() -> Iterator[None]:
+    """Thespian's admin would start a session of its own, and so outlive the host. It skips that if `os` lacks it."""
+    setsid, helper = os.setsid, os.getpid()
+
+    def restore() -> None:
+        os.setsid = setsid
+
+    # The admin forks once more after that call.
+    os.register_at_fork(before=lambda: None if os.getpid() == helper else restore())
+    del os.setsid
+    try:
+        yield
+    finally:
+        restore()
+
+
+def patch_queue_base() -> None:
+    """Unpatched, it loses track of children that are killed."""
+    from thespian.system import multiprocCommon
+    from thespian.system.transport import MultiprocessQueueTransport
+
+    # A parent posts each child's death to its own queue, and would wait on itself at the eleventh.
+    MultiprocessQueueTransport.MAX_ACTOR_QUEUESIZE = 0
+    # While it handles one death, it would forget the other dead children and keep their queues open.
+    multiprocCommon.MultiProcReplicator._childExited = lambda parent, address: parent.childDied()
+
+
+def patch_tcp_base(address: str, key: bytes) -> None:
+    """Unpatched, it listens on every interface and unpickles whatever it gets. Call this before it is imported."""
     os.environ["THESPIAN_BASE_IPADDR"] = address  # Otherwise it finds that by pointing a socket at a public host.
     from thespian.system.admin import convention
     from thespian.system.transport import IPBase, TCPTransport

@@ -1,6 +1,6 @@
 """What a worker does: it passes calls to a fork of itself, kills that when told to, and says how it died.
 
-No tool's code runs here, so the keeper always answers, and the host gets only whole frames.
+No tool's code runs here, so the worker always answers, and the host gets only whole frames.
 """
 
 import asyncio
@@ -19,8 +19,8 @@ import traceback
 from itertools import groupby
 from typing import Final, NoReturn
 
-from .lifeline import Lifeline, kill_group, tie
 from .link import HEADER, Kind, Link
+from .process_groups import ParentPipe, die_with_parent, kill_group
 from .runner import serve
 
 OUT_OF_REACH_SECONDS: Final = 4
@@ -36,8 +36,8 @@ _MEANINGS: Final = {
 }
 
 
-async def keep(gate: str | tuple[str, int], secret: str, ticket: str) -> None:
-    link, _ = await Link.connect(gate, secret, {"ticket": ticket})
+async def relay_calls(host: str | tuple[str, int], secret: str, ticket: str) -> None:
+    link, _ = await Link.connect(host, secret, {"ticket": ticket})
     link.give_up_after(OUT_OF_REACH_SECONDS)
     runner: _Runner | None = None
     try:
@@ -66,12 +66,12 @@ class _Runner:
         self._status = 0
         self._exited = asyncio.Event()
         self._faults = tempfile.TemporaryFile()  # noqa: SIM115
-        self._lifeline, (self._socket, theirs) = Lifeline(), socket.socketpair()
+        self._parent_pipe, (self._socket, theirs) = ParentPipe(), socket.socketpair()
         self._pid = os.fork()
         if not self._pid:
-            _become_runner(theirs, self._lifeline.far_end, self._faults.fileno())
+            _become_runner(theirs, self._parent_pipe.child_end, self._faults.fileno())
         theirs.close()
-        os.close(self._lifeline.far_end)
+        os.close(self._parent_pipe.child_end)
 
     async def connected(self) -> "_Runner":
         reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
@@ -100,7 +100,7 @@ class _Runner:
         await self._end()
         await self._relay
         self._writer.transport.abort()
-        self._lifeline.cut()
+        self._parent_pipe.close()
         self._faults.close()
 
     async def _end(self) -> None:
@@ -146,18 +146,18 @@ def _whole_frames(unread: bytearray) -> list[tuple[Kind, bytes]]:
     return frames
 
 
-def _become_runner(connection: socket.socket, lifeline: int, faults: int) -> NoReturn:
-    """Leaves behind all that belongs to the keeper and to Thespian."""
+def _become_runner(connection: socket.socket, parent_pipe: int, faults: int) -> NoReturn:
+    """Leaves behind all that belongs to the worker and to Thespian."""
     try:
         os.setsid()
-        tie(lifeline)
-        gc.freeze()  # Collecting the keeper's objects would close descriptors whose numbers the tool has by then.
+        die_with_parent(parent_pipe)
+        gc.freeze()  # Collecting the worker's objects would close descriptors whose numbers the tool has by then.
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         sys.stdin = open(0, closefd=False)  # noqa: SIM115  Multiprocessing's is among the descriptors that are closed.
         del sys.argv[1:]
-        for descriptor in set(map(int, os.listdir("/dev/fd"))) - {0, 1, 2, connection.fileno(), lifeline, faults}:
+        for descriptor in set(map(int, os.listdir("/dev/fd"))) - {0, 1, 2, connection.fileno(), parent_pipe, faults}:
             with contextlib.suppress(OSError):
                 os.close(descriptor)
         faulthandler.enable(faults, all_threads=False)

@@ -1,4 +1,4 @@
-"""The handle of a nursery: a fresh interpreter that holds a Thespian system.
+"""Starts and controls the helper process: a fresh interpreter that holds a Thespian system.
 
 A fork of the host would inherit its store's lock, and multiprocessing's spawn would run the user's script again.
 """
@@ -14,47 +14,48 @@ from typing import Any, Final, Self
 
 from ...storage import RepertoryError
 from .config import SECRET_VARIABLE
-from .lifeline import Lifeline, kill_group
+from .process_groups import ParentPipe, kill_group
 
 START_SECONDS: Final = 60
-_PROGRAM: Final = f"import sys; sys.path[:] = sys.argv[3:]; from {__package__}.foreman import main; main()"
+_PROGRAM: Final = f"import sys; sys.path[:] = sys.argv[3:]; from {__package__}.helper_main import main; main()"
 
 
-class NurseryFailed(RepertoryError):
+class HelperFailed(RepertoryError):
     pass
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
-    """What a nursery is told. It goes over a socket, since other users can read a command line."""
+class HelperSettings:
+    """What the helper process is told. It goes over a socket, since other users can read a command line."""
 
-    gate: str | tuple[str, int]
+    host: str | tuple[str, int]
+    """Where workers connect to."""
     secret: str
-    address: tuple[str, int] | None = None
-    """In a convention, that of this system's admin. Otherwise it uses no network."""
-    leader: tuple[str, int] | None = None
+    admin: tuple[str, int] | None = None
+    """Where this Thespian system listens for those of other machines. With None, it uses no network."""
+    host_admin: tuple[str, int] | None = None
     epoch: str = ""
-    """New with each convention, so that the frames of an earlier one are worthless."""
-    announces: dict[str, Any] = field(default_factory=dict)
+    """New with each helper process of the host, so that the frames of an earlier one are worthless."""
+    announcement: dict[str, Any] = field(default_factory=dict)
 
 
-class Nursery:
+class HelperProcess:
     def __init__(
         self,
         process: asyncio.subprocess.Process,
-        lifeline: Lifeline,
+        parent_pipe: ParentPipe,
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
     ) -> None:
-        self._process, self._lifeline, self._reader, self._writer = process, lifeline, reader, writer
+        self._process, self._parent_pipe, self._reader, self._writer = process, parent_pipe, reader, writer
         self._ending = asyncio.create_task(self._clear_away())
 
     @classmethod
-    async def start(cls, plan: Plan) -> Self:
-        lifeline, (control, theirs) = Lifeline(), socket.socketpair()
-        descriptors = (lifeline.far_end, theirs.fileno())
+    async def start(cls, settings: HelperSettings) -> Self:
+        parent_pipe, (control, theirs) = ParentPipe(), socket.socketpair()
+        descriptors = (parent_pipe.child_end, theirs.fileno())
         with theirs, ExitStack() as on_failure:
-            on_failure.callback(lifeline.cut)
+            on_failure.callback(parent_pipe.close)
             try:
                 reader, writer = await asyncio.open_unix_connection(sock=control)
                 # Closing `control` itself would leave the loop watching a descriptor that the next socket reuses.
@@ -67,26 +68,26 @@ class Nursery:
                     start_new_session=True,
                 )
             finally:
-                os.close(lifeline.far_end)
+                os.close(parent_pipe.child_end)
             on_failure.pop_all()
-        nursery = cls(process, lifeline, reader, writer)
+        helper = cls(process, parent_pipe, reader, writer)
         try:
-            nursery._send(asdict(plan))
+            helper._send(asdict(settings))
             async with asyncio.timeout(START_SECONDS):
-                ready = await nursery.news()
+                ready = await helper.next_report()
             if ready is None:
-                raise NurseryFailed("The workers' helper process ended as it started. Its error is on stderr.")
+                raise HelperFailed("The workers' helper process ended as it started. Its error is on stderr.")
         except BaseException:
-            await nursery.close()
+            await helper.close()
             raise
-        return nursery
+        return helper
 
-    def hire(self, ticket: str, member: str | None) -> None:
-        """Has a keeper created, here or on a member of the convention. It comes to the gate with the ticket."""
-        self._send({"ticket": ticket, "member": member})
+    def start_worker(self, ticket: str, machine: str | None) -> None:
+        """Has a worker created, here or on a remote machine. It connects to the host with the ticket."""
+        self._send({"ticket": ticket, "machine": machine})
 
-    async def news(self) -> Any:
-        """The foreman's next report, or None once the nursery has ended."""
+    async def next_report(self) -> Any:
+        """The spawner's next report, or None once the helper has ended."""
         try:
             return json.loads(await self._reader.readline() or "null")
         except OSError:
@@ -101,7 +102,7 @@ class Nursery:
         try:
             await self._process.wait()
         finally:
-            self._lifeline.cut()
+            self._parent_pipe.close()
             self._writer.close()
 
     def _send(self, message: object) -> None:
