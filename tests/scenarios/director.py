@@ -10,13 +10,12 @@ from notation import entry_row
 from repertory.actors import ConversationBusy, InboxStalled, RequestConflict
 
 STEP_SECONDS = 60
-POLL_SECONDS = 0.005
 
 
 class Director:
     def __init__(self, stage):
         self.stage, self.harness, self.journal = stage, stage.harness, stage.journal
-        self.next_step = self.journal.next_step
+        self.next_step, self.idle = self.journal.next_step, stage.idle
 
     async def play(self, steps):
         """Goes on from the last crash. Returns the record, unless another crash comes first."""
@@ -54,7 +53,7 @@ class Director:
             with suppress(InboxStalled):  # Work that is under way may still set the inbox going.
                 await handle.wait()
                 return
-            await asyncio.sleep(POLL_SECONDS)
+            await self.idle.wait()
 
     async def step_look(self, chat, label, options):
         self.journal.write("look", label, *await self.outcome(label))
@@ -68,7 +67,7 @@ class Director:
 
     async def step_rows(self, chat, count, options):
         while len(await rows_of(chat)) < count:
-            await asyncio.sleep(POLL_SECONDS)
+            await self.idle.wait()
 
     async def step_abort(self, chat, _, options):
         await chat.abort()
@@ -103,7 +102,7 @@ class Director:
 
     async def step_reach(self, chat, gate, options):
         await self.stage.gates[gate].reached.wait()
-        await asyncio.sleep(0.1)
+        await self.idle.wait_last()
 
     async def step_crash(self, chat, _, changes):
         self.journal.write("crash", self.next_step, changes)
@@ -121,13 +120,17 @@ class Director:
                 target = ["fixed", ["same", earlier]]
         self.journal.write("label", label, *target)
 
+    async def until(self, condition):
+        while not condition():
+            await self.idle.wait()
+
     async def chat(self, name):
-        await until(lambda: name in self.journal.conversations)
+        await self.until(lambda: name in self.journal.conversations)
         return await self.harness.conversation(self.journal.conversations[name], create=False)
 
     async def handle(self, label):
         """The submission or task behind a label, which running code may be about to give. None if it was refused."""
-        await until(lambda: label in self.journal.labels)
+        await self.until(lambda: label in self.journal.labels)
         kind, target = self.journal.labels[label]
         if kind == "fixed":
             return await self.handle(target[1]) if target[0] == "same" else None
@@ -171,8 +174,3 @@ class Director:
 
 async def rows_of(chat):
     return [entry async for entry in chat.entries() if entry.kind != "system"]
-
-
-async def until(condition):
-    while not condition():
-        await asyncio.sleep(POLL_SECONDS)

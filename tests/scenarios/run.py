@@ -11,6 +11,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 from director import Director
+from idle import Idle
 from journal import Journal
 from stage import Stage
 
@@ -45,8 +46,9 @@ class Performance:
         return False
 
     def _live(self):
-        stage = Stage(self.scenario, self.store, Journal(self.folder / "journal"))
-        record = asyncio.run(Director(stage).play(self.scenario["steps"]))
+        stage = Stage(self.scenario, self.store, Journal(self.folder / "journal"), idle := Idle())
+        with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(idle)) as runner:
+            record = runner.run(Director(stage).play(self.scenario["steps"]))
         (self.folder / "record").write_text(json.dumps(record))
 
 

@@ -26,6 +26,7 @@ from repertory.actors import (
     tool,
 )
 from repertory.extensions import Scripted
+from repertory.storage import storage_for
 
 
 class Gate:
@@ -35,8 +36,8 @@ class Gate:
 
 
 class Stage:
-    def __init__(self, scenario, store, journal):
-        self.journal = journal
+    def __init__(self, scenario, store, journal, idle):
+        self.journal, self.idle = journal, idle
         self.gates = defaultdict(Gate)
         self.documents = {name: Document(name, list[str], fork=fork) for name, fork in scenario.get("docs", {}).items()}
         self._rules = scenario.get("model", {})
@@ -47,14 +48,14 @@ class Stage:
         hooks = {"before_tool": self._before_tool, "after_tool": self._after_tool, "on_yield": self._on_yield}
         tools = [self._tool(name, fields) for name, fields in scenario.get("tools", {}).items()]
         self.harness = Harness(
-            store,
+            # PostgreSQL takes a moment to notice that the last process has died.
+            idle.watch(storage_for(store, lock_timeout=30)),
             providers={"scripted": Scripted(self._reply)},
             extensions=[Extension("scenario", tools=tools, **{name: hooks[name] for name in self._hooks})],
             agent=Agent(model="scripted/model"),
             retry=RetryPolicy(retries=3, delay=0.001),
             compaction=CompactionPolicy(automatic=False, keep_tokens=0),
             close_grace=0,
-            lock_timeout=30,  # PostgreSQL takes a moment to notice that the last process has died.
         )
         self.harness.subscribe(self._note_streamed)
         for name in self._tasks:
@@ -110,7 +111,7 @@ class Stage:
                 self._stored.pop(streamer).set()
 
     async def _reply(self, request):
-        await asyncio.sleep(0.01)  # No real model answers before the step after a `submit` is taken.
+        await self.idle.wait()  # No real model answers before the step after a `submit` is taken.
         everything = markers(" ".join([request.system, *(each.text for each in request.messages)])).split()
         if "@summarize" in everything:
             key, seen = "summary", sorted(set(everything))
