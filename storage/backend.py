@@ -1,12 +1,14 @@
 """What the back ends share: their options, the row checksum, waiting for the lock, and the wording of refusals."""
 
 import asyncio
+import os
 import time
 from collections.abc import Awaitable, Callable
 from typing import get_args
 from zlib import crc32
 
 from .errors import StorageCorrupt, StorageError, StorageFormatError, StorageLocked, StorageRejected
+from .forks import FORK_REMEDY
 from .protocol import Durability
 
 _LOCK_POLL_SECONDS = 0.05
@@ -44,6 +46,8 @@ class Backend:
         self.durability = durability
         self.lock_timeout = lock_timeout
         self.read_only = read_only
+        self._open_in: int | None = None
+        """The id of the process that opened it, for as long as it is open."""
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
@@ -61,7 +65,21 @@ class Backend:
             "Close the other, wait for it with lock_timeout=SECONDS, or open with read_only=True."
         )
 
+    @property
+    def _is_open(self) -> bool:
+        return self._open_in == os.getpid()
+
+    def _require_closed(self) -> None:
+        if self._open_in is not None:
+            raise self._locked() if self._is_open else self._not_open()
+
+    def _require_open(self) -> None:
+        if not self._is_open:
+            raise self._not_open()
+
     def _not_open(self) -> StorageError:
+        if self._open_in is not None:
+            return StorageError(f"{self.name} was open when the process forked, and stays the parent's. {FORK_REMEDY}")
         return StorageError(f"{self.name} is not open. Call open() first.")
 
     def _missing(self) -> StorageError:

@@ -1,7 +1,9 @@
-"""Making files survive a power cut."""
+"""Making files that survive a power cut, and that only their owner can read."""
 
 import os
+import stat
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -34,6 +36,20 @@ def flush_names(folder: Path) -> None:
 
 def make_folder(folder: Path) -> None:
     missing = [each for each in (folder, *folder.parents) if not each.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    for each in missing:
+    for each in reversed(missing):
+        each.mkdir(0o700, exist_ok=True)
         flush_names(each.parent)
+
+
+def make_file(path: Path, *, succeeding: Path | None = None) -> None:
+    """A new, empty file. One that will take the place of another gets its owner, and any access given to its group."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        if succeeding is not None and sys.platform != "win32":
+            old = succeeding.stat()
+            with suppress(PermissionError):
+                os.fchown(descriptor, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
+                if not old.st_mode & stat.S_IROTH:  # Otherwise its mode came from a umask, and was nobody's choice.
+                    os.fchmod(descriptor, stat.S_IMODE(old.st_mode) | 0o600)
+    finally:
+        os.close(descriptor)

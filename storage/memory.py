@@ -1,5 +1,6 @@
 """A store in memory, for tests and throwaway work."""
 
+import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from itertools import islice
@@ -16,17 +17,18 @@ class MemoryStorage(Backend):
     def __init__(self, *, lock_timeout: float = 0) -> None:
         super().__init__("memory:", "process", lock_timeout, read_only=False)
         self._rows: SortedDict[str, bytes] = SortedDict()
-        self._is_open = False
 
     async def open(self) -> None:
         await self._wait_for_lock(self._try_lock)
 
     async def _try_lock(self) -> bool:
-        was_open, self._is_open = self._is_open, True
-        return not was_open
+        if self._is_open:
+            return False
+        self._open_in = os.getpid()
+        return True
 
     async def close(self) -> None:
-        self._is_open = False
+        self._open_in = None
 
     async def commit(self, batch: Batch) -> None:
         rows = self._open_rows()
@@ -54,6 +56,5 @@ class MemoryStorage(Backend):
         return len(self._open_rows())
 
     def _open_rows(self) -> "SortedDict[str, bytes]":
-        if not self._is_open:
-            raise self._not_open()
+        self._require_open()
         return self._rows

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO, Final, TypeAlias
 
 from . import keys
-from .disk import flush, flush_names, make_folder
+from .disk import flush, flush_names, make_file, make_folder
 from .errors import StorageCorrupt, StorageError, StorageFormatError
 from .lines import row_line, row_of, seal, unseal
 from .protocol import Counts, Reader, Row, Storage, pages, snapshot_of
@@ -81,7 +81,8 @@ async def export_store(
             raise StorageError(f"{path} exists already, and was left as it is. Give a new name, or remove it.")
         await asyncio.to_thread(make_folder, path.parent)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as folder:
-            with (draft := Path(folder, path.name)).open("wb") as file:
+            make_file(draft := Path(folder, path.name))
+            with draft.open("wb") as file:
                 file.write(seal({"repertory": "export", "format": EXPORT_FORMAT}))
                 async with snapshot_of(source) as snapshot:
                     await require_complete(snapshot)

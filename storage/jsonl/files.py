@@ -72,6 +72,14 @@ class Files:
         return twin
 
     @property
+    def paths(self) -> list[Path]:
+        return [self._path(name) for name in self._files]
+
+    def resized(self) -> Path | None:
+        """A file that does not end where its writer left off."""
+        return next((self._path(name) for name, end in self._ends.items() if self._size(name) != end), None)
+
+    @property
     def replaced(self) -> bool:
         return not os.path.samestat(os.fstat(self._files[COMMITS].fileno()), os.stat(self._path(COMMITS)))
 
@@ -92,7 +100,7 @@ class Files:
         try:
             line = os.pread(self._files[sidecar].fileno(), size, start)
             found, body = row_of(unseal(line))
-            if found != key or not line.endswith(b"\n"):
+            if found != key or len(line.removesuffix(b"\n")) != size - 1:
                 raise ValueError("is out of place")
         except ValueError as error:
             where = f"at byte {start} of {self._path(sidecar)}"
@@ -111,7 +119,7 @@ class Files:
             for sidecar in SIDECARS:
                 if self._ends[sidecar] > sizes.get(sidecar, 0):
                     sizes[sidecar] = self._size(sidecar)
-                    if self._ends[sidecar] > sizes[sidecar]:
+                    if self._ends[sidecar] > sizes[sidecar] + 1:  # Only the final newline may be missing.
                         raise StorageCorrupt(
                             f"{self._path(sidecar)} ends before the rows of commit {self.commits}, as it may after a "
                             "power cut. Restore from a backup, or give up that commit and all later ones by keeping "
@@ -131,9 +139,15 @@ class Files:
         self.commits += 1
 
     def _markers(self, start: int, first: int) -> Iterator[tuple[Marker, int]]:
-        for number, line in enumerate(_lines(self._files[COMMITS], start), first):
-            if not line.endswith(b"\n") and not _is_sealed(line[:-1]):
-                return  # Torn by a crash, or still being written.
+        lines = _lines(self._files[COMMITS], start)
+        for number, line in enumerate(lines, first):
+            if line.isspace() and all(map(bytes.isspace, lines)):
+                return
+            if not line.endswith(b"\n"):
+                if _is_sealed(line):
+                    line += b"\n"  # An editor or a shell strips it, and the checksum shows the rest to be whole.
+                elif not _is_sealed(line[:-1]):
+                    return  # Torn by a crash, or still being written.
             try:
                 marker = unseal(line if line.endswith(b"\n") else b"")
                 if not _is_marker(marker, number):
@@ -163,7 +177,7 @@ class Files:
     # Writing.
 
     def append(self, lines: Mapping[str, bytes | None], *, sync: bool) -> tuple[Marker, int]:
-        """Writes a commit, for `adopt`. After an OSError, `drop_tails` undoes it; after `SyncFailed`, nothing does."""
+        """Writes a commit, for `adopt`. After an OSError, `mend_ends` undoes it; after `SyncFailed`, nothing does."""
         put = {key: line for key, line in lines.items() if line is not None}
         parts: dict[str, list[bytes]] = {}
         for key, line in put.items():
@@ -185,15 +199,17 @@ class Files:
         if sync:
             flush(descriptor)
 
-    def drop_tails(self) -> None:
-        """Cuts off what no marker confirms."""
-        longer = [name for name, end in self._ends.items() if self._size(name) > end]
-        for name in longer:
+    def mend_ends(self) -> None:
+        """Cuts off what no marker confirms, and puts back a final newline that was stripped."""
+        uneven = [name for name, end in self._ends.items() if self._size(name) != end]
+        for name in uneven:
             if name in self._last_lines:
-                # Bytes inserted further up would push confirmed rows into the tail.
+                # Bytes inserted or removed further up would have moved the confirmed rows.
                 key, start, size = self._last_lines[name]
                 self._body(key, start, size)
-        for name in longer:
+        for name in uneven:
+            if self._size(name) < self._ends[name]:
+                os.pwrite(self._files[name].fileno(), b"\n", self._ends[name] - 1)
             self._files[name].truncate(self._ends[name])
 
     def sync(self) -> None:

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any, Final
 
 from ..backend import Backend
-from ..disk import SyncFailed, flush_names, make_folder
+from ..disk import SyncFailed, flush_names, make_file, make_folder
 from ..errors import StorageCorrupt, StorageError, StorageRejected
 from ..lines import row_line, unseal
 from ..lock import WriterLock
 from ..protocol import Batch, Durability, Reader, Row
+from ..watch import Watch
 from .files import COMMITS, DRAFT, FORMAT, SIDECARS, Files, Marker, header, sidecar_name
 
 _LOCK: Final = "lock"
@@ -35,18 +36,19 @@ class JsonlStorage(Backend):
     ) -> None:
         super().__init__(f"jsonl:{os.fspath(directory)}", durability, lock_timeout, read_only)
         self._folder = Path(os.path.expanduser(directory)).absolute()
-        self._files: Files | None = None
+        self._watch = Watch(self.name)
 
     async def open(self) -> None:
-        if self._files is not None:
-            raise self._locked()
+        self._require_closed()
+        self._watch.refuse_to_start_anew(self._folder / COMMITS)
         with self._errors(), ExitStack() as undo:
             self._require_ours()
-            lock = WriterLock(self._folder / _LOCK)
+            lock, watch = WriterLock(self._folder / _LOCK), Watch(self.name)
             if not self.read_only:
                 await asyncio.to_thread(make_folder, self._folder)
                 await self._wait_for_lock(lock.try_acquire)
                 undo.callback(lock.release)
+                watch.add([self._folder / _LOCK])
             loading = asyncio.ensure_future(asyncio.to_thread(self._load if self.read_only else self._recover))
             try:
                 self._files = await asyncio.shield(loading)
@@ -54,16 +56,18 @@ class JsonlStorage(Backend):
                 (await loading).close()  # The lock must outlast the thread's writes.
                 raise
             self._lock, self._writing, self._uncertain = lock, asyncio.Lock(), False
+            watch.add(self._files.paths)
+            self._watch, self._open_in = watch, os.getpid()
             undo.pop_all()
 
     async def close(self) -> None:
-        if self._files is not None:
+        if self._is_open:
             await self._alone(self._release())
 
     async def _release(self) -> None:
-        files, self._files = self._files, None
-        if files is None:
+        if not self._is_open:
             return
+        files, self._open_in = self._files, None
         try:
             if not self.read_only and not self._uncertain:
                 with self._errors():
@@ -99,10 +103,11 @@ class JsonlStorage(Backend):
             except SyncFailed:
                 raise
             except OSError as error:
-                files.drop_tails()
+                files.mend_ends()
                 self._uncertain = False
                 message = f"{self.name} refused a commit ({error}), and stored none of it. {_REMEDY}"
                 raise StorageRejected(message) from error
+            self._watch.check()
         self._uncertain = False
         return written
 
@@ -130,6 +135,8 @@ class JsonlStorage(Backend):
         old = self._writable()
         with self._errors():
             self._files = await asyncio.to_thread(self._write_generation, old)
+            self._watch.remove(old.paths)
+            self._watch.add(self._files.paths)
             old.close()
             self._uncertain = True  # Until the new files are sure to be the ones that a restart finds.
             await asyncio.to_thread(flush_names, self._folder)
@@ -147,13 +154,16 @@ class JsonlStorage(Backend):
 
     def _writable(self) -> Files:
         files = self._current()
-        if self._uncertain:
-            raise StorageError(f"The outcome of a write to {self.name} is uncertain. Close it, and open it again.")
+        with self._errors():
+            self._watch.check()
+            if self._uncertain:
+                raise StorageError(f"The outcome of a write to {self.name} is uncertain. Close it, and open it again.")
+            if path := files.resized():
+                self._watch.stop(path, "changed by another program")
         return files
 
     def _current(self) -> Files:
-        if self._files is None:
-            raise self._not_open()
+        self._require_open()
         if self.read_only:
             with self._errors():
                 if self._files.replaced:
@@ -178,17 +188,17 @@ class JsonlStorage(Backend):
 
     def _read_header(self, log: FileIO) -> tuple[int, int]:
         """The generation, and where the markers start."""
-        line, newline, _ = log.read(4096).partition(b"\n")
+        line = log.read(4096).partition(b"\n")[0]
         try:
             fields = unseal(line)
         except ValueError as error:
             raise self._foreign() from error
-        if not (newline and fields.get("repertory") == "jsonl" and isinstance(fields.get("format"), int)):
+        if not (fields.get("repertory") == "jsonl" and isinstance(fields.get("format"), int)):
             raise self._foreign()
         self._check_format(fields["format"], FORMAT)
         if not isinstance(generation := fields.get("generation"), int):
             raise self._foreign()
-        if line + newline != header(generation):
+        if line + b"\n" != header(generation):
             raise StorageCorrupt(
                 f"The files of {self.name} were saved with other line ends or a byte order mark, and rows are found by "
                 "position. Convert them back to plain UTF-8 with LF."
@@ -215,7 +225,7 @@ class JsonlStorage(Backend):
     def _recover(self) -> Files:
         files = self._load() if (self._folder / COMMITS).exists() else self._write_generation(None)
         try:
-            files.drop_tails()
+            files.mend_ends()
             files.sync()  # What a killed writer left in the system's cache is about to be acted on.
             flush_names(self._folder)
             self._remove_all_but(files.generation)
@@ -229,8 +239,11 @@ class JsonlStorage(Backend):
         generation = old.generation + 1 if old else 1
         with ExitStack() as undo:
             undo.callback(self._remove_all_but, generation - 1)
+            self._remove_all_but(generation - 1)
+            for name in (DRAFT, *(sidecar_name(sidecar, generation) for sidecar in SIDECARS)):
+                make_file(self._folder / name, succeeding=self._folder / COMMITS if old else None)
             (self._folder / DRAFT).write_bytes(first_line := header(generation))
-            files = Files(self._folder, generation, FileIO(self._folder / DRAFT, "r+"), len(first_line), "w+")
+            files = Files(self._folder, generation, FileIO(self._folder / DRAFT, "r+"), len(first_line), "r+")
             undo.callback(files.close)
             if old:
                 old.copy_rows_to(files)

@@ -5,6 +5,7 @@ commit is one statement that writes only if that epoch still stands, so a former
 """
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any, Final
@@ -49,7 +50,6 @@ class PostgresStorage(Backend):
         self._whole = partition is None
         self._commit_sql = self.schema.sql(COMMIT)
         self._rows = PostgresReader(self.schema, self.partition, self._read, self._checked)
-        self._resources: AsyncExitStack | None = None
 
     def sibling(self, partition: int, *, holder: str, timeout: float) -> "PostgresStorage":
         """A partition of the same store, not yet open. Its connections show `holder` as their application's name."""
@@ -60,8 +60,7 @@ class PostgresStorage(Backend):
         return other
 
     async def open(self) -> None:
-        if self._resources is not None:
-            raise self._locked()
+        self._require_closed()
         with named_errors(self.name):
             async with AsyncExitStack() as resources:
                 self._reconnecting = asyncio.Lock()
@@ -73,16 +72,16 @@ class PostgresStorage(Backend):
                     self._check_format(found, len(MIGRATIONS))
                 else:
                     self._writing = await self._become_writer(resources)
-                self._resources = resources.pop_all()
+                self._resources, self._open_in = resources.pop_all(), os.getpid()
 
     async def close(self) -> None:
-        resources, self._resources = self._resources, None
-        if resources is not None:
-            await asyncio.shield(resources.aclose())
+        if self._is_open:
+            self._open_in = None
+            await asyncio.shield(self._resources.aclose())
 
     def cut(self) -> None:
         """Drops a writer's connections without waiting for the server, which may be out of reach."""
-        if self._resources is not None:
+        if self._is_open:
             self._writing.cut()
             self._reading.cut()
 
@@ -188,10 +187,6 @@ class PostgresStorage(Backend):
     async def _close_reading(self) -> None:
         async with self._reconnecting:
             await self._reading.close()
-
-    def _require_open(self) -> None:
-        if self._resources is None:
-            raise self._not_open()
 
 
 async def _unlock_and_close(link: Link) -> None:

@@ -10,6 +10,7 @@ import apsw
 from ..backend import checksum
 from ..errors import StorageCorrupt, StorageError, StorageRejected
 from ..protocol import Batch, Row
+from .connection import Connection
 
 APPLICATION_ID: Final = int.from_bytes(b"Rptr")
 MIGRATIONS: Final = ["CREATE TABLE rows (key TEXT PRIMARY KEY, checksum INTEGER, body BLOB) WITHOUT ROWID"]
@@ -62,7 +63,7 @@ def failure(name: str, error: Exception, *, in_commit: bool = False) -> StorageE
 class SqliteReader:
     """Reads through one connection."""
 
-    def __init__(self, name: str, connection: apsw.Connection, checked: Callable[[str, object, object], bytes]) -> None:
+    def __init__(self, name: str, connection: Connection, checked: Callable[[str, object, object], bytes]) -> None:
         self.name = name
         self.connection = connection
         self._checked = checked
@@ -100,3 +101,9 @@ class SqliteReader:
             return self.connection.execute(sql, bindings).fetchall()
         except (apsw.Error, UnicodeDecodeError) as error:
             raise failure(self.name, error) from error
+        finally:
+            if self.connection.was_overtaken():
+                raise StorageError(
+                    f"A writer changed {self.name} during this read, which began while the store was closed and had no "
+                    "write access to its folder. Read it again."
+                )

@@ -19,18 +19,23 @@ from typing import Any, Final, TypeVar
 
 import apsw
 
+from .. import keys
 from ..backend import Backend
-from ..disk import make_folder
+from ..disk import make_file, make_folder
 from ..errors import StorageError, StorageRejected
 from ..lock import WriterLock
 from ..protocol import Batch, Durability, Range, Reader, Row
+from ..watch import Stamp, Watch, stamp_of
 from . import word_index
+from .connection import Connection, beside
 from .rows import APPLICATION_ID, MIGRATIONS, SqliteReader, Statement, failure, statements_for
 
 PAGE_BYTES: Final = 2048
 CACHE_KIB: Final = 8 * 1024
 CHECKPOINT_PAGES: Final = 8 * 1024 * 1024 // PAGE_BYTES
 """A checkpoint starts at this length of the log. At twice the length, commits wait for it."""
+_BUSY_MILLISECONDS: Final = 250
+"""The longest wait for another program's lock, which holds up the loop or the next commit."""
 
 Result = TypeVar("Result")
 
@@ -50,49 +55,65 @@ class SqliteStorage(Backend):
         super().__init__(os.fspath(path), durability, lock_timeout, read_only)
         self._given_path = Path(os.path.expanduser(path)).absolute()
         self._vfs = vfs
-        self._resources: ExitStack | None = None
+        self._watch = Watch(self.name)
+        self._stamp: Stamp | None = None
+        """The database as our last checkpoint left it. None during one."""
+        self._log_is_astray = False
+        """Another program has changed the database or the log in place, so the two may not belong together."""
         self._away: asyncio.Future[Any] | None = None
         """The job that has the main connection on a thread."""
         self._checkpoint: asyncio.Future[Any] | None = None
         self._has_word_index = False
+        self._log_has_deleted_text = False
         self._log_pages = 0
         self._checkpoint_at = CHECKPOINT_PAGES
 
     async def open(self) -> None:
-        if self._resources is not None:
-            raise self._locked()
+        self._require_closed()
         try:
             self._locate()
             with ExitStack() as resources:
-                if not self.read_only:
-                    await asyncio.to_thread(make_folder, self._path.parent)
-                    lock = WriterLock(self._path.with_name(self._path.name + "-lock"))
-                    await self._wait_for_lock(lock.try_acquire)
-                    resources.callback(lock.release)
-                self._main = self._reader(resources, writable=not self.read_only)
-                self._threads = resources.enter_context(ThreadPoolExecutor(2, "repertory-sqlite"))
-                await self._on_thread(self._prepare)
-                self._side = self._reader(resources)
-                self._log_holder = self._reader(resources)
-                if not self.read_only:
-                    resources.callback(self._last_checkpoint)
-                self._resources = resources.pop_all()
-        except apsw.NotADBError as error:
-            raise self._foreign() from error
+                if self.read_only:
+                    self._main = await asyncio.to_thread(self._checked_reader)
+                    resources.callback(lambda: self._main.connection.close())
+                else:
+                    await self._become_writer(resources)
+                self._resources, self._open_in = resources.pop_all(), os.getpid()
         except (apsw.Error, OSError) as error:
             raise failure(self.name, error) from error
 
     def _locate(self) -> None:
         self._path = Path(os.path.realpath(self._given_path))
+        self._log_path, self._lock_path = beside(self._path, "-wal"), beside(self._path, "-lock")
         if self._path.is_dir():
             raise StorageError(f'{self.name} is a directory. Give a file, or "jsonl:{self.name}" for a JSONL store.')
         if self.read_only and not self._path.exists():
             raise self._missing()
+        self._watch.refuse_to_start_anew(self._path)
+        if self._log_is_astray and self._log_path.exists():
+            self._watch.check()
+
+    async def _become_writer(self, resources: ExitStack) -> None:
+        await asyncio.to_thread(make_folder, self._path.parent)
+        lock = WriterLock(self._lock_path)
+        await self._wait_for_lock(lock.try_acquire)
+        resources.callback(lock.release)
+        self._watch, self._log_is_astray = Watch(self.name), False
+        with suppress(FileExistsError):
+            make_file(self._path)  # SQLite gives its other files the same mode.
+        self._watch.add([self._path, self._lock_path])
+        self._main = self._reader(resources, writable=True)
+        self._threads = resources.enter_context(ThreadPoolExecutor(2, "repertory-sqlite"))
+        await self._on_thread(self._prepare)
+        self._watch.add(each for each in (self._log_path, beside(self._path, "-shm")) if each.exists())
+        self._side = self._reader(resources)
+        self._log_holder = self._reader(resources)
+        resources.callback(self._last_checkpoint)
 
     async def close(self) -> None:
-        resources, self._resources = self._resources, None
-        if resources is not None:
-            await asyncio.shield(self._release(resources))
+        if self._is_open:
+            self._open_in = None
+            await asyncio.shield(self._release(self._resources))
 
     async def _release(self, resources: ExitStack) -> None:
         if jobs := [job for job in (self._away, self._checkpoint) if job]:
@@ -106,6 +127,9 @@ class SqliteStorage(Backend):
         if self._has_word_index:
             statements += word_index.forget(deleted)
         await self._write(statements)
+        ends_a_deletion = any(key.startswith(keys.SWEEPS) for key in deleted)
+        if ends_a_deletion or self._log_has_deleted_text:
+            await self._erase_log(wait=ends_a_deletion)
 
     async def get(self, keys: Sequence[str]) -> Sequence[bytes | None]:
         return await self._free_reader().get(keys)
@@ -150,48 +174,56 @@ class SqliteStorage(Backend):
         with ExitStack() as resources:
             return self._reader(resources).query(sql, bindings)
 
-    def _connect(self, *, writable: bool) -> apsw.Connection:
-        flags = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE if writable else apsw.SQLITE_OPEN_READONLY
-        uri = self._path.as_uri()
-        if self.read_only and not os.access(self._path.parent, os.W_OK) and not os.path.exists(f"{self._path}-wal"):
-            uri += "?immutable=1"  # A closed store on read-only media, where SQLite cannot make its log's index.
-        connection = apsw.Connection(uri, flags | apsw.SQLITE_OPEN_URI, self._vfs, statementcachesize=256)
-        connection.set_busy_timeout(5000)
-        connection.config(apsw.SQLITE_DBCONFIG_ENABLE_QPSG, 1)  # Or a scan is compiled anew for each LIMIT bound to it.
-        return connection
-
     def _reader(self, resources: ExitStack, *, writable: bool = False) -> SqliteReader:
         try:
-            connection = resources.enter_context(closing(self._connect(writable=writable)))
-        except apsw.Error as error:
+            self._watch.check()  # Or the path would lead to another file.
+            connection = resources.enter_context(closing(Connection(self._path, self._vfs, writable=writable)))
+        except (apsw.Error, OSError) as error:
             raise failure(self.name, error) from error
         return SqliteReader(self.name, connection, self._checked)
 
+    def _checked_reader(self) -> SqliteReader:
+        with ExitStack() as undo:
+            reader = self._reader(undo)
+            self._format_of(reader.connection)
+            undo.pop_all()
+        return reader
+
     def _free_reader(self) -> SqliteReader:
-        if self._resources is None:
-            raise self._not_open()
+        self._require_open()
+        if self.read_only and self._main.connection.is_outdated():
+            self._main.connection.close()
+            self._locate()
+            self._main = self._checked_reader()
         return self._side if self._away else self._main
 
-    def _prepare(self) -> None:
-        database = self._main.connection
-        # Until the file is known to be ours, not even closing may change it.
-        database.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
-        owner, found, tables = database.execute(
-            "SELECT *, (SELECT count(*) FROM sqlite_schema) FROM pragma_application_id, pragma_user_version"
-        ).get
+    def _format_of(self, database: Connection) -> int:
+        """Zero for a blank file."""
+        try:
+            owner, found, tables = database.execute(
+                "SELECT *, (SELECT count(*) FROM sqlite_schema) FROM pragma_application_id, pragma_user_version"
+            ).get
+        except apsw.NotADBError as error:
+            raise self._foreign() from error
+        except apsw.Error as error:
+            raise failure(self.name, error) from error
         # SQLite takes a file of one byte for an empty one.
         is_blank = not (owner or found or tables) and self._path.stat().st_size != 1
         if owner != APPLICATION_ID and (self.read_only or not is_blank):
             raise self._foreign()
         self._check_format(found, len(MIGRATIONS))
-        if self.read_only:
-            return
+        return int(found)
+
+    def _prepare(self) -> None:
+        database = self._main.connection
+        found = self._format_of(database)
         database.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 0)
+        if database.execute(f"PRAGMA page_size = {PAGE_BYTES}; PRAGMA journal_mode = WAL").get != "wal":
+            raise StorageError(f"SQLite cannot keep a write-ahead log for {self.name}. Put it on a local disk.")
         database.execute(
-            f"""PRAGMA page_size = {PAGE_BYTES};
-            PRAGMA journal_mode = WAL;
-            PRAGMA synchronous = {"FULL" if self.durability == "power" else "NORMAL"};
+            f"""PRAGMA synchronous = {"FULL" if self.durability == "power" else "NORMAL"};
             PRAGMA fullfsync = ON;
+            PRAGMA secure_delete = ON;
             PRAGMA cache_size = -{CACHE_KIB};
             PRAGMA cache_spill = OFF;
             PRAGMA journal_size_limit = {3 * CHECKPOINT_PAGES * PAGE_BYTES}"""
@@ -201,8 +233,9 @@ class SqliteStorage(Backend):
             with database:
                 database.execute(f"{step}; PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {number}")
         self._has_word_index = database.table_exists("main", "words")
-        self._restart_log()
-        database.set_busy_timeout(250)  # From here on, waiting for another program's lock holds up the loop.
+        self._empty_log(wait=False)  # A crash may have come between a deletion and this.
+        if self._log_has_deleted_text:
+            self._restart_log()
 
     async def _on_thread(self, job: Callable[[], Result]) -> Result:
         """Runs a job that uses the main connection. It runs to its end even if the caller is cancelled."""
@@ -217,7 +250,21 @@ class SqliteStorage(Backend):
         """The main connection, once no thread has it. It is the caller's until the caller awaits."""
         while self._away:
             await asyncio.wait([self._away])
-        return self._free_reader().connection
+        self._require_open()
+        self._require_own_files()
+        return self._main.connection
+
+    def _require_own_files(self) -> None:
+        expected, found, log = self._stamp, stamp_of(self._path), stamp_of(self._log_path)
+        overwritten = expected and found and found.identity == expected.identity and found != expected
+        cut = log and log.size < self._log_pages * PAGE_BYTES and not self._watch.is_replaced(self._log_path)
+        self._log_is_astray |= bool(overwritten or cut)
+        self._watch.check()
+        if overwritten:
+            advice = f"If it is now another database, delete {self._log_path}; if not, restart the program. "
+            self._watch.stop(self._path, "changed by another program", advice)
+        if cut:
+            self._watch.stop(self._log_path, "cut short", "To go on without what it held, restart the program. ")
 
     async def _write(self, statements: Sequence[Statement]) -> None:
         try:
@@ -236,12 +283,14 @@ class SqliteStorage(Backend):
                 raise
             if self.durability == "power":
                 await self._on_thread(self._commit_and_sync)
-        except apsw.Error as error:
+            self._watch.check()
+        except (apsw.Error, OSError) as error:
             raise failure(self.name, error, in_commit=True) from error
-        if self._log_pages >= self._checkpoint_at and not (self._checkpoint or self._away) and self._resources:
+        if self._log_pages >= self._checkpoint_at and not (self._checkpoint or self._away) and self._is_open:
             # Were the whole log copied, the next commit would start it over, on the loop. A reader prevents that.
             with suppress(StorageError):
                 self._log_holder.query("BEGIN; PRAGMA user_version")
+            self._stamp = None
             self._checkpoint = asyncio.wrap_future(self._threads.submit(self._copy_log))
 
     def _commit_and_sync(self) -> None:
@@ -258,17 +307,43 @@ class SqliteStorage(Backend):
         self._log_pages = pages
         return apsw.SQLITE_OK
 
+    def _run_checkpoint(self, database: Connection, mode: str) -> bool:
+        """Whether no reader was in its way."""
+        self._stamp = None
+        try:
+            return not database.execute(f"PRAGMA wal_checkpoint({mode})").get[0]
+        finally:
+            self._stamp = stamp_of(self._path)
+
     def _copy_log(self) -> None:
         """The long part of a checkpoint, beside further commits. Any error is met again by `_restart_log`."""
-        with suppress(apsw.Error), closing(self._connect(writable=True)) as database:
+        with suppress(apsw.Error, OSError, StorageError), ExitStack() as resources:
+            database = self._reader(resources, writable=True).connection
             database.pragma("fullfsync", True)
-            database.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+            self._run_checkpoint(database, "PASSIVE")
 
     def _last_checkpoint(self) -> None:
-        """SQLite makes one at closing only if no other connection is open."""
+        """SQLite makes one at closing only if no other connection is open.
+
+        It saves the commits in a log that was deleted, and leaves none to be applied to a file that took our place.
+        """
         self._log_holder.connection.close()
-        with suppress(apsw.Error):
-            self._main.connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        database = self._main.connection
+        try:
+            self._require_own_files()
+        except (StorageError, OSError):
+            database.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)  # That would delete files by their names.
+        with suppress(apsw.Error, OSError):
+            has_successor = self._watch.is_replaced(self._lock_path)
+            if not (self._log_is_astray or has_successor):
+                self._run_checkpoint(database, "TRUNCATE")
+
+    async def _erase_log(self, *, wait: bool) -> None:
+        """Follows a commit that is stored, so it raises nothing. While it fails, each commit tries again."""
+        self._log_has_deleted_text = True
+        with suppress(apsw.Error, OSError, StorageError):
+            if not await self.scan(keys.SWEEPS, keys.end_of(keys.SWEEPS), 1):  # Once, after the last of many.
+                await self._finish_checkpoint(lambda: self._empty_log(wait=wait))
 
     async def _finish_checkpoint(self, job: Callable[[], None]) -> None:
         """Runs a job that ends by starting the log over, with nothing else at work on the files."""
@@ -290,11 +365,22 @@ class SqliteStorage(Backend):
             database.execute("VACUUM")
         finally:
             database.execute("PRAGMA cache_spill = OFF")
-        self._restart_log("TRUNCATE")
+        self._empty_log(wait=True)
 
-    def _restart_log(self, mode: str = "PASSIVE") -> None:
+    def _empty_log(self, *, wait: bool) -> None:
         database = self._main.connection
-        database.execute(f"PRAGMA wal_checkpoint({mode})").fetchall()
+        database.set_busy_timeout(_BUSY_MILLISECONDS if wait else 0)
+        try:
+            self._log_has_deleted_text = not self._run_checkpoint(database, "TRUNCATE")
+        finally:
+            database.set_busy_timeout(_BUSY_MILLISECONDS)
+        if not self._log_has_deleted_text:
+            self._log_pages = 0
+            self._restart_log()
+
+    def _restart_log(self) -> None:
+        database = self._main.connection
+        self._run_checkpoint(database, "PASSIVE")
         database.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")  # Any write will do.
         # A reader's snapshot may have kept the log from starting over.
         self._checkpoint_at = self._log_pages + CHECKPOINT_PAGES

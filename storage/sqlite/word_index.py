@@ -14,11 +14,9 @@ from .rows import Statement
 # The text is split and folded before FTS5 sees it, so the index and a scan cannot disagree on what a word is.
 CREATE: Final[Sequence[Statement]] = [
     ("CREATE TABLE IF NOT EXISTS indexed_entries (id INTEGER PRIMARY KEY, key TEXT UNIQUE, checksum INTEGER)", ()),
-    (
-        "CREATE VIRTUAL TABLE IF NOT EXISTS words "
-        "USING fts5(text, content='', contentless_delete=1, detail=none, tokenize=ascii)",
-        (),
-    ),
+    # To overwrite an entry's words when it is deleted, FTS5 must keep a list of them.
+    ("CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5(text, detail=none, columnsize=0, tokenize=ascii)", ()),
+    ("INSERT INTO words (words, rank) VALUES ('secure-delete', 1)", ()),
 ]
 PURGE: Final = "INSERT INTO words (words) VALUES ('optimize')"
 
@@ -72,5 +70,10 @@ async def catch_up(
 
 
 def _describe(keys: Sequence[str], bodies: Sequence[bytes | None]) -> str:
-    found = [(key, body) for key, body in zip(keys, bodies, strict=True) if body is not None]
-    return json.dumps({key: [checksum(key, body), " ".join(words_of(decode(key, body).text))] for key, body in found})
+    return json.dumps(
+        {
+            key: [checksum(key, body), " ".join(sorted(set(words_of(decode(key, body).text))))]
+            for key, body in zip(keys, bodies, strict=True)
+            if body is not None
+        }
+    )

@@ -3,7 +3,6 @@
 import asyncio
 
 import apsw
-import pytest
 
 from repertory.actors import tool
 from repertory.storage import SqliteStorage
@@ -32,54 +31,44 @@ class CountingSqlite(SqliteStorage):
         return await super().scan(*args, **options)
 
 
-@pytest.fixture
-def statements():
-    seen = []
-
-    def trace(connection):
-        connection.trace_v2(apsw.SQLITE_TRACE_STMT, lambda event: seen.append(event["sql"]))
-
-    apsw.connection_hooks.append(trace)
-    yield seen
-    apsw.connection_hooks.remove(trace)
-
-
 async def run(harness, name):
     assert (await (await harness.conversation(name)).ask("lookup")).text == "got: found"
 
 
-async def cost_of(path, statements, work):
+async def cost_of(path, work):
     storage = CountingSqlite(path / "store.db")
     async with make_harness(storage, tools=[lookup]) as harness:
         await run(harness, "first")
         storage.commits = storage.rows = storage.reads = 0
-        statements.clear()
+        statements = []
+        for connection in apsw.connections():
+            connection.trace_v2(apsw.SQLITE_TRACE_STMT, lambda event: statements.append(event["sql"]))
         await work(harness)
         return storage.commits, storage.rows, storage.reads, len(statements)
 
 
-async def test_a_run_with_a_tool_call_in_a_new_conversation(tmp_path, statements):
-    commits, rows, reads, sql = await cost_of(tmp_path, statements, lambda harness: run(harness, "second"))
+async def test_a_run_with_a_tool_call_in_a_new_conversation(tmp_path):
+    commits, rows, reads, sql = await cost_of(tmp_path, lambda harness: run(harness, "second"))
     assert (commits, reads) == (5, 1)
     assert rows <= 34
     assert 5 < sql <= 19
 
 
-async def test_a_late_run_of_a_conversation_reads_nothing(tmp_path, statements):
+async def test_a_late_run_of_a_conversation_reads_nothing(tmp_path):
     async def work(harness):
         chat = await harness.conversation("first")
         for _ in range(50):
             await chat.ask("lookup")
 
-    commits, _, reads, _ = await cost_of(tmp_path, statements, work)
+    commits, _, reads, _ = await cost_of(tmp_path, work)
     assert (commits, reads) == (4 * 50, 0)
 
 
-async def test_parallel_runs_share_their_commits(tmp_path, statements):
+async def test_parallel_runs_share_their_commits(tmp_path):
     async def work(harness):
         await asyncio.gather(*(run(harness, f"chat-{number}") for number in range(500)))
 
-    commits, _, reads, sql = await cost_of(tmp_path, statements, work)
+    commits, _, reads, sql = await cost_of(tmp_path, work)
     assert commits <= 50
     assert reads <= 25
     assert sql <= 2 * 500

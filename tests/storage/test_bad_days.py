@@ -64,6 +64,26 @@ async def test_only_power_durability_keeps_its_promises_through_a_power_cut(disk
         assert repeated > 0
 
 
+async def test_by_default_a_tools_start_is_on_the_disk_before_it_runs(disk, tmp_path):
+    cuts = []
+
+    @tool
+    async def charge(text: str) -> str:
+        """Charge a card."""
+        cuts.append(disk.after_power_cut(tmp_path / f"cut-{len(cuts)}"))
+        return "charged"
+
+    async with office(disk.store(), charge) as harness:
+        await (await harness.root()).ask("charge card", request_id="order")
+    async with office(cuts[0], charge) as harness:
+        assert "interrupted" in (await (await harness.root()).ask("charge card", request_id="order")).text
+    assert len(cuts) == 1
+
+
+def test_every_lasting_store_survives_a_power_cut_by_default(address):
+    assert storage_for(address).durability == "power"
+
+
 async def test_a_commit_that_waits_for_the_disk_is_unseen_and_stalls_nothing(disk):
     loop, syncing, released = asyncio.get_running_loop(), asyncio.Event(), threading.Event()
 

@@ -59,7 +59,8 @@ async def test_a_crash_at_any_byte_leaves_the_commit_before(history, tmp_path):
     for (rows, before), (_, after) in pairwise(history[1:]):
         files = dict(before)
         for name in sorted(after, key=lambda name: name == "commits.jsonl"):
-            for size in range(len(before[name]), len(after[name])):
+            # A marker that lacks only its newline is whole.
+            for size in range(len(before[name]), len(after[name]) - (name == "commits.jsonl")):
                 put_files(tmp_path, files | {name: after[name][:size]})
                 async with opened(JsonlStorage(tmp_path)) as store:
                     assert await rows_of(store) == rows
@@ -71,7 +72,7 @@ async def test_markers_cut_at_any_byte_open_at_a_commit_boundary(history, tmp_pa
     files = history[-1][1]
     for size in range(len(history[0][1]["commits.jsonl"]), len(files["commits.jsonl"]) + 1):
         cut = files | {"commits.jsonl": files["commits.jsonl"][:size]}
-        rows = history[cut["commits.jsonl"].count(b"\n") - 1][0]
+        rows = history[files["commits.jsonl"][: size + 1].count(b"\n") - 1][0]
         put_files(tmp_path, cut)
         async with opened(JsonlStorage(tmp_path, read_only=True)) as reader:
             assert await rows_of(reader) == rows
@@ -79,6 +80,26 @@ async def test_markers_cut_at_any_byte_open_at_a_commit_boundary(history, tmp_pa
             async with opened(JsonlStorage(tmp_path)) as store:
                 await store.commit({"task/9": pack(9)})
             assert await rows_of(reader) == [*rows, ("task/9", pack(9))]
+
+
+@pytest.mark.parametrize("commits", range(len(BATCHES) + 1))
+@pytest.mark.parametrize("pattern", ["commits", "state", ""])
+async def test_a_stripped_final_newline_loses_nothing_and_is_put_back(history, tmp_path, commits, pattern):
+    rows, files = history[commits]
+    put_files(tmp_path, files | {name: text.rstrip() for name, text in files.items() if pattern in name})
+    async with opened(JsonlStorage(tmp_path, read_only=True)) as reader:
+        assert await rows_of(reader) == rows
+        async with opened(JsonlStorage(tmp_path)) as store:
+            assert files_of(tmp_path) == files
+            await store.commit({"task/9": pack(9)})
+        assert await rows_of(reader) == [*rows, ("task/9", pack(9))]
+
+
+async def test_blank_lines_at_the_ends_are_dropped(history, tmp_path):
+    rows, files = history[-1]
+    put_files(tmp_path, {name: text + b"\n \n" for name, text in files.items()})
+    async with opened(JsonlStorage(tmp_path)) as store:
+        assert (await rows_of(store), files_of(tmp_path)) == (rows, files)
 
 
 async def test_rows_are_written_before_their_marker(tmp_path, monkeypatch):

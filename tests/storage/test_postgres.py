@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager, suppress
 
 import pytest
 
+from repertory.actors import Harness
 from repertory.storage import (
     PostgresStorage,
     StorageCorrupt,
@@ -193,7 +194,9 @@ async def test_power_durability_refuses_a_server_that_does_not_sync(postgres_ser
         run_sql(postgres_url, "ALTER SYSTEM SET fsync = off")
         postgres_server.reload(fsync="off")
         with pytest.raises(StorageError, match="fsync off"):
-            await PostgresStorage(postgres_url, durability="power").open()
+            await Harness(postgres_url).open()
+        async with Harness(postgres_url, durability="process") as harness:
+            assert harness.is_open
     finally:
         run_sql(postgres_url, "ALTER SYSTEM RESET fsync")
         postgres_server.reload(fsync="on")

@@ -1,4 +1,7 @@
 import asyncio
+import shutil
+import subprocess
+import sys
 import threading
 from contextlib import closing
 
@@ -183,3 +186,60 @@ async def test_closing_syncs_although_a_reader_has_the_store_open(tmp_path):
         survivor = disk.after_power_cut(tmp_path / "after")
     async with opened(SqliteStorage(survivor)) as store:
         assert await store.get(["a"]) == [ONE]
+
+
+async def test_a_file_system_that_cannot_hold_a_log_is_refused(tmp_path):
+    with pytest.raises(StorageError, match="cannot keep a write-ahead log"):
+        await SqliteStorage(tmp_path / "store.db", vfs="unix-dotfile").open()
+
+
+async def test_an_apps_connection_hooks_reach_only_its_own_connections(path, monkeypatch):
+    def as_dictionaries(connection):
+        hooked.append(connection)
+        connection.row_trace = lambda cursor, row: dict(enumerate(row))
+
+    hooked, hooks = [], [as_dictionaries]
+    monkeypatch.setattr(apsw, "connection_hooks", hooks)
+    async with opened(SqliteStorage(path)) as store, store.snapshot() as snapshot:
+        await store.commit({"d": ONE})
+        assert (await snapshot.get(["a"]), await store.check(), hooked) == ([ONE], [], [])
+        hooks.append(hooked.append)
+        apsw.connection_hooks.append(hooked.append)
+        assert run_sql(":memory:", "SELECT 7") == [{0: 7}]
+        assert len(hooked) == 3
+
+
+WITHOUT_WRITE_ACCESS = """
+import asyncio, subprocess, sys
+from repertory.storage import SqliteStorage, StorageError, opened
+
+folder, view = sys.argv[1:]
+subprocess.run(["mount", "--bind", "-o", "ro", folder, view], check=True)
+
+async def main():
+    writer = SqliteStorage(f"{folder}/store.db")
+    async with opened(SqliteStorage(f"{view}/store.db", read_only=True)) as reader:
+        assert await reader.get(["a"]) == [b"\\x01"]
+        async with reader.snapshot() as snapshot:
+            async with opened(writer):
+                await writer.commit({"a": b"\\x02"})
+            try:
+                await snapshot.get(["a"])
+            except StorageError as error:
+                print(error)
+        assert await reader.get(["a"]) == [b"\\x02"]
+        async with opened(writer):
+            await writer.commit({"a": b"\\x03"})
+            assert await reader.get(["a"]) == [b"\\x03"]
+
+asyncio.run(main())
+"""
+
+
+def test_a_reader_without_write_access_never_goes_stale(path, tmp_path_factory):
+    private, view = ["unshare", "--map-root-user", "--mount"], tmp_path_factory.mktemp("view")
+    trial = [*private, "mount", "--bind", "-o", "ro", path.parent, view]
+    if not shutil.which("unshare") or subprocess.run(trial, capture_output=True).returncode:
+        pytest.skip("a read-only view of a folder needs a Linux mount namespace")
+    printed = subprocess.check_output([*private, sys.executable, "-c", WITHOUT_WRITE_ACCESS, path.parent, view])
+    assert b"A writer changed" in printed
