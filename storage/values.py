@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, NoReturn, TypeAlias
 
 import msgpack
@@ -42,6 +42,7 @@ class FrozenList(list[Any]):
 
 
 EMPTY: Final = FrozenDict()
+_JSON_TYPES: Final = frozenset({str, int, float, bool, type(None), list, dict, FrozenList, FrozenDict})
 
 
 def clean_text(text: str) -> str:
@@ -52,10 +53,35 @@ def clean_text(text: str) -> str:
 
 
 def freeze(value: object, what: str = "The value") -> Json:
-    """An immutable copy of `value`, checked to be JSON data within the limits. `what` names it in errors."""
+    """An immutable copy of `value` as JSON data, in which a tuple is a list and text is clean. `what` is for errors."""
     if type(value) is str and len(value) < MAX_VALUE_BYTES // 8:
         return clean_text(value)
-    frozen = _freeze(value, what, 0)
+    return _frozen(value, what, exact=False)
+
+
+def freeze_exact(value: object, what: str) -> Json:
+    """As `freeze`, for the app's own values: refuses one that would come back as something else."""
+    return _frozen(value, what, exact=True)
+
+
+class _UnfitError(Exception):
+    """Gathers its place on the way up, so that a good value pays nothing for it."""
+
+    def __init__(self, found: str, remedy: str) -> None:
+        self.found, self.remedy = found, remedy
+        self.path: list[object] = []
+
+
+def place(path: Sequence[object]) -> str:
+    """Where in a value something is, to go into a message."""
+    return f" at {'.'.join(clean_text(f'{step!s:.60}') for step in path)}" if path else ""
+
+
+def _frozen(value: object, what: str, exact: bool) -> Json:
+    try:
+        frozen = _freeze(value, what, exact, 0)
+    except _UnfitError as unfit:
+        raise NotStorable(f"{what} holds {unfit.found}{place(unfit.path)}. {unfit.remedy}") from None
     if frozen and (size := len(pack(frozen))) > MAX_VALUE_BYTES:
         raise LimitExceeded(
             f"{what} takes {size:,} bytes, and the limit is {MAX_VALUE_BYTES:,}. "
@@ -64,35 +90,62 @@ def freeze(value: object, what: str = "The value") -> Json:
     return frozen
 
 
-def _freeze(value: object, what: str, depth: int) -> Json:
+def _freeze(value: object, what: str, exact: bool, depth: int) -> Json:
+    if exact and type(value) not in _JSON_TYPES:
+        raise _not_json(value)
     if isinstance(value, str):
-        return clean_text(str.__str__(value))
+        return _freeze_text(value, exact)
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, int):
         if not -(2**63) <= value < 2**64:
-            raise NotStorable(f"{what} holds an integer that does not fit in 64 bits. Store it as a string.")
+            raise _UnfitError("an integer that does not fit in 64 bits", "Store it as a string.")
         return int(value)
     if isinstance(value, float):
         if not math.isfinite(value):
-            raise NotStorable(f"{what} holds {value}, which JSON cannot express. Store None or a string instead.")
+            raise _UnfitError(str(value), "JSON cannot express that. Store None or a string instead.")
         return float(value)
     if depth >= MAX_NESTING:
         raise LimitExceeded(f"{what} is nested more than {MAX_NESTING} levels deep, or holds itself. Flatten it.")
     if isinstance(value, (list, tuple)):
-        return FrozenList([_freeze(item, what, depth + 1) for item in value])
+        items = []
+        try:
+            for item in value:
+                items.append(_freeze(item, what, exact, depth + 1))
+        except _UnfitError as unfit:
+            unfit.path.insert(0, len(items))
+            raise
+        return FrozenList(items)
     if isinstance(value, (dict, Mapping)):
-        return FrozenDict({_freeze_key(key, what): _freeze(item, what, depth + 1) for key, item in value.items()})
-    raise NotStorable(
-        f"{what} holds a value of type {type(value).__name__}, which is not JSON data. "
-        "Use dicts, lists, strings, numbers, booleans and None."
+        fields = {}
+        for key, item in value.items():
+            if type(key) is not str and (exact or not isinstance(key, str)):
+                raise _UnfitError(
+                    f"a key of type {type(key).__name__}", "JSON keys are strings. Convert it with str()."
+                )
+            try:
+                fields[_freeze_text(key, exact)] = _freeze(item, what, exact, depth + 1)
+            except _UnfitError as unfit:
+                unfit.path.insert(0, key)
+                raise
+        return FrozenDict(fields)
+    raise _not_json(value)
+
+
+def _freeze_text(text: str, exact: bool) -> str:
+    if type(text) is str and text.isascii():
+        return text
+    clean = clean_text(str.__str__(text))
+    if exact and clean != text:
+        raise _UnfitError("half a surrogate pair", "Pass the text through repertory.storage.clean_text.")
+    return clean
+
+
+def _not_json(value: object) -> _UnfitError:
+    return _UnfitError(
+        f"a value of type {type(value).__name__}",
+        "That is not JSON data. Use plain dicts, lists, strings, numbers, booleans and None.",
     )
-
-
-def _freeze_key(key: object, what: str) -> str:
-    if not isinstance(key, str):
-        raise NotStorable(f"{what} has the key {key!r}, and JSON keys are strings. Convert it with str().")
-    return clean_text(str.__str__(key))
 
 
 def thaw(value: Json) -> Json:

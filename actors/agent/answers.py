@@ -3,21 +3,32 @@
 import json
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, Final
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from ...storage import Json
 from ...storage.values import freeze
 from ..errors import DefinitionError
+from .output_classes import class_for, mark_of
 from .schemas import explain, schema_checker
 
-_classes: dict[str, type[Any]] = {}
-"""The classes that this process has seen as an agent's `output`, by their schema."""
-
+_MARK: Final = "x-repertory-class"
+"""The key in a stored schema that says which class it came from."""
 
 adapter_for: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
-_schema_for: Callable[[Any], Mapping[str, Json]] = cache(lambda output: freeze(adapter_for(output).json_schema()))
+
+
+@cache
+def _schema_for(output: Any) -> Mapping[str, Json]:
+    adapter = adapter_for(output)
+    schema = freeze(adapter.json_schema())
+    marked: Mapping[str, Json] = freeze({**schema, _MARK: mark_of(output, schema, adapter.core_schema)})
+    return marked
+
+
+def _unmarked(schema: Mapping[str, Json]) -> Mapping[str, Json]:
+    return {key: value for key, value in schema.items() if key != _MARK}
 
 
 def schema_of(output: type[Any] | Mapping[str, Json]) -> Mapping[str, Json]:
@@ -25,18 +36,17 @@ def schema_of(output: type[Any] | Mapping[str, Json]) -> Mapping[str, Json]:
         schema_checker(output, "Agent.output")
         return output
     try:
-        schema = _schema_for(output)
+        return _schema_for(output)
     except (PydanticUserError, TypeError) as error:
         raise DefinitionError(
             f"Agent.output must be the class of a pydantic model or a dataclass, or a JSON Schema, not {output!r:.80}. "
             + str(error).partition("\n")[0]
         ) from None
-    _classes[json.dumps(schema)] = output
-    return schema
 
 
 def instructions_for(schema: Mapping[str, Json]) -> str:
-    return f"Your final answer must be one JSON value, with no other text, that fits this schema:\n{json.dumps(schema)}"
+    shown = json.dumps(_unmarked(schema))
+    return f"Your final answer must be one JSON value, with no other text, that fits this schema:\n{shown}"
 
 
 def json_in(answer: str) -> str:
@@ -49,7 +59,7 @@ def json_in(answer: str) -> str:
 
 
 def problems_with(answer: str, schema: Mapping[str, Json]) -> str | None:
-    known = _classes.get(json.dumps(schema))
+    known = class_for(schema.get(_MARK), _unmarked(schema))
     try:
         if known is None:
             return schema_checker(schema, "Agent.output")(json.loads(json_in(answer)))

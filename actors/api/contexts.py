@@ -9,7 +9,7 @@ from typing import Any, Final, Generic, Self
 from typing_extensions import TypeVar
 
 from ...storage import Json, keys
-from ...storage.values import FrozenDict, freeze
+from ...storage.values import FrozenDict, freeze, freeze_exact
 from ..agent.compaction import COMPACTION
 from ..agent.config import Agent
 from ..agent.conversations import create_conversation, images_in, stored_agent
@@ -109,7 +109,7 @@ class Context(Generic[Deps]):
     async def memo(self, key: str, value: Json = _ONLY_READ) -> Json:
         """Stores a value unless the key has one, and returns the key's. With no value, only reads it, or None."""
         if value is not _ONLY_READ:
-            frozen = freeze(value, "The memo")
+            frozen = freeze_exact(value, "The memo")
             return await self._once("memo", str(key), lambda tx: frozen)
         row = keys.memo(self.task_id, "memo", str(key))
         stored = await self._scope.kernel.line.read(lambda tx: tx.get(row), [row])

@@ -84,6 +84,12 @@ class Document(Generic[Value]):
             raise self._other_version(stored.version)
         return self._codec.load(self._codec.dump(self._migrate(thaw(stored.value), stored.version)))
 
+    def _require_readable(self, tx: Draft, owner: str) -> None:
+        """Replacing the value would destroy fields that today's type does not know of."""
+        stored = read_document(tx, owner, self.name)
+        if stored is not None and stored.version == self.version:
+            self._codec.load(stored.value)
+
     def _write(self, tx: Draft, owner: str, value: Value) -> None:
         data = self._codec.dump(value)
         stored = read_document(tx, owner, self.name)

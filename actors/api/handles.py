@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from ...storage import Json, keys
-from ...storage.values import freeze
+from ...storage.values import freeze_exact
 from ..agent.inbox import stalled_topic
 from ..errors import InboxStalled, SelfWait
 from ..ledger.draft import Draft
@@ -115,7 +115,7 @@ class TaskHandle:
         A `request_id` that it has seen gives "duplicate". After its end, abort or deadline, a signal is "late".
         """
         tree, request_id = self._access.kernel().tree, checked_request_id(request_id)
-        name, value = checked_name(name, "A signal's name"), freeze(value, "The signal's value")
+        name, value = checked_name(name, "A signal's name"), freeze_exact(value, "The signal's value")
         needs = [keys.task(self.id), keys.conversation(self.conversation_id)]
 
         def send(tx: Draft) -> waits.SignalResult:

@@ -7,7 +7,7 @@ from typing import Any, Final, Literal, TypeAlias, get_args
 
 from ...storage import Json, LimitExceeded, keys
 from ...storage.records import Lane
-from ...storage.values import EMPTY, FrozenDict, freeze, pack
+from ...storage.values import EMPTY, FrozenDict, freeze, freeze_exact, pack
 from ..agent.config import Agent
 from ..agent.conversations import images_data
 from ..agent.kernel import Kernel
@@ -53,7 +53,7 @@ def checked_metadata(metadata: Mapping[str, Json] | None) -> Mapping[str, Json]:
         return EMPTY
     if not isinstance(metadata, Mapping):
         raise InvalidInput(f'Metadata is a dict, as in {{"tenant": "acme"}}, not {type(metadata).__name__}.')
-    frozen: Mapping[str, Json] = freeze(metadata, "The metadata")
+    frozen: Mapping[str, Json] = freeze_exact(dict(metadata), "The metadata")
     if (size := len(pack(frozen))) > MAX_METADATA_BYTES:
         raise LimitExceeded(f"The metadata takes {size:,} bytes of at most {MAX_METADATA_BYTES:,}. Use a document.")
     return frozen
@@ -125,7 +125,9 @@ def write_content(text: str, kind: str, data: Mapping[str, Json] | None) -> Mapp
         raise InvalidInput("A user entry holds no data of the app's. Write a second entry, of a kind of your own.")
     if kind == "user":
         return input_content(text)
-    return FrozenDict(freeze({"kind": kind, "text": text}, "The entry"), data=freeze(data or {}, "The entry's data"))
+    return FrozenDict(
+        freeze({"kind": kind, "text": text}, "The entry"), data=freeze_exact(dict(data or {}), "The entry's data")
+    )
 
 
 def task_fields(kernel: Kernel, task: Task | str, given: object) -> Mapping[str, Json]:
@@ -135,7 +137,7 @@ def task_fields(kernel: Kernel, task: Task | str, given: object) -> Mapping[str,
             raise InvalidInput(f"Only the harness starts {task} tasks.")
         installed = getattr(kernel.tree.kinds.get(task), "definition", None)
         if installed is None:
-            return {"kind": task, "input": freeze(given, f"The input of task {task}")}
+            return {"kind": task, "input": freeze_exact(given, f"The input of task {task}")}
         task = installed
     if not isinstance(task, Task):
         raise DefinitionError(f"{task!r:.80} is not a task. Decorate it with @task, or make a Task.")

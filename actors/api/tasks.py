@@ -10,7 +10,7 @@ from ..agent.config import require_number
 from ..errors import DefinitionError
 from ..supervision.steps import Done, Step
 from ..system.effects import call_user_code
-from .typed import Codec
+from .typed import Codec, ResultCodec
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -49,7 +49,7 @@ class Task:
         self._migrate = migrate
         self._input: Codec[Any] = Codec(input, f"The input of task {name}")
         self._state: Codec[Any] = Codec(state, f"The state of task {name}")
-        self._result: Codec[Any] = Codec(result, f"The result of task {name}")
+        self._result: Codec[Any] = ResultCodec(result, f"The result of task {name}")
         self._phases: dict[str, Callable[..., Any]] = {}
         self._on_abort: Callable[..., Any] | None = None
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from ...storage import Entry, Json
 from ...storage.records import TaskRecord
-from ...storage.values import EMPTY, FrozenDict, freeze
+from ...storage.values import EMPTY, FrozenDict, freeze_exact
 from ..agent.conversations import append_entry, store_agent, stored_agent
 from ..agent.kernel import Kernel
 from ..errors import DefinitionError, InvalidInput, ReadAfterWrite, Superseded
@@ -59,7 +59,10 @@ class Transaction:
         return value
 
     def set_document(self, document: Document[Value], value: Value, owner: HasId | str | None = None) -> None:
-        self._documents[self._owner_of(document, owner), document.name] = (document, value)
+        key = (self._owner_of(document, owner), document.name)
+        if key not in self._documents:
+            document._require_readable(self._draft, key[0])
+        self._documents[key] = (document, value)
 
     def conversation(self, conversation: HasId | str | None = None) -> ConversationInfo:
         return conversation_info(self._reading().conversation(self._target(conversation)))
@@ -135,7 +138,7 @@ class Transaction:
         self, task: HasId | str, name: str, value: Json = None, *, request_id: str | None = None
     ) -> waits.SignalResult:
         """Sends a signal, as `Harness.signal` does."""
-        name, value = inputs.checked_name(name, "A signal's name"), freeze(value, "The signal's value")
+        name, value = inputs.checked_name(name, "A signal's name"), freeze_exact(value, "The signal's value")
         request_id = inputs.checked_request_id(request_id)
         return waits.signal(self._kernel.tree, self._writing(), checked_id(task, "t"), name, value, request_id)
 
@@ -202,7 +205,8 @@ def kept(change: Callable[[Draft], object], *, always: bool = False) -> Callable
         result = change(tx)
         if isinstance(result, Entry):
             return {"entry": result.id}
-        return {"data": freeze(result, "The result of a commit that is done once") if always or tx.writes else result}
+        stored = always or tx.writes
+        return {"data": freeze_exact(result, "The result of a commit that is done once") if stored else result}
 
     return keep
 

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from typing import Any, Final, Protocol, TypeAlias, get_args
 
 from ...storage import Json, keys
-from ...storage.values import freeze
+from ...storage.values import freeze, freeze_exact
 from ..errors import InvalidInput
 from .tree import WaitPolicy
 
@@ -110,7 +110,7 @@ class Sleep:
             "until": min(*ends, _LATEST) if ends else None,
             "signal": self.signal,
             "submission": self.submission and id_of(self.submission),
-            "details": self.details,
+            "details": freeze_exact(self.details, "The Sleep's details"),
         }
         return freeze({name: value for name, value in fields.items() if value is not None}, "The Sleep")
 

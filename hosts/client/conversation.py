@@ -20,9 +20,10 @@ from ...actors import (
     Watch,
 )
 from ...actors.agent.conversations import images_data
-from ...actors.api.inputs import Content, WhenBusy, agent_data, checked_id
+from ...actors.api.inputs import Content, WhenBusy, agent_data, checked_id, checked_metadata
 from ...actors.supervision.steps import HasId
 from ...actors.views.conversation import WINDOW
+from ...storage.values import freeze_exact
 from .handles import RemoteSubmission, RemoteTask, or_new
 from .link import Link, parse, segment
 
@@ -70,6 +71,7 @@ class RemoteConversation:
         request_id: str | None = None,
         metadata: Mapping[str, Json] | None = None,
     ) -> RemoteSubmission:
+        data = freeze_exact(dict(data) if isinstance(data, Mapping) else data, "The entry's data")
         return await self._admit("entries", request_id, metadata, text=text, kind=kind, data=data)
 
     async def reset(
@@ -160,7 +162,7 @@ class RemoteConversation:
     async def _admit(
         self, route: str, request_id: str | None, metadata: Mapping[str, Json] | None, **body: Json
     ) -> RemoteSubmission:
-        body |= {"request_id": or_new(request_id), "metadata": metadata or {}}
+        body |= {"request_id": or_new(request_id), "metadata": checked_metadata(metadata)}
         admitted = await self._link.call("POST", f"{self._path}/{route}", body)
         return RemoteSubmission(self._link, admitted["id"])
 
@@ -168,7 +170,7 @@ class RemoteConversation:
 async def find_or_create(
     link: Link, path: str, name: str | None, agent: Agent | None, metadata: Mapping[str, Json] | None, **more: Json
 ) -> RemoteConversation:
-    body = {"name": name, "agent": agent_data(agent) or None, "metadata": metadata or {}, **more}
+    body = {"name": name, "agent": agent_data(agent) or None, "metadata": checked_metadata(metadata), **more}
     info = await link.call("POST", path, body, repeatable=name is not None)
     return RemoteConversation(link, info["id"], info["name"])
 

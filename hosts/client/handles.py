@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from ...actors import Answer, Json, TaskInfo
 from ...actors.supervision.waits import SignalResult
 from ...storage import keys
+from ...storage.values import freeze_exact
 from .link import Link, parse
 
 
@@ -58,6 +59,6 @@ class RemoteTask:
         await self._link.call("POST", f"/v1/tasks/{self.id}/abort")
 
     async def signal(self, name: str, value: Json = None, *, request_id: str | None = None) -> SignalResult:
-        body = {"name": name, "value": value, "request_id": or_new(request_id)}
+        body = {"name": name, "value": freeze_exact(value, "The signal's value"), "request_id": or_new(request_id)}
         result: SignalResult = (await self._link.call("POST", f"/v1/tasks/{self.id}/signals", body))["result"]
         return result
