@@ -4,13 +4,13 @@ A committed record is never changed: a commit edits a copy. Field values are JSO
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field, fields
+from operator import attrgetter
 from typing import Any, Final, Literal, TypeVar
 
 from . import keys
 from .errors import StorageCorrupt
-from .generated import copier, encoder, quick_init
-from .values import EMPTY, Json, pack, unpack
+from .values import EMPTY, Json, pack, packers, unpack
 
 TaskStatus = Literal["pending", "running", "waiting", "sleeping", "completing", "terminal"]
 Outcome = Literal["completed", "failed", "aborted", "faulted", "orphaned"]
@@ -23,7 +23,6 @@ def _empty() -> Mapping[str, Json]:
     return EMPTY
 
 
-@quick_init
 @dataclass(frozen=True, slots=True)
 class Entry:
     """One row of a transcript.
@@ -236,10 +235,27 @@ INDEXES: Final = frozenset({"live", "ready", "timer", "signal", "child", "fork",
 Record = TypeVar("Record")
 
 
-ENCODERS: Final = {record_type: encoder(record_type) for record_type in RECORDS.values()}
-_COPIERS: Final[Mapping[type[Any], Callable[[Any], Any]]] = {
-    record_type: copier(record_type) for record_type in (ConversationRecord, SubmissionRecord, TaskRecord)
-}
+def _encoder(record_type: type[Any]) -> Callable[[Any], bytes]:
+    """Packs the stored fields that are not at their defaults."""
+    defaults = [
+        (each.name, each.default if each.default_factory is MISSING else each.default_factory())
+        for each in fields(record_type)
+        if each.metadata.get("stored", True)
+    ]
+
+    def encode_record(record: object) -> bytes:
+        body = {}
+        for name, default in defaults:
+            # Identity is quicker than equality, and at worst stores a field that it could have left out.
+            if (value := getattr(record, name)) is not default:
+                body[name] = value
+        return packers.pack(body)
+
+    return encode_record
+
+
+ENCODERS: Final = {record_type: _encoder(record_type) for record_type in RECORDS.values()}
+_FIELD_VALUES: Final = {kind: attrgetter(*(each.name for each in fields(kind))) for kind in RECORDS.values()}
 
 
 def encode(value: object) -> bytes:
@@ -260,5 +276,5 @@ def decode(key: str, body: bytes) -> Any:
 
 
 def copy_record(record: Record) -> Record:
-    copy: Record = _COPIERS[type(record)](record)
-    return copy
+    kind = type(record)
+    return kind(*_FIELD_VALUES[kind](record))

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, Final, Literal, TypeAlias, TypeVar
 
 from ...storage import Json
-from ...storage.generated import quick_init
 from ...storage.values import freeze, thaw
 from ..errors import DefinitionError
 from .config import require_number
@@ -34,7 +33,6 @@ class InvalidArguments(Exception):
     """A call's arguments do not fit its tool."""
 
 
-@quick_init
 @dataclass(frozen=True, slots=True)
 class ToolResult:
     """All that a tool can return. The model sees `text` and `images`; `details` are for user interfaces."""

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from ...storage import Json, RepertoryError
-from ...storage.generated import quick_init
 
 ThinkingLevel: TypeAlias = Literal["off", "minimal", "low", "medium", "high"]
 
@@ -17,7 +16,6 @@ class Image:
     media_type: str = "image/png"
 
 
-@quick_init
 @dataclass(frozen=True, slots=True)
 class Call:
     """A model's request to run a tool."""
@@ -29,7 +27,6 @@ class Call:
     """Set by the kernel, whatever the provider gave: unique in the store, at most 40 of `[A-Za-z0-9_]`."""
 
 
-@quick_init
 @dataclass(frozen=True, slots=True)
 class Message:
     """One message of a model's context."""
@@ -58,7 +55,6 @@ class ToolSpec:
     """A JSON Schema."""
 
 
-@quick_init
 @dataclass(frozen=True, slots=True)
 class Request:
     """One request to a model.
@@ -90,7 +86,6 @@ class Request:
     """The kernel's estimate of the request's size."""
 
 
-@quick_init
 @dataclass(frozen=True, slots=True)
 class Usage:
     """`input_tokens` includes those read from or written to a cache. `cost` is in US dollars, where it is known."""
@@ -108,7 +103,6 @@ class Usage:
         return self.input_tokens + self.output_tokens
 
 
-@quick_init
 @dataclass(frozen=True, slots=True)
 class Response:
     text: str = ""
