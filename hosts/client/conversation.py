@@ -85,7 +85,7 @@ class RemoteConversation:
         return await self._admit("retry", request_id, metadata)
 
     async def abort(self, *, wait: bool = True) -> None:
-        await self._link.call("POST", f"{self._path}/abort", wait=wait)
+        await self._link.call("POST", f"{self._path}/abort", wait=wait, repeatable=False)
 
     async def delete(self, *, erase: bool = False) -> None:
         await self._link.call("DELETE", self._path, erase=erase, repeatable=False)

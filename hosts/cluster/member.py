@@ -23,7 +23,7 @@ from ...storage import StorageError, keys
 from ...storage.postgres.store import PostgresStorage
 from ..server import Caller, Server
 from ..server.bodies import NewConversation, NewFork
-from ..server.errors import error_response
+from ..server.errors import error_response, reported
 from ..server.gate import route_of
 from ..server.visit import Visiting
 from . import listings
@@ -116,8 +116,6 @@ class Member(Server):
                 response = error_response(HarnessClosed(f"Partition {forwarded} is not on this host."), MISDIRECTED)
         except _Refused as refusal:
             response = refusal.response
-        except RepertoryError as error:
-            response = error_response(error)
         if response is not None:
             await response(call.scope, _replay(b""), send)
 
@@ -212,7 +210,7 @@ class Member(Server):
         try:
             return await self._ownership.roster.find(name)
         except StorageError as error:
-            raise HarnessClosed(f"This host cannot look names up just now. Try again. {error}") from error
+            raise HarnessClosed(f"This host cannot look names up just now. Try again. {reported(error)}") from error
 
     def _of_id(self, text: str) -> int | None:
         if any(keys.is_id(text, kind) for kind in ("c", "s", "t")) and keys.partition_of(text) < self.partitions:

@@ -71,7 +71,7 @@ class Router:
             if (now := time.monotonic()) - began > _PATIENCE:  # A long wait was cut short, so the outage is new.
                 deadline = now + _PATIENCE
             if now > deadline or not ownership.has_lease:
-                why = "has no owner just now" if peer is None else f"is with {peer.url}, which does not answer for it"
+                why = "has no owner just now" if peer is None else "is with a member that does not answer"
                 why = why if ownership.has_lease else "is out of reach, since this host is out of the cluster"
                 raise HarnessClosed(f"Partition {partition} {why}. Nothing was stored. Try again.")
             with suppress(TimeoutError):

@@ -6,7 +6,7 @@ if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
     raise ImportError("The server needs its extra. Run: pip install 'repertory[server]'")
 
 from .app import Server
-from .callers import Action, Attempt, Caller
+from .callers import Action, Attempt, Caller, Right
 from .running import serve
 
-__all__ = ["Action", "Attempt", "Caller", "Server", "serve"]
+__all__ = ["Action", "Attempt", "Caller", "Right", "Server", "serve"]

@@ -4,7 +4,7 @@ import re
 import sys
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -16,11 +16,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
 from starlette.responses import FileResponse, JSONResponse, PlainTextResponse, Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-from ...actors import Harness, InvalidInput, NotFound, RepertoryError
+from ...actors import Harness, InvalidInput, NotFound
 from ...actors.agent.config import require_number
 from ..reopening import keep_open
 from . import conversations, errors, views, work
@@ -52,7 +51,7 @@ class Server:
         token: May do everything. By default REPERTORY_TOKEN; with no token of any kind, one is made and printed.
         tokens: More tokens, each with its `Caller`.
         authenticate: `authenticate(token)` gives the `Caller` of any other token, or None. Plain or async.
-        authorize: `authorize(attempt)` says whether a caller may do something in a conversation. Plain or async.
+        authorize: `authorize(attempt)` may refuse what a `Caller`'s metadata and rights allow. Plain or async.
         allowed_hosts: The names that the server answers to, besides localhost and IP addresses.
         allowed_origins: The sites whose pages may call it, besides its own.
     """
@@ -85,10 +84,10 @@ class Server:
         self._metrics = Metrics(self._streams)
         self._metrics.follow(harness)
         self._api = self._build_api()
-        self._entrance: ASGIApp = self._admit
+        self._entrance = errors.answering_errors(self._admit)
         if self._sites.origins:
             self._entrance = CORSMiddleware(
-                self._admit, self._sites.origins, ["*"], ["Authorization", "Content-Type", "Last-Event-ID"]
+                self._entrance, self._sites.origins, ["*"], ["Authorization", "Content-Type", "Last-Event-ID"]
             )
         if self._token_is_generated:
             print(f"REPERTORY_TOKEN is not set, so this run's token is: {self.token}", file=sys.stderr, flush=True)
@@ -112,7 +111,8 @@ class Server:
         # The token travels in a header, so no form can be sent with it, and any body may be taken for JSON.
         MutableHeaders(scope=scope)["content-type"] = "application/json"
         scope["path"] = scope.get("root_path", "") + route_of(scope)
-        scope["repertory.visit"] = Visit(harness, caller, self._authorize, self._streams)
+        identify = partial(self._tokens.caller, Headers(scope=scope).get("authorization", ""))
+        scope["repertory.visit"] = Visit(harness, caller, identify, self._authorize, self._streams)
         await self._api(scope, receive, send)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -137,20 +137,16 @@ class Server:
                 self._metrics.durations.labels(operation).observe(time.perf_counter() - began)
             await send(message)
 
-        with suppress(ClientDisconnect):
-            await self._entrance(scope, receive, send_marked)
+        await self._entrance(scope, receive, send_marked)
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        try:
-            self._sites.check(headers)
-            app: ASGIApp | None = self._public(route_of(scope)) if scope["method"] in ("GET", "HEAD") else None
-            if app is None:
-                app = partial(self._dispatch, await self._tokens.caller(headers.get("authorization", "")))
-                receive = await read_body(scope, receive, self._max_body_bytes)
-        except RepertoryError as error:
-            app = errors.error_response(error)
-        await app(scope, receive, send)
+        self._sites.check(headers)
+        if scope["method"] in ("GET", "HEAD") and (response := self._public(route_of(scope))) is not None:
+            await response(scope, receive, send)
+        else:
+            caller = await self._tokens.caller(headers.get("authorization", ""))
+            await self._dispatch(caller, scope, await read_body(scope, receive, self._max_body_bytes), send)
 
     def _public(self, route: str) -> Response | None:
         """All that needs no token."""
@@ -175,8 +171,9 @@ class Server:
             lifespan=self.lifespan,
             responses={status: {"model": Error, "description": "An error"} for status in ("4XX", "5XX")},
             generate_unique_id_function=lambda route: route.name,
-            exception_handlers=dict.fromkeys((RepertoryError, RequestValidationError, HTTPException), errors.handle),
+            exception_handlers=dict.fromkeys((RequestValidationError, HTTPException), errors.handle),
         )
+        api.add_middleware(errors.answering_errors)
         for module in (conversations, views, work):
             api.include_router(module.router)
 

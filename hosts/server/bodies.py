@@ -76,10 +76,12 @@ class NewSubmission(Body):
 
 class Retry(Body):
     request_id: RequestId = None
+    metadata: dict[str, Any] = Field(default={}, description="It must be empty: the input keeps its sender's.")
+
+
+class Reset(Body):
+    request_id: RequestId = None
     metadata: dict[str, Any] = {}
-
-
-class Reset(Retry):
     text: str = ""
 
 

@@ -4,14 +4,19 @@ import hashlib
 import inspect
 import os
 import secrets
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Literal, TypeAlias, TypeVar
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Annotated, Final, Literal, TypeAlias, TypeVar, get_args
+
+from pydantic import GetPydanticSchema
 
 from ...actors import ConversationInfo, InvalidInput, Json
-from ..wire import Unauthorized
+from ...actors.api.inputs import checked_metadata
+from ..wire import Forbidden, Unauthorized
+from .errors import HookFailed
 
+Question = TypeVar("Question")
 Result = TypeVar("Result")
 
 kept_token: ContextVar[str | None] = ContextVar("kept_token", default=None)
@@ -33,6 +38,9 @@ Action: TypeAlias = Literal[
     "erase",
 ]
 
+Right: TypeAlias = Literal["approve", "configure", "delete", "erase", "signal", "abort_task", "annotate", "oversee"]
+RIGHTS: Final[tuple[Right, ...]] = get_args(Right)
+
 
 @dataclass(frozen=True, slots=True)
 class Caller:
@@ -40,7 +48,33 @@ class Caller:
     """Stored as the `sender` in the metadata of its submissions, and with its approvals."""
     read_only: bool = False
     metadata: Mapping[str, Json] = field(default_factory=dict)
-    """Stored with every conversation and submission that it makes, over whatever the request says."""
+    """Its tenant. It reaches the conversations that have these values, and they are stored with all that it makes."""
+    _: KW_ONLY
+    identity: Mapping[str, Json] = field(default_factory=dict)
+    """What tools should know of this one person, such as a role. It is stored only with its submissions."""
+    rights: Annotated[Collection[Right], GetPydanticSchema(lambda _, schema: schema(tuple[Right, ...]))] = ()
+    """What it may do besides talking and reading."""
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and self.name):
+            raise InvalidInput(f"A Caller's name is a string that is not empty, and not {self.name!r:.80}.")
+        if not isinstance(self.rights, Collection) or any(each not in RIGHTS for each in self.rights):
+            raise InvalidInput(f"A Caller's rights are a list of any of {', '.join(RIGHTS)}, not {self.rights!r:.80}.")
+        object.__setattr__(self, "rights", tuple(each for each in RIGHTS if each in self.rights))
+        object.__setattr__(self, "metadata", checked_metadata(self.metadata))
+        object.__setattr__(self, "identity", checked_metadata(self.identity))
+        for key, value in self.metadata.items():
+            if value is None or key in self.identity:
+                raise InvalidInput(
+                    f"A Caller's metadata says whose conversations it reaches, so {key!r} can neither be None there "
+                    "nor stand in its identity too."
+                )
+
+    def reaches(self, metadata: Mapping[str, Json]) -> bool:
+        """Whether a conversation with this metadata is within its reach. Having none is no key to every tenant."""
+        if "oversee" in self.rights:
+            return True
+        return self.metadata.items() <= metadata.items() if self.metadata else not metadata
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,11 +101,11 @@ class Tokens:
         self.token = (kept_token.get() or secrets.token_urlsafe(24)) if self.generated else token
         callers = dict(others)
         if self.token is not None:
-            callers.setdefault(self.token, Caller("owner"))
+            callers.setdefault(self.token, Caller("owner", rights=RIGHTS))
         if reading := os.environ.get("REPERTORY_READ_TOKEN", "").strip():
             if reading in callers:
                 raise InvalidInput("REPERTORY_READ_TOKEN is the same as another token. Give it a value of its own.")
-            callers[reading] = Caller("reader", read_only=True)
+            callers[reading] = Caller("reader", read_only=True, rights=["oversee"])
         for each, caller in callers.items():
             if not (isinstance(each, str) and each and all("!" <= character <= "~" for character in each)):
                 raise InvalidInput("A token must be ASCII without spaces, and not empty, since it travels in a header.")
@@ -85,16 +119,25 @@ class Tokens:
         scheme, _, token = authorization.partition(" ")
         if scheme.lower() != "bearer" or not (token := token.strip()):
             raise Unauthorized('This route needs a token. Send the header "Authorization: Bearer TOKEN".')
-        caller = self._callers.get(_digest(token))
-        if caller is None and self._authenticate is not None:
-            caller = await resolved(self._authenticate(token))
+        if (caller := self._callers.get(_digest(token))) is not None:
+            return caller
+        caller = self._authenticate and await ask_hook(self._authenticate, token)
         if not isinstance(caller, Caller):
             raise Unauthorized("The token is wrong. Use the one that the server was given or printed when it started.")
-        return caller
+        # An app's users are strangers to each other until it says that they share a tenant.
+        is_placed = caller.metadata or "oversee" in caller.rights
+        return caller if is_placed else replace(caller, metadata={"caller": caller.name})
 
 
-async def resolved(answer: Result | Awaitable[Result]) -> Result:
-    return await answer if inspect.isawaitable(answer) else answer
+async def ask_hook(hook: Callable[[Question], Result | Awaitable[Result]], question: Question) -> Result:
+    """Only a refusal is meant for the caller. Any other error is the app's own, whatever its type."""
+    try:
+        answer = hook(question)
+        return await answer if inspect.isawaitable(answer) else answer
+    except (Unauthorized, Forbidden):
+        raise
+    except Exception as error:
+        raise HookFailed from error
 
 
 def _digest(token: str) -> bytes:

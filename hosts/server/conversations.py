@@ -1,11 +1,12 @@
 """The routes that read and change conversations."""
 
+from contextlib import aclosing
 from typing import Annotated, Any, Final
 
 from fastapi import APIRouter, Depends, Query, Request
 from pydantic import TypeAdapter, ValidationError
 
-from ...actors import ConversationInfo, Entry, InvalidInput, TaskInfo
+from ...actors import Conversation, ConversationInfo, Entry, InvalidInput, NotFound, TaskInfo
 from ...actors.api import inputs
 from ...storage import keys
 from ..models import require_provider
@@ -36,9 +37,13 @@ async def list_conversations(
     except ValidationError:
         raise InvalidInput('The parameter metadata is a JSON object, as in {"tenant": "acme"}.') from None
     above = None if parent is None else await visit.conversation(parent)
+    # The store then looks only among the caller's own, so that neither the cost nor `next` tells of the others.
+    own = {} if "oversee" in visit.caller.rights else visit.caller.metadata
+    if any(tags.get(key, value) != value for key, value in own.items()):
+        return Page(items=[])
     items: list[ConversationInfo] = []
     examined = 0
-    async for info in visit.harness.conversations(metadata=tags, parent=above, after=after, reverse=reverse):
+    async for info in visit.harness.conversations(metadata={**own, **tags}, parent=above, after=after, reverse=reverse):
         if len(items) == limit or examined == _MOST_EXAMINED:
             return Page(items=items, next=after)
         after, examined = info.id, examined + 1
@@ -49,7 +54,7 @@ async def list_conversations(
 
 @router.post("")
 async def find_or_create_conversation(visit: Visiting, body: bodies.NewConversation) -> ConversationInfo:
-    """With no name, always a new one. `agent` and `metadata` count only at creation."""
+    """With no name, always a new one. `agent` counts only at creation, and `metadata` that contradicts is refused."""
     if body.agent is not None:
         await visit.require("configure", name=body.name)
         require_provider(visit.harness, body.agent.model)
@@ -81,11 +86,14 @@ async def delete_conversation(visit: Visiting, name: Name, erase: bool = False) 
 @router.post("/{name}/submissions")
 async def submit(visit: Visiting, name: Name, body: bodies.NewSubmission) -> SubmissionState:
     """Stores an input, and creates the conversation if this is its first."""
-    content, metadata = body.parts(), visit.signed(body.metadata)
     # What will be refused must not leave an empty conversation behind.
-    inputs.input_content(content)
-    inputs.checked_metadata(metadata)
-    chat = await visit.find_or_create(name, "submit")
+    inputs.input_content(content := body.parts())
+    try:
+        chat = await visit.conversation(name, "submit")
+    except NotFound:
+        inputs.checked_metadata(await visit.signed(body.metadata, None))
+        chat = await visit.find_or_create(name, "submit", {})
+    metadata = await visit.signed(body.metadata, chat)
     return await state_of(
         await chat.submit(content, request_id=body.request_id, when_busy=body.when_busy, metadata=metadata)
     )
@@ -141,23 +149,42 @@ async def write_entry(visit: Visiting, name: Name, body: bodies.NewEntry) -> Sub
     chat = await visit.conversation(name, "submit")
     if body.kind.startswith("approval_"):  # Such an entry would pass for the record of somebody's decision.
         raise InvalidInput(f"Only an approval writes {body.kind} entries. Use a kind of your own.")
-    written = chat.write(
-        body.text, kind=body.kind, data=body.data, request_id=body.request_id, metadata=visit.signed(body.metadata)
-    )
+    # An app trusts its own kinds, and a "user" entry would speak in a run that acts for somebody else.
+    if body.kind != "note" or body.data:
+        visit.require_right("annotate", "write any entry but a note without data")
+    metadata = await visit.signed(body.metadata, chat)
+    written = chat.write(body.text, kind=body.kind, data=body.data, request_id=body.request_id, metadata=metadata)
     return await state_of(await written)
 
 
 @router.post("/{name}/retry")
 async def retry(visit: Visiting, name: Name, body: bodies.Retry | None = None) -> SubmissionState:
-    """After a failed or aborted run, asks the model again."""
+    """After a failed or aborted run, asks the model again, under the metadata of the input that has no answer."""
     chat, body = await visit.conversation(name, "submit"), body or bodies.Retry()
-    return await state_of(await chat.retry(request_id=body.request_id, metadata=visit.signed(body.metadata)))
+    if body.metadata:  # Or one person's words could run with another's rights.
+        raise InvalidInput("A retry keeps the metadata of the input that it repeats. Leave it out, or submit anew.")
+    if not await _has_own_input(chat):
+        visit.require_right("annotate", "retry an input that a fork inherited without its sender")
+    return await state_of(await chat.retry(request_id=body.request_id))
+
+
+async def _has_own_input(chat: Conversation) -> bool:
+    if (inherited := (await chat.info()).forked_at) is None:
+        return True
+    async with aclosing(chat.entries(after=inherited)) as entries:
+        async for entry in entries:
+            if entry.kind == "user":
+                return True
+    return False
 
 
 @router.post("/{name}/reset")
 async def reset(visit: Visiting, name: Name, body: bodies.Reset | None = None) -> SubmissionState:
     chat, body = await visit.conversation(name, "reset"), body or bodies.Reset()
-    return await state_of(await chat.reset(body.text, request_id=body.request_id, metadata=visit.signed(body.metadata)))
+    if body.text:  # A retry would answer it under the metadata of somebody else's input.
+        visit.require_right("annotate", "give a reset a text")
+    metadata = await visit.signed(body.metadata, chat)
+    return await state_of(await chat.reset(body.text, request_id=body.request_id, metadata=metadata))
 
 
 @router.post("/{name}/abort")
@@ -171,6 +198,8 @@ async def abort(visit: Visiting, name: Name, wait: bool = True) -> ConversationI
 @router.post("/{name}/compact")
 async def compact(visit: Visiting, name: Name, body: bodies.Compaction | None = None) -> TaskInfo:
     chat = await visit.conversation(name, "compact")
+    if body and body.instructions:
+        visit.require_right("annotate", "say what a summary holds")
     return await (await chat.compact(body.instructions if body else None)).info()
 
 

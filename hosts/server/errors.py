@@ -1,12 +1,15 @@
 """Every error leaves the server as `{"error": {"type", "message"}}`."""
 
 import json
+import logging
+import secrets
 from typing import Final
 
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...actors import (
     ConversationBusy,
@@ -24,6 +27,8 @@ from ...actors import (
 )
 from ..wire import BodyTooLarge, Forbidden, TooManyWatchers, Unauthorized
 
+log = logging.getLogger("repertory")
+
 _STATUS: Final[dict[type, int]] = {
     Unauthorized: 401,
     Forbidden: 403,
@@ -37,13 +42,60 @@ _STATUS: Final[dict[type, int]] = {
 _HEADERS: Final = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}, 503: {"Retry-After": "1"}}
 
 
+class HookFailed(Exception):
+    """`authenticate` or `authorize` raised its cause."""
+
+
+def reported(error: BaseException) -> str:
+    """Logs the error, whose text may hold a secret, and gives what a caller may know of it."""
+    reference = secrets.token_hex(6)
+    log.error("A request failed (reference %s).", reference, exc_info=error)
+    return f"The server met {type(error).__name__}. Its log has the details, under the reference {reference}."
+
+
+def _shown(error: Exception) -> tuple[int, str]:
+    """The status and the body. Only the errors that are written for callers keep their text."""
+    cause = error.__cause__ if isinstance(error, HookFailed) and error.__cause__ else error
+    status = next((_STATUS[each] for each in type(cause).__mro__ if each in _STATUS), 500)
+    if cause is not error and status < 500:
+        status = 500
+    is_for_callers = status < 500 or isinstance(error, HarnessClosed)
+    message = str(error) if is_for_callers else reported(cause)
+    return status, json.dumps({"error": {"type": type(cause).__name__, "message": message}})
+
+
 def error_json(error: Exception) -> str:
-    return json.dumps({"error": {"type": type(error).__name__, "message": str(error)}})
+    return _shown(error)[1]
 
 
 def error_response(error: Exception, status: int | None = None) -> Response:
-    status = status or next((_STATUS[each] for each in type(error).__mro__ if each in _STATUS), 500)
-    return Response(error_json(error), status, _HEADERS.get(status), "application/json")
+    usual, body = _shown(error)
+    return Response(body, status or usual, _HEADERS.get(status or usual), "application/json")
+
+
+def answering_errors(app: ASGIApp) -> ASGIApp:
+    """No exception gets past this to a framework, which might show it."""
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        begun = False
+
+        async def send_noted(message: Message) -> None:
+            nonlocal begun
+            begun = True
+            await send(message)
+
+        if scope["type"] != "http":
+            return await app(scope, receive, send)
+        try:
+            await app(scope, receive, send_noted)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            response = error_response(error)
+            if not begun:
+                await response(scope, receive, send)
+
+    return guarded
 
 
 async def handle(request: Request, error: Exception) -> Response:

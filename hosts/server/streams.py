@@ -1,15 +1,18 @@
 """Watches as server-sent events."""
 
 import asyncio
-from collections.abc import Callable
-from typing import Any, Final
+from collections.abc import Awaitable, Callable
+from typing import Any, Final, TypeAlias
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ...actors import ConversationEvent, Frame, RepertoryError, Watch
+from ...actors import ConversationEvent, Frame, Watch
 from ..wire import HEARTBEAT, TooManyWatchers, event_parts
 from .errors import error_json
+
+Check: TypeAlias = Callable[[], Awaitable[None]]
+"""Raises if the reader may no longer read."""
 
 _HEADERS: Final = [
     (b"content-type", b"text/event-stream"),
@@ -25,11 +28,11 @@ class Streams:
         self.limit = limit
         self.open = 0
 
-    def of_frames(self, watch: Watch[Frame]) -> "EventStream":
-        return EventStream(self, watch, _frame_bytes)
+    def of_frames(self, watch: Watch[Frame], check: Check) -> "EventStream":
+        return EventStream(self, watch, _frame_bytes, check)
 
-    def of_events(self, watch: Watch[ConversationEvent]) -> "EventStream":
-        return EventStream(self, watch, _event_bytes)
+    def of_events(self, watch: Watch[ConversationEvent], check: Check) -> "EventStream":
+        return EventStream(self, watch, _event_bytes, check)
 
 
 class EventStream(Response):
@@ -37,9 +40,9 @@ class EventStream(Response):
 
     media_type = "text/event-stream"
 
-    def __init__(self, streams: Streams, watch: Watch[Any], encode: Callable[[Any], bytes]) -> None:
+    def __init__(self, streams: Streams, watch: Watch[Any], encode: Callable[[Any], bytes], check: Check) -> None:
         super().__init__()
-        self._streams, self._watch, self._encode = streams, watch, encode
+        self._streams, self._watch, self._encode, self._check = streams, watch, encode, check
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._streams.open >= self._streams.limit:
@@ -51,28 +54,30 @@ class EventStream(Response):
         try:
             async with self._watch:  # An error up to here is still an ordinary response.
                 await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-                async with asyncio.TaskGroup() as group:
-                    parts = [group.create_task(each) for each in (self._pump(send), _beat(send), _hang_up(receive))]
-                    await asyncio.wait(parts, return_when=asyncio.FIRST_COMPLETED)
-                    for part in parts:
-                        part.cancel()
-            await send({"type": "http.response.body", "body": b""})
+                last = b""
+                try:
+                    async with asyncio.TaskGroup() as group:
+                        jobs = (self._pump(send), self._beat(send), _hang_up(receive))
+                        parts = [group.create_task(each) for each in jobs]
+                        await asyncio.wait(parts, return_when=asyncio.FIRST_COMPLETED)
+                        for part in parts:
+                            part.cancel()
+                except ExceptionGroup as failures:
+                    last = f"event: error\ndata: {error_json(failures.exceptions[0])}\n\n".encode()
+            await send({"type": "http.response.body", "body": last})
         finally:
             self._streams.open -= 1
 
     async def _pump(self, send: Send) -> None:
         await _write(send, b"retry: 1000\n")
-        try:
-            async for item in self._watch:
-                await _write(send, self._encode(item))
-        except RepertoryError as error:
-            await _write(send, f"event: error\ndata: {error_json(error)}\n\n".encode())
+        async for item in self._watch:
+            await _write(send, self._encode(item))
 
-
-async def _beat(send: Send) -> None:
-    while True:
-        await asyncio.sleep(HEARTBEAT)
-        await _write(send, b":\n")
+    async def _beat(self, send: Send) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT)
+            await self._check()
+            await _write(send, b":\n")
 
 
 async def _hang_up(receive: Receive) -> None:

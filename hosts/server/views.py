@@ -28,23 +28,26 @@ async def read_view(visit: Visiting, name: Name, window: Window = WINDOW) -> dic
 
 @router.get("/conversations/{name}/watch", **_STREAM)
 async def watch_conversation(visit: Visiting, name: Name, window: Window = WINDOW) -> Response:
-    return visit.streams.of_frames((await visit.conversation(name)).watch(window=window))
+    chat = await visit.conversation(name)
+    return visit.streams.of_frames(chat.watch(window=window), visit.still_reads(chat))
 
 
 @router.get("/conversations/{name}/events", **_STREAM)
 async def follow_events(visit: Visiting, name: Name, window: Window = WINDOW) -> Response:
-    return visit.streams.of_events((await visit.conversation(name)).events(window=window))
+    chat = await visit.conversation(name)
+    return visit.streams.of_events(chat.events(window=window), visit.still_reads(chat))
 
 
 @router.get("/conversations/{name}/tasks/watch", **_STREAM)
 async def watch_conversation_tasks(visit: Visiting, name: Name) -> Response:
-    return visit.streams.of_frames((await visit.conversation(name)).watch_tasks())
+    chat = await visit.conversation(name)
+    return visit.streams.of_frames(chat.watch_tasks(), visit.still_reads(chat))
 
 
 @router.get("/tasks/watch", **_STREAM)
 async def watch_all_tasks(visit: Visiting) -> Response:
     await visit.require("read")
-    return visit.streams.of_frames(visit.harness.watch_tasks())
+    return visit.streams.of_frames(visit.harness.watch_tasks(), visit.still_reads(None))
 
 
 @router.get("/conversations/{name}/documents/{document}")
@@ -55,7 +58,8 @@ async def read_document(visit: Visiting, name: Name, document: Name) -> dict[str
 
 @router.get("/conversations/{name}/documents/{document}/watch", **_STREAM)
 async def watch_document(visit: Visiting, name: Name, document: Name) -> Response:
-    return visit.streams.of_frames((await visit.conversation(name)).watch_document(document))
+    chat = await visit.conversation(name)
+    return visit.streams.of_frames(chat.watch_document(document), visit.still_reads(chat))
 
 
 @router.get("/documents/{document}")
@@ -67,7 +71,7 @@ async def read_harness_document(visit: Visiting, document: Name) -> dict[str, An
 @router.get("/documents/{document}/watch", **_STREAM)
 async def watch_harness_document(visit: Visiting, document: Name) -> Response:
     await visit.require("read")
-    return visit.streams.of_frames(visit.harness.watch_document(document))
+    return visit.streams.of_frames(visit.harness.watch_document(document), visit.still_reads(None))
 
 
 async def _stored(visit: Visit, owner: str, name: str) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 from urllib.parse import unquote
 
@@ -10,44 +10,73 @@ from fastapi import Depends, Path, Request
 from fastapi.security import HTTPBearer
 from pydantic import AfterValidator
 
-from ...actors import Conversation, ConversationInfo, Harness, Json, NotFound, Submission, TaskHandle
+from ...actors import Conversation, ConversationInfo, Harness, InvalidInput, Json, NotFound, Submission, TaskHandle
 from ..wire import Forbidden
-from .callers import Action, Attempt, Authorize, Caller, resolved
-from .streams import Streams
+from .callers import RIGHTS, Action, Attempt, Authorize, Caller, Right, ask_hook
+from .streams import Check, Streams
 
 
 @dataclass(frozen=True, slots=True)
 class Visit:
     harness: Harness[Any]
     caller: Caller
+    identify: Callable[[], Awaitable[Caller]]
+    """Who the token stands for by now."""
     authorize: Authorize | None
     streams: Streams
 
     async def may(self, action: Action, conversation: ConversationInfo | None, name: str | None = None) -> bool:
-        if self.caller.read_only and action != "read":
+        """The caller's reach comes first. The app's hook can only narrow it."""
+        if conversation is not None and not self.caller.reaches(conversation.metadata):
             return False
-        return self.authorize is None or bool(
-            await resolved(self.authorize(Attempt(self.caller, action, conversation, name)))
-        )
+        attempt = Attempt(self.caller, action, conversation, name)
+        return self.authorize is None or bool(await ask_hook(self.authorize, attempt))
 
     async def require(self, action: Action, chat: Conversation | None = None, name: str | None = None) -> None:
         if self.caller.read_only and action != "read":
             raise Forbidden(f"This token is read-only, and may not {action}.")
-        if self.authorize is not None and not await self.may(action, await chat.info() if chat else None, name):
+        if action in RIGHTS:
+            self.require_right(action, action)
+        elif action == "read" and chat is None:
+            self.require_right("oversee", "read the whole store")
+        if self.authorize is None and "oversee" in self.caller.rights:
+            return
+        if not await self.may(action, await chat.info() if chat else None, name):
             where = "this conversation" if chat else "the whole store" if action == "read" else "a new conversation"
             raise Forbidden(f'The app does not allow {self.caller.name} the action "{action}" on {where}.')
+
+    def require_right(self, right: Right, purpose: str) -> None:
+        if right not in self.caller.rights:
+            raise Forbidden(
+                f'The app does not allow {self.caller.name} to {purpose}. That takes Caller(rights=["{right}"]).'
+            )
+
+    def still_reads(self, chat: Conversation | None) -> Check:
+        async def check() -> None:
+            await replace(self, caller=await self.identify()).require("read", chat)
+
+        return check
 
     async def conversation(self, name: str, action: Action = "read") -> Conversation:
         chat = await self.harness.conversation(name, create=False)
         await self.require(action, chat)
         return chat
 
-    async def find_or_create(self, name: str | None, action: Action, **options: Any) -> Conversation:
-        return await self._find(name, action) or await self._create(self.harness.conversation, name, action, options)
+    async def find_or_create(
+        self, name: str | None, action: Action, metadata: Mapping[str, Json], **options: Any
+    ) -> Conversation:
+        if (chat := await self._find(name, action)) is None:
+            return await self._create(self.harness.conversation, name, action, self._tags(metadata, {}), options)
+        if metadata:
+            self._tags(metadata, (await chat.info()).metadata)
+        return chat
 
-    async def fork(self, source: Conversation, name: str | None, **options: Any) -> Conversation:
+    async def fork(
+        self, source: Conversation, name: str | None, metadata: Mapping[str, Json], **options: Any
+    ) -> Conversation:
         await self._find(name, "read")
-        return await self._create(source.fork, name, "read", options)
+        tags = self._tags(metadata, (await source.info()).metadata)
+        return await self._create(source.fork, name, "read", tags, options)
 
     async def _find(self, name: str | None, action: Action) -> Conversation | None:
         """If there is none, the caller must be allowed to create it."""
@@ -58,10 +87,20 @@ class Visit:
         return None
 
     async def _create(
-        self, make: Callable[..., Awaitable[Conversation]], name: str | None, action: Action, options: Mapping[str, Any]
+        self,
+        make: Callable[..., Awaitable[Conversation]],
+        name: str | None,
+        action: Action,
+        metadata: Mapping[str, Json],
+        options: Mapping[str, Any],
     ) -> Conversation:
-        chat = await make(name, **{**options, "metadata": {**options.get("metadata", {}), **self.caller.metadata}})
-        await self.require(action, chat)  # Somebody else may have made it meanwhile.
+        """Somebody else may make it meanwhile. Then neither it nor an error that describes it is for this caller."""
+        try:
+            chat = await make(name, metadata=metadata, **options)
+        except InvalidInput:
+            await self._find(name, action)
+            raise
+        await self.require(action, chat)
         return chat
 
     async def submission(self, submission_id: str, action: Action = "read") -> Submission:
@@ -74,8 +113,29 @@ class Visit:
         await self.conversation(found.conversation_id, action)
         return found
 
-    def signed(self, metadata: Mapping[str, Json]) -> Mapping[str, Json]:
-        return {**metadata, **self.caller.metadata, "sender": self.caller.name}
+    async def signed(self, metadata: Mapping[str, Json], chat: Conversation | None) -> Mapping[str, Json]:
+        """The metadata of a submission, given that of its request."""
+        own = {**self.caller.metadata, **self.caller.identity, "sender": self.caller.name}
+        stored = (await chat.info()).metadata if chat and metadata else {}
+        self._check_claims(metadata, {**stored, **own})
+        return {**metadata, **own}
+
+    def _tags(self, metadata: Mapping[str, Json], stored: Mapping[str, Json]) -> Mapping[str, Json]:
+        """The metadata of a conversation, given that of its request."""
+        self._check_claims(metadata, {**stored, **self.caller.metadata})
+        if metadata and not self.caller.reaches(tags := {**metadata, **self.caller.metadata}):
+            raise Forbidden(f"With {', '.join(tags):.200}, a conversation would be out of {self.caller.name}'s reach.")
+        return {**metadata, **self.caller.metadata}
+
+    def _check_claims(self, claims: Mapping[str, Json], known: Mapping[str, Json]) -> None:
+        """Tools trust metadata. So a request changes none, and adds some only if the app trusts its caller as much."""
+        for key, value in claims.items():
+            if key not in known:
+                self.require_right("annotate", f"set the metadata {key!r:.80}")
+            elif value != known[key]:
+                raise InvalidInput(
+                    f"The metadata {key!r:.80} has another value, which no request changes. Leave it out."
+                )
 
 
 async def _visit(request: Request, _: Annotated[object, Depends(HTTPBearer(auto_error=False))]) -> Visit:

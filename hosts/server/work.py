@@ -4,12 +4,12 @@ from contextlib import suppress
 
 from fastapi import APIRouter
 
-from ...actors import InvalidInput, TaskInfo, TaskNode
+from ...actors import InvalidInput, NotFound, TaskInfo, TaskNode
 from ...extensions.approvals import Approval, Approvals, Receipt
 from . import bodies
 from .bodies import Page, Seconds, SubmissionState, state_of
 from .callers import Caller
-from .visit import Name, Visiting
+from .visit import Name, Visit, Visiting
 
 router = APIRouter(prefix="/v1", tags=["work"])
 
@@ -59,6 +59,7 @@ async def read_task(visit: Visiting, id: str, wait: Seconds = 0) -> TaskInfo:
 @router.post("/tasks/{id}/abort")
 async def abort_task(visit: Visiting, id: str) -> TaskInfo:
     task = await visit.task(id, "abort")
+    visit.require_right("abort_task", "abort a single task")  # It may be a check, or a bill.
     await task.abort()
     return await task.info()
 
@@ -75,18 +76,23 @@ async def signal(visit: Visiting, id: str, body: bodies.Signal) -> dict[str, str
 @router.get("/approvals")
 async def list_approvals(visit: Visiting) -> Page[Approval]:
     """All that wait in conversations which the caller may read, oldest first."""
-    items = []
-    for approval in await Approvals.pending(visit.harness):
-        chat = await visit.harness.conversation(approval.conversation_id, create=False)
-        if await visit.may("read", await chat.info()):
-            items.append(approval)
-    return Page(items=items)
+    return await _readable(visit, await Approvals.pending(visit.harness))
 
 
 @router.get("/conversations/{name}/approvals")
 async def list_conversation_approvals(visit: Visiting, name: Name) -> Page[Approval]:
     """Those of its subagents too."""
-    return Page(items=await Approvals.pending(visit.harness, await visit.conversation(name)))
+    return await _readable(visit, await Approvals.pending(visit.harness, await visit.conversation(name)))
+
+
+async def _readable(visit: Visit, approvals: list[Approval]) -> Page[Approval]:
+    items = []
+    for approval in approvals:
+        with suppress(NotFound):  # It was deleted meanwhile, and may have been somebody else's.
+            chat = await visit.harness.conversation(approval.conversation_id, create=False)
+            if await visit.may("read", await chat.info()):
+                items.append(approval)
+    return Page(items=items)
 
 
 @router.post("/approvals/{id}")

@@ -4,6 +4,7 @@ import asyncio
 import signal
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from typing import get_args
 
 import pytest
 
@@ -19,12 +20,13 @@ from repertory.actors import (
 from repertory.extensions.approvals import Approvals
 from repertory.hosts.client import Client
 from repertory.hosts.cluster import Member
-from repertory.hosts.server import Caller
+from repertory.hosts.server import Caller, Right
 from repertory.storage import StorageError, keys
 from repertory.storage.postgres.store import PostgresStorage
 from support.clinic import APP, clinic, starts_in
 from support.clusters import is_even, member, one_in_each_partition, until
 from support.postgres import run_sql
+from support.routes import OF_NO_CONVERSATION, every_request, statuses
 from support.servers import TOKEN, ServerProcess, bearer, http_client
 
 
@@ -49,12 +51,8 @@ async def held_by(served):
 
 
 async def test_any_host_takes_any_request_as_its_caller(postgres_url):
-    def authorize(attempt):
-        mine = attempt.conversation is None or attempt.conversation.metadata.get("tenant") == "acme"
-        return attempt.caller.name == "owner" or mine
-
-    tokens = {"adas": Caller("ada", metadata={"tenant": "acme"})}
-    async with pair(postgres_url, Approvals(["charge"]), tokens=tokens, authorize=authorize) as (one, two):
+    tokens = {"adas": Caller("ada", metadata={"tenant": "acme"}, rights=["approve"])}
+    async with pair(postgres_url, Approvals(["charge"]), tokens=tokens) as (one, two):
         chats = await one_in_each_partition(one.client)
         for chat in chats:
             found = await two.client.conversation(chat.name, create=False)
@@ -84,6 +82,32 @@ async def test_any_host_takes_any_request_as_its_caller(postgres_url):
             assert (await one.http.post("/v1/conversations", content=body)).status_code == 422
         assert "?partition=N" in (await one.http.get("/v1/tasks/watch")).text
         assert "repertory_open_harnesses 2.0" in (await one.http.get("/metrics")).text
+
+
+async def test_tenants_stay_apart_through_forwarding_and_in_merged_listings(postgres_url):
+    rights = [each for each in get_args(Right) if each != "oversee"]
+    users = {name: Caller(name, metadata={"tenant": name}, rights=rights) for name in ("acme", "beta")}
+    async with pair(postgres_url, Approvals(["charge"]), authenticate=users.get) as hosts:
+        theirs = await every_request(hosts[0], "charge it", tenant="acme")
+        for host in hosts:  # One of them forwards.
+            found = await statuses(host, theirs, bearer("beta"))
+            assert {name: status for name, status in found.items() if status != 403} == {
+                **dict.fromkeys(OF_NO_CONVERSATION, 200),
+                **dict.fromkeys(("watch_all_tasks", "read_harness_document", "watch_harness_document"), 422),
+            }
+        async with Client(hosts[0].url, token="acme") as acme, Client(hosts[1].url, token="beta") as beta:
+            for number in range(8):
+                await acme.conversation(f"acme-{number}")
+                await beta.conversation(f"beta-{number}")
+            own = [each async for each in beta.conversations() if each.name]
+            assert [each.name for each in own] == [f"beta-{number}" for number in range(8)]
+            assert len({keys.partition_of(each.id) for each in own}) > 1
+            assert [each async for each in beta.conversations(metadata={"tenant": "acme"})] == []
+            assert (len(await acme.approvals()), await beta.approvals()) == (1, [])
+        for partition in range(4):
+            marked = {**bearer("beta"), "repertory-partition": str(partition)}
+            for host in hosts:
+                assert (await host.http.get("/v1/conversations/theirs", headers=marked)).status_code in (403, 404, 421)
 
 
 async def test_names_are_unique_and_listed_in_order_across_partitions(postgres_url):

@@ -213,6 +213,19 @@ async def test_signing_in_and_a_read_only_token(visit, tmp_path):
         await expect(page.get_by_label("Token")).to_be_visible()
 
 
+async def test_a_tenant_sees_its_own_and_only_the_controls_that_it_may_use(visit, tmp_path):
+    tokens = {"adas": Caller("ada", metadata={"tenant": "acme"})}
+    async with serving(porter(tmp_path, "memory:"), tokens=tokens) as served:
+        for name, tenant in (("trip", "acme"), ("merger", "beta")):
+            await (await served.harness.conversation(name, metadata={"tenant": tenant})).submit("pay")
+        page = await visit(served.url, "trip", token="adas")
+        await expect(page.locator(".approval")).to_contain_text("pay needs approval")
+        await expect(page.locator("#tasks li").last).to_be_visible()
+        await expect(page.locator("#composer")).to_be_visible()
+        for hidden in (button(page, "Allow"), page.locator("#tasks").get_by_role("button"), page.get_by_text("merger")):
+            await expect(hidden).to_have_count(0)
+
+
 async def test_under_a_mount_prefix_on_a_phone(visit, tmp_path):
     console = Server(porter(tmp_path, "memory:"), token=TOKEN)
     app = Starlette(routes=[Mount("/tools/agents", console)])

@@ -2,51 +2,12 @@ import re
 
 import pytest
 
-from repertory.actors import InvalidInput, tool
-from repertory.extensions import Approvals
-from repertory.hosts.client import BodyTooLarge, Client, Forbidden, TooManyWatchers
-from repertory.hosts.server import Caller, Server
+from repertory.actors import InvalidInput
+from repertory.hosts.client import BodyTooLarge, TooManyWatchers
+from repertory.hosts.server import Server
 from support.agents import make_harness
+from support.routes import every_request, guarded_harness, statuses
 from support.servers import TOKEN, bearer, serving
-
-BODIES = {"submit": {"content": "x"}, "signal": {"name": "x"}, "answer_approval": {"allow": True}}
-
-
-@tool
-def pay() -> str:
-    """Pays."""
-    return "paid"
-
-
-def guarded_harness():
-    return make_harness(tools=[pay], extensions=[Approvals([pay])])
-
-
-async def every_request(served, **metadata):
-    """A valid request for each operation, on a conversation with a call that waits for approval."""
-    chat = await served.harness.conversation("theirs", metadata=metadata)
-    submission = await chat.submit("pay", request_id="1")
-    async with chat.watch() as watch:
-        async for frame in watch:
-            if any(call["sleep"] for call in frame.view["tools"]):
-                break
-    requests = []
-    for route, methods in (await served.http.get("/openapi.json")).json()["paths"].items():
-        member = submission.id if route.startswith("/v1/submissions") else frame.view["tools"][0]["id"]
-        url = route.format(name="theirs", id=member, document="plan") + "?query=x&request_id=1"
-        for method, operation in methods.items():
-            body = BODIES.get(operation["operationId"], {})
-            requests.append((operation["operationId"], {"method": method, "url": url, "json": body}))
-    assert len(requests) > 35
-    return requests
-
-
-async def statuses(served, requests, headers):
-    found = {}
-    for name, request in requests:
-        async with served.http.stream(**request, headers=headers) as response:
-            found[name] = response.status_code
-    return found
 
 
 async def test_every_route_but_health_refuses_a_missing_or_wrong_token():
@@ -69,35 +30,6 @@ async def test_a_read_only_token_reads_everything_and_changes_nothing(monkeypatc
         found = await statuses(served, requests, bearer("reading"))
         assert found == {name: 200 if request["method"] == "get" else 403 for name, request in requests}
         assert served.harness._kernel().line.seq == seq
-
-
-async def test_the_apps_hooks_keep_tenants_apart_on_every_route():
-    async def authenticate(token):
-        return Caller("ada", metadata={"tenant": "acme"}) if token == "adas" else None
-
-    async def authorize(attempt):
-        if attempt.caller.name == "owner" or attempt.action == "create":
-            return True
-        return attempt.conversation and attempt.conversation.metadata["tenant"] == attempt.caller.metadata["tenant"]
-
-    async with serving(guarded_harness(), authenticate=authenticate, authorize=authorize) as served:
-        found = await statuses(served, await every_request(served, tenant="other"), bearer("adas"))
-        assert {name for name, status in found.items() if status != 403} == {
-            *("health", "read_caller", "list_conversations", "find_or_create_conversation", "list_approvals")
-        }
-        async with Client(served.url, token="adas") as ada:
-            mine = await ada.conversation("mine", metadata={"tenant": "other"})
-            answer = await mine.ask("Hello", metadata={"tenant": "other", "sender": "owner", "mood": "fine"})
-            assert answer.metadata == {"tenant": "acme", "sender": "ada", "mood": "fine"}
-            for written in (await mine.write("A note"), await mine.reset(), await mine.retry()):
-                assert (await written.info()).metadata == {"tenant": "acme", "sender": "ada"}
-            assert [each.name async for each in ada.conversations()] == [None, "mine"]
-            assert await ada.approvals() == [] != await served.client.approvals()
-            for reach in (ada.conversation("theirs"), mine.fork("theirs"), ada.conversation("copy", fork="theirs")):
-                with pytest.raises(Forbidden, match="does not allow ada"):
-                    await reach
-            with pytest.raises(InvalidInput, match="Only an approval"):
-                await mine.write("pay: allowed by owner", kind="approval_decision")
 
 
 async def test_a_signal_does_not_stand_for_an_answer_to_an_approval():

@@ -31,6 +31,7 @@ async function start() {
   try {
     const me = await call("me");
     document.body.classList.toggle("read-only", me.read_only);
+    document.body.dataset.rights = me.read_only ? "" : me.rights.join(" ");
     setText($("caller"), me.read_only ? `${me.name} (read-only)` : me.name);
   } catch (error) {
     return showSignIn(error.message);

@@ -55,7 +55,7 @@ export function drawTasks(nodes, currentId, onChange) {
       element(
         "div", {},
         task.conversation_id === currentId ? element("code", {}, name) : element("a", { href: linkTo(task.conversation_id) }, element("code", {}, name)),
-        element("button.quiet.writes", { onclick: abort, ariaLabel: `Abort ${name} ${task.id}`, title: "Abort this task" }, "×"),
+        element("button.quiet.aborts-task", { onclick: abort, ariaLabel: `Abort ${name} ${task.id}`, title: "Abort this task" }, "×"),
         element(tone ? `span.pill.${tone}` : "span.pill", {}, task.blocked ? "blocked" : task.aborting ? "aborting" : task.status),
       ),
       element("small", {}, facts.filter(Boolean).join(" · ")),
@@ -71,7 +71,7 @@ export function drawApprovals(approvals, currentId, onChange) {
   sync($("approvals"), approvals, (each) => each.id, (approval) => {
     const original = plainJson(approval.arguments, 2);
     const given = element("textarea", { value: original, ariaLabel: "Arguments", spellcheck: false, rows: Math.min(10, original.split("\n").length) });
-    given.readOnly = document.body.classList.contains("read-only");
+    given.readOnly = !document.body.dataset.rights.split(" ").includes("approve");
     const reason = element("input", { placeholder: "Reason (optional)", ariaLabel: "Reason" });
     const answer = (allow) =>
       reported(async () => {
@@ -87,7 +87,7 @@ export function drawApprovals(approvals, currentId, onChange) {
       "section.approval", { ariaLabel: `Approval of ${approval.tool}` },
       element("h2", {}, element("code", {}, approval.tool), " needs approval ", from, until),
       given,
-      element("div.writes", {}, reason, element("button", { onclick: answer(false) }, "Deny"), element("button.primary", { onclick: answer(true) }, "Allow")),
+      element("div.approves", {}, reason, element("button", { onclick: answer(false) }, "Deny"), element("button.primary", { onclick: answer(true) }, "Allow")),
     );
   });
 }
