@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import AsyncGenerator, Mapping
-from contextlib import suppress
 from typing import Any, Self
 
 from ...actors import (
@@ -14,7 +13,6 @@ from ...actors import (
     Inspection,
     InvalidInput,
     Json,
-    NotFound,
     TaskNode,
     Watch,
 )
@@ -74,18 +72,14 @@ class Client:
     ) -> RemoteConversation:
         if not create:
             info = await self._link.call("GET", _path_of(name or ""))
-            return RemoteConversation(self._link, info["id"], info["name"])
+            if not (metadata or fork or at):
+                return RemoteConversation(self._link, info["id"], info["name"])
+            name = info["id"]
         if fork is None and at is None:
             return await find_or_create(self._link, "/v1/conversations", name, agent, metadata)
         entry_id = None if at is None else checked_id(at, "e")
         source = keys.conversation_of(entry_id or "") if fork is None else fork
-        try:
-            return await find_or_create(self._link, f"{_path_of(source)}/fork", name, agent, metadata, at=entry_id)
-        except InvalidInput:
-            if name is not None:  # Here, unlike in `fork`, a name that is taken finds whatever has it.
-                with suppress(NotFound):
-                    return await self.conversation(name, create=False)
-            raise
+        return await find_or_create(self._link, f"{_path_of(source)}/fork", name, agent, metadata, at=entry_id)
 
     async def root(self) -> RemoteConversation:
         return await self.conversation(ROOT)

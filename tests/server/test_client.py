@@ -119,6 +119,10 @@ async def test_one_program_runs_on_a_harness_and_on_a_client(remote):
             await fork.fork(chat.name)
         with pytest.raises(InvalidInput, match="is no fork of this one"):
             await harness.conversation(chat.name, fork=fork)
+        for create in (True, False):
+            assert await harness.conversation(chat.name, create=create, metadata={"tenant": "acme"}) == chat
+            with pytest.raises(InvalidInput, match="another value"):
+                await harness.conversation(chat.name, create=create, metadata={"tenant": "beta"})
         await fork.write("A note", data={"n": 1})
         await fork.reset("Anew")
         await fork.ask(["Look", Image(b"\x89PNG\xff\xfe")])

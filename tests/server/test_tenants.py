@@ -6,7 +6,7 @@ from typing import get_args
 
 import pytest
 
-from repertory.actors import Agent, InvalidInput, ToolContext, tool
+from repertory.actors import Agent, InvalidInput, ModelError, ToolContext, tool
 from repertory.hosts.client import Client, Forbidden, Unauthorized
 from repertory.hosts.server import Caller, Right, streams
 from support.agents import Gate, calls_named_tools, make_harness
@@ -204,6 +204,22 @@ async def test_a_request_changes_no_metadata_and_adds_some_only_with_the_right()
 
         answer = await (await served.client.conversation("order")).ask("whoami", metadata={"user": "ada"})
         assert answer.text == "got: limit=10 sender=owner tenant=acme user=ada"
+
+
+@pytest.mark.parametrize("colleague", ["max", "owner"])
+async def test_a_retry_acts_for_the_inputs_sender_whoever_asks_for_it(colleague):
+    failures = [ModelError("Down.")]
+
+    def reply(request):
+        if failures:
+            raise failures.pop()
+        return calls_named_tools(request)
+
+    async with tenants(make_harness(reply=reply, tools=[whoami])) as (served, users):
+        failed = await (await users.ada.conversation("order")).submit("whoami")
+        assert (await failed.wait()).reason == "model_error"
+        chat = await getattr(users, colleague, served.client).conversation("order")
+        assert (await (await chat.retry()).wait()).text == "got: role=clerk sender=ada tenant=acme"
 
 
 async def test_a_fork_cannot_answer_an_input_again_without_its_sender():
