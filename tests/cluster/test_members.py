@@ -122,8 +122,12 @@ async def test_names_are_unique_and_listed_in_order_across_partitions(postgres_u
 
         for name in ("raced", "contested", "wanted"):
             forking = [one.client.conversation(name, fork=each) for each in sources]
-            rivals = await asyncio.gather(*forking, two.client.conversation(name))
-            assert len({each.id for each in rivals}) == 1
+            rivals = await asyncio.gather(*forking, two.client.conversation(name), return_exceptions=True)
+            winner = await two.client.conversation(name, create=False)
+            assert rivals.pop().id == winner.id
+            losers = [each for each in rivals if each != winner]
+            assert len(losers) >= len(sources) - 1
+            assert all(isinstance(each, InvalidInput) and "is no fork of this one" in str(each) for each in losers)
 
         await forks[0].delete()
         with pytest.raises(NotFound):
