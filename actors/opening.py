@@ -10,43 +10,43 @@ from typing import TYPE_CHECKING, Any, Final
 
 from thespian.actors import ActorSystem
 
-from ...storage import RepertoryError, Storage, keys
-from ...storage.transfer import require_complete
-from ..agent.compaction import Compactions
-from ..agent.conversations import AGENT
-from ..agent.environment import EnvironmentFactory
-from ..agent.extension import Extension, Tool
-from ..agent.generation import Runs
-from ..agent.inbox import Inbox
-from ..agent.kernel import Kernel, RunTool, Scope, Settings
-from ..agent.model import Call
-from ..agent.progress import ToolOutput
-from ..agent.registry import Registry
-from ..agent.sweeping import Sweeper
-from ..agent.tool_call import ToolCalls
-from ..agent.transcripts import Contexts
-from ..errors import HarnessClosed
-from ..ledger.actor import Ledger
-from ..ledger.documents import DocumentChanged
-from ..ledger.draft import Draft
-from ..ledger.feed import Publication, log
-from ..ledger.line import Line
-from ..ledger.messages import Commit, Drain
-from ..supervision.recovery import reconcile
-from ..supervision.root import Begin, Close, KindsChanged, Resume, RootSupervisor, ToConversation
-from ..supervision.runtime import Report, Runtime
-from ..supervision.tree import Tree
-from ..supervision.turn import Turn
-from ..system.base import AsyncioBase
-from ..system.clock import Clock
-from ..workers.config import Workers
-from .contexts import Context, ToolContext
-from .snapshots import wake_of
-from .transaction import Transaction, as_change
-from .user_tasks import UserTasks
+from ..storage import RepertoryError, Storage, keys
+from ..storage.transfer import require_complete
+from .agent.compaction import Compactions
+from .agent.conversations import AGENT
+from .agent.environment import EnvironmentFactory
+from .agent.extension import Extension, Tool
+from .agent.generation import Runs
+from .agent.inbox import Inbox
+from .agent.kernel import Kernel, RunTool, Scope, Settings
+from .agent.model import Call
+from .agent.progress import ToolOutput
+from .agent.registry import Registry
+from .agent.sweeping import Sweeper
+from .agent.tool_call import ToolCalls
+from .agent.transcripts import Contexts
+from .errors import HarnessClosed
+from .ledger.actor import Ledger
+from .ledger.documents import DocumentChanged
+from .ledger.draft import Draft
+from .ledger.feed import Publication, log
+from .ledger.line import Line
+from .ledger.messages import Commit, Drain
+from .supervision.recovery import reconcile
+from .supervision.root import Begin, Close, KindsChanged, Resume, RootSupervisor, ToConversation
+from .supervision.runtime import Report, Runtime
+from .supervision.tree import Tree
+from .supervision.turn import Turn
+from .system.base import AsyncioBase
+from .system.clock import Clock
+from .workers.config import Workers
+from .api.contexts import Context, ToolContext
+from .api.snapshots import wake_of
+from .api.transaction import Transaction, as_change
+from .api.user_tasks import UserTasks
 
 if TYPE_CHECKING:
-    from ..workers.pool import Pool
+    from .workers.pool import Pool
 
 _LOOP_ENDED: Final = (
     "The harness stopped when its event loop's tasks were cancelled, as they are at the end of asyncio.run(). "
@@ -250,7 +250,7 @@ class Session:
 
     def _workers(self) -> "Pool":
         if self._pool is None:
-            from ..workers.pool import Pool  # Only those who use workers pay for importing them.
+            from .workers.pool import Pool  # Only those who use workers pay for importing them.
 
             self._pool = Pool.join(self._options.workers)
         return self._pool

@@ -7,11 +7,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ...storage import keys
-from ...storage.records import TaskRecord
-from ..errors import Superseded
-from ..ledger.draft import Draft
-from .runtime import Runtime
+from ..storage import keys
+from ..storage.records import TaskRecord
+from .errors import Superseded
+from .ledger.draft import Draft
+from .supervision.runtime import Runtime
 
 Result = TypeVar("Result")
 

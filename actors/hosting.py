@@ -4,12 +4,12 @@ from collections.abc import Awaitable
 from dataclasses import replace
 from typing import Any, Self
 
-from ...storage import Storage
-from ..agent.extension import Extension
-from ..errors import InvalidInput
-from ..ledger.feed import Publication
-from .harness import Harness
-from .session import Session, close_all
+from ..storage import Storage
+from .agent.extension import Extension
+from .errors import InvalidInput
+from .ledger.feed import Publication
+from .api.harness import Harness
+from .api.session import Session, close_all
 
 
 class Siblings:

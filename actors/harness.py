@@ -8,40 +8,40 @@ from typing import TYPE_CHECKING, Any, Final, Generic, NamedTuple, NoReturn, Sel
 
 from typing_extensions import TypeVar
 
-from ...storage import Durability, Entry, Json, Storage, keys, storage_for
-from ...storage.transfer import Progress
-from ..agent.config import Agent, CompactionPolicy, RetryPolicy, require_number
-from ..agent.environment import EnvironmentFactory
-from ..agent.events import ConversationCreated, ConversationDeleted, RunEnded, RunStarted, Streamed, ToolStarted
-from ..agent.extension import Extension, listed
-from ..agent.kernel import Kernel, Settings
-from ..agent.model import Provider
-from ..agent.registry import Registry
-from ..errors import DefinitionError, HarnessClosed, InvalidInput
-from ..ledger.documents import DocumentChanged
-from ..ledger.feed import Publication, log
-from ..supervision.runtime import Report
-from ..supervision.steps import HasId
-from ..supervision.waits import SignalResult
-from ..system.clock import Clock, SystemClock
-from ..views.document import DocumentView
-from ..views.frames import Frame
-from ..views.tasks import TasksView
-from ..views.watch import Watch, frames_of
-from ..workers.config import Workers
-from . import inputs, listing, pruning
-from .access import Access
-from .conversation import Conversation, find, find_or_create
-from .documents import Document
-from .handles import Submission, TaskHandle
-from .inputs import checked_id
-from .session import Options, Session
-from .snapshots import ConversationInfo, TaskInfo
-from .tasks import Task
-from .transaction import Transaction, as_change
+from ..storage import Durability, Entry, Json, Storage, keys, storage_for
+from ..storage.transfer import Progress
+from .agent.config import Agent, CompactionPolicy, RetryPolicy, require_number
+from .agent.environment import EnvironmentFactory
+from .agent.events import ConversationCreated, ConversationDeleted, RunEnded, RunStarted, Streamed, ToolStarted
+from .agent.extension import Extension, listed
+from .agent.kernel import Kernel, Settings
+from .agent.model import Provider
+from .agent.registry import Registry
+from .errors import DefinitionError, HarnessClosed, InvalidInput
+from .ledger.documents import DocumentChanged
+from .ledger.feed import Publication, log
+from .supervision.runtime import Report
+from .supervision.steps import HasId
+from .supervision.waits import SignalResult
+from .system.clock import Clock, SystemClock
+from .views.document import DocumentView
+from .views.frames import Frame
+from .views.tasks import TasksView
+from .views.watch import Watch, frames_of
+from .workers.config import Workers
+from .api import inputs, listing, pruning
+from .api.access import Access
+from .api.conversation import Conversation, find, find_or_create
+from .api.documents import Document
+from .api.handles import Submission, TaskHandle
+from .api.inputs import checked_id
+from .api.session import Options, Session
+from .api.snapshots import ConversationInfo, TaskInfo
+from .api.tasks import Task
+from .api.transaction import Transaction, as_change
 
 if TYPE_CHECKING:
-    from .siblings import Siblings
+    from .api.siblings import Siblings
 
 Deps = TypeVar("Deps", default=Any)
 Value = TypeVar("Value", default=Any)
