@@ -12,11 +12,19 @@ from ..storage import (
     StorageLocked,
     StorageRejected,
 )
-from .agent.config import Agent, Budget, CompactionPolicy, RetryPolicy
-from .agent.environment import Environment
-from .agent.events import ConversationCreated, ConversationDeleted, RunEnded, RunStarted, Streamed, ToolStarted
-from .agent.extension import Block, Compacting, Extension, Tool, ToolResult
-from .agent.model import (
+from .api.contexts import Context, TaskContext, ToolContext
+from .api.conversation import Conversation
+from .api.handles import Submission, TaskHandle
+from .api.tools import tool
+from .api.transaction import Transaction
+from .conversations.events import ConversationCreated, ConversationDeleted, RunEnded, RunStarted, Streamed, ToolStarted
+from .conversations.pruning import Pruned
+from .definitions.agents import Agent, Budget, CompactionPolicy, RetryPolicy
+from .definitions.config import Report
+from .definitions.documents import Document
+from .definitions.environment import Environment
+from .definitions.extension import Block, Compacting, Extension, Tool, ToolResult
+from .definitions.model import (
     Call,
     Deferred,
     Emit,
@@ -32,18 +40,10 @@ from .agent.model import (
     UnknownModel,
     Usage,
 )
-from .agent.tool_results import ERROR_CODES
-from .api.contexts import Context, TaskContext, ToolContext
-from .api.conversation import Conversation
-from .api.documents import Document
-from .api.handles import Submission, TaskHandle
-from .api.harness import Event, Harness
-from .api.listing import Inspection, TaskNode
-from .api.pruning import Pruned
-from .api.snapshots import Answer, ConversationInfo, TaskInfo, Wake
-from .api.tasks import Checkpoint, Task, task
-from .api.tools import tool
-from .api.transaction import Transaction
+from .definitions.tasks import Checkpoint, Task, task
+from .definitions.transitions import Done, Fail, Goto, Sleep, Wait
+from .definitions.transitions import Transition as Step
+from .definitions.workers import Workers
 from .errors import (
     ConversationBusy,
     DefinitionError,
@@ -59,14 +59,16 @@ from .errors import (
     ToolError,
     Unanswered,
 )
+from .harness import Event, Harness
+from .ledger.changes import apply_ops
 from .ledger.documents import DocumentChanged
-from .supervision.runtime import Report
-from .supervision.steps import Done, Fail, Goto, Sleep, Step, Wait
+from .runs.tool_results import ERROR_CODES
 from .system.clock import Clock
 from .views.events import ConversationEvent, Retracted, Snapshot, TextDelta, ThinkingDelta, ToolEnded, ToolPrinted
-from .views.frames import Frame, apply_ops
+from .views.frames import Frame
+from .views.infos import Answer, ConversationInfo, TaskInfo, Wake
+from .views.listing import Inspection, TaskNode
 from .views.watch import Watch
-from .workers.config import Workers
 
 __all__ = [
     "ERROR_CODES",

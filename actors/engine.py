@@ -1,66 +1,208 @@
-"""One start of a task's code, and its right to commit."""
+"""The two things that hold state while a store is open: the `Engine`, and an `Attempt` for each task that runs.
+
+They stand together because each needs the other. The third holder is the frozen `Config`.
+"""
 
 import asyncio
 import contextlib
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias, TypeVar
 
-from ..storage import keys
-from ..storage.records import TaskRecord
-from .errors import Superseded
+from thespian.actors import ActorAddress
+
+from ..storage import RepertoryError, keys
+from ..storage.records import ConversationRecord, TaskRecord
+from .conversations.inbox import Inbox
+from .conversations.records import agent_key, stored_agent
+from .conversations.states import TOOL_CALL, run_of
+from .conversations.sweeping import Sweeper
+from .conversations.transcripts import ContextCache
+from .definitions.config import Config, Report
+from .definitions.registry import AgentCode
+from .errors import Superseded, describe
 from .ledger.draft import Draft
-from .supervision.runtime import Runtime
+from .ledger.ledger import Ledger
+from .tasks.circles import InlineWaits
+from .tasks.rules import Claim, TaskRules
+from .tasks.tree import Tree
 
 Result = TypeVar("Result")
+
+Decision: TypeAlias = Callable[[Draft, TaskRecord], None]
+"""The outcome of an attempt: a change that moves the task on. Like any change, it may run more than once."""
+
+
+class Blocked(Exception):
+    """The installed code cannot run the task. It stays as it is, until the code or its agent changes."""
+
+
+class EffectLost(RepertoryError):
+    """The process that ran an attempt's work died. The task is restarted as after a crash."""
+
+
+class TaskKind(TaskRules, ABC):
+    """A kind of task. The kernel's own kinds and users' go through the same actors."""
+
+    graceful: bool = False
+    """Whether a closing harness gives a running attempt time to finish."""
+    only_asks_model: bool = False
+    """Such a task casts no doubt on which of the others crashed the process."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self.engine, self.tree = engine, engine.tree
+
+    @abstractmethod
+    async def run(self, attempt: "Attempt") -> Decision:
+        """Does the work of the task's present phase."""
+
+    async def abort(self, attempt: "Attempt") -> None:
+        """Cleans up, once all that the task owned has ended."""
+
+    def needs(self, task: TaskRecord) -> Sequence[str]:
+        """The keys, besides the task's own, its owner's and its conversation's, that its decisions read."""
+        return ()
+
+    def migrate(self, task: TaskRecord) -> None:
+        """Brings a task of another version to this one. Raising leaves it blocked."""
+
+
+@dataclass(slots=True)
+class Holds:
+    """Why live tasks are not running, by their ids. It is in memory only, for `inspect` to read."""
+
+    pending: dict[str, str] = field(default_factory=dict)
+    """Those that the root supervisor has not started."""
+    blocked: dict[str, str] = field(default_factory=dict)
+    """Those of them that need other code."""
+    queued: dict[str, Callable[[], str]] = field(default_factory=dict)
+    """Calls that wait for a worker."""
+    code_changes: int = 0
+    """Counts installations and changes of agents, each of which may have unblocked a task."""
+
+
+class Engine:
+    """One opening of a store. `Opening` starts its actors and ends it."""
+
+    def __init__(self, config: Config, on_poison: Callable[[], None]) -> None:
+        self.config = config
+        self.ledger = Ledger(config.storage, config.clock, config.partition, config.cache_bytes // 3, on_poison)
+        self.kinds: dict[str, TaskKind] = {}
+        self.tree = Tree(self.kinds)
+        self.inbox = Inbox(self.tree, config.registry)
+        self.contexts = ContextCache(self.ledger, config.cache_bytes * 2 // 3)
+        self.sweeper = Sweeper(self.ledger)
+        self.holds = Holds()
+        self.inline_waits = InlineWaits()
+        self.damage: dict[str, RepertoryError] = {}
+        """Conversations with a task that cannot be moved on. Their waiters get the error."""
+        self.supervisor: ActorAddress = None
+
+    def code_of(self, tx: Draft, conversation_id: str) -> AgentCode:
+        return self.config.registry.code_for(stored_agent(tx, conversation_id))
+
+    def tell_supervisor(self, message: object) -> None:
+        self.ledger.system.tell(self.supervisor, message)
+
+    def run_claims(self, run_id: str) -> Sequence[Claim]:
+        cap = self.config.max_active_runs
+        return () if cap is None else (Claim("active runs", cap, run_id),)
+
+    def give_up(self, task_id: str, error: BaseException) -> None:
+        """Even the commit that would have ended the task failed, which takes a damaged row."""
+        shown = f"Task {task_id} cannot go on: {self.config.conceal(error, task_id)}"
+        self.damage[keys.conversation_of(task_id)] = (
+            error if isinstance(error, RepertoryError) else RepertoryError(shown)
+        )
+        self.config.report(Report("damaged", f"Task {task_id} cannot go on: {error}", task_id, error))
+        self.ledger.feed.announce_all()
 
 
 @dataclass(slots=True)
 class Reclaim:
-    """A task that gave up its places while it awaited other work wants them back."""
+    """To the root supervisor: a task that gave up its places while it waited for other work wants them back."""
 
     task: TaskRecord
     granted: asyncio.Event
 
 
-class Turn:
-    __slots__ = ("over", "revoked", "runtime", "task")
+class Attempt:
+    """One start of a task's code. It is the only fence: whatever that code commits goes through `commit`."""
 
-    def __init__(self, runtime: Runtime, task: TaskRecord) -> None:
-        self.runtime = runtime
+    conversation: ConversationRecord
+    code: AgentCode
+    began_with: Sequence[str] | None
+    """The extensions that a built-in task has used so far. Format 1 did not record them."""
+
+    def __init__(self, engine: Engine, task: TaskRecord) -> None:
+        self.engine = engine
         self.task = task
-        """As committed when the turn began."""
-        self.over = False
+        """As committed when the attempt began."""
+        self.ended = False
+        """Its code has returned, or was cut off."""
         self.revoked = False
         """It was cut off, by an abort, a timeout or a close, and its code may still be running."""
+        self.stage = ""
+        """Which of the task's hooks or phases a part is for. It is the same in a rerun."""
+        self.calls_made: dict[str, int] = {}
+        """By their target, the calls with no key that the stage has made."""
+        self._whole = self
 
-    def part(self) -> "Turn":
-        """A right to commit that can be revoked by itself, for code that has a timeout."""
-        return Turn(self.runtime, self.task)
+    async def load(self) -> None:
+        """Sets the conversation and its agent's code, which then stay as they are now."""
+        await self.engine.ledger.read(self.load_from, keys_to_start(self.task))
+
+    def load_from(self, tx: Draft) -> None:
+        task = self.task
+        self.conversation, self.began_with = tx.conversation(task.conversation), ()
+        if task.kind.startswith("repertory."):
+            self.began_with = ((tx.task(run_of(task)) if task.kind == TOOL_CALL else task).input or {}).get(
+                "extensions"
+            )
+        agent = stored_agent(tx, task.conversation)
+        self.code = self.engine.config.registry.code_for(agent, numbered_hooks=self.began_with is None)
+
+    def part(self, stage: str | None = None) -> "Attempt":
+        """The attempt as one hook, tool or phase has it. A part can also be revoked by itself, as a timeout does."""
+        part = object.__new__(Attempt)
+        vars(part).update(vars(self))
+        if stage is not None:
+            part.stage, part.calls_made = stage, {}
+        return part
 
     def is_current(self, tx: Draft) -> bool:
         task: TaskRecord | None = tx.get(keys.task(self.task.id))
         return task is not None and task.status == "running" and task.turn == self.task.turn
 
-    def check(self, tx: Draft) -> None:
-        if self.revoked or not self.is_current(tx):
-            raise Superseded(
-                f"This step of task {self.task.id} was aborted, timed out or has finished, so its context can no "
-                "longer commit. Let the cancellation through, and start work that outlives a step as a task."
-            )
-
     def commit(
-        self, change: Callable[[Draft], Result], *, needs: Sequence[str] = (), kernel: bool = False
+        self,
+        change: Callable[[Draft], Result],
+        *,
+        needs: Sequence[str] = (),
+        conversation: str | None = None,
+        refusable: bool = False,
     ) -> "asyncio.Future[Result]":
+        """If storage rejects the change, it is tried again, unless it is `refusable`."""
+
         def fenced(tx: Draft) -> Result:
-            self.check(tx)
+            if self.revoked or self._whole.revoked or not self.is_current(tx):
+                raise Superseded(
+                    f"This step of task {self.task.id} was aborted, timed out or has finished, so its context can no "
+                    "longer commit. Let the cancellation through, and start work that outlives a step as a task."
+                )
             return change(tx)
 
-        return self.runtime.line.commit(fenced, needs=(keys.task(self.task.id), *needs), kernel=kernel)
+        needs = (keys.task(self.task.id), *needs)
+        return self.engine.ledger.commit(fenced, needs=needs, kernel=not refusable, conversation=conversation)
+
+    def update(self, change: Callable[[Draft, TaskRecord], object]) -> "asyncio.Future[object]":
+        """Commits a change of its own task, and goes on."""
+        return self.commit(lambda tx: change(tx, tx.edit_task(self.task.id)))
 
     @contextlib.asynccontextmanager
-    async def awaiting(self, check: Callable[[Draft], None]) -> AsyncIterator[None]:
+    async def waiting_inline(self, check: Callable[[Draft], None]) -> AsyncIterator[None]:
         """Records that the code only waits for other work, so it is not blamed for a crash and holds no run's place."""
 
         def begin(tx: Draft) -> None:
@@ -73,17 +215,34 @@ class Turn:
                 tx.edit_task(self.task.id).awaiting -= 1
 
         counted: list[int] = []
-        line = self.runtime.line
+        engine = self.engine
         try:
-            await self.commit(begin, kernel=True)
+            await self.commit(begin)
             yield
         finally:
-            if not self.revoked and line.error is None:
-                await line.commit(end, kernel=True)
-                if self.runtime.tree.kinds[self.task.kind].claims(self.task):
-                    reclaim = Reclaim(self.task, asyncio.Event())
-                    line.system.tell(self.runtime.supervisor, reclaim)
+            if not self.revoked and engine.ledger.error is None:
+                await engine.ledger.commit(end, kernel=True)
+                if engine.kinds[self.task.kind].claims(self.task):
+                    engine.tell_supervisor(reclaim := Reclaim(self.task, asyncio.Event()))
                     await reclaim.granted.wait()
 
+    def reraise_if_stopped(self, error: BaseException) -> None:
+        """An error is the app's own, unless the attempt was cut off or the harness has stopped."""
+        if self.ended or self.engine.ledger.error is not None:
+            raise error
 
-current_turn: ContextVar[Turn | None] = ContextVar("repertory_turn", default=None)
+    def reported(self, kind: Literal["hook", "tool"], what: str, error: BaseException) -> str:
+        """Tells the operator all of an error in the app's code. Returns what others may see of it."""
+        self.reraise_if_stopped(error)
+        config, task_id = self.engine.config, self.task.id
+        config.report(Report(kind, f"Task {task_id}: the {what} failed with {describe(error)}", task_id, error))
+        return config.conceal(error, task_id)
+
+
+def keys_to_start(task: TaskRecord) -> Sequence[str]:
+    """The keys that an attempt reads first. Loading them with its start spares each a trip of its own."""
+    own = keys.conversation(task.conversation), agent_key(task.conversation)
+    return (*own, keys.task(run_of(task))) if task.kind == TOOL_CALL else own
+
+
+current_attempt: ContextVar[Attempt | None] = ContextVar("repertory_attempt", default=None)

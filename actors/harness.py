@@ -4,44 +4,50 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Mapping
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Final, Generic, NamedTuple, NoReturn, Self, TypeAlias
+from typing import Any, Final, Generic, NamedTuple, NoReturn, Self, TypeAlias
 
 from typing_extensions import TypeVar
 
 from ..storage import Durability, Entry, Json, Storage, keys, storage_for
 from ..storage.transfer import Progress
-from .agent.config import Agent, CompactionPolicy, RetryPolicy, require_number
-from .agent.environment import EnvironmentFactory
-from .agent.events import ConversationCreated, ConversationDeleted, RunEnded, RunStarted, Streamed, ToolStarted
-from .agent.extension import Extension, listed
-from .agent.kernel import Kernel, Settings
-from .agent.model import Provider
-from .agent.registry import Registry
+from .api import inputs
+from .api.conversation import Conversation, find, find_or_create
+from .api.handles import Submission, TaskHandle
+from .api.origin import commit_from
+from .api.transaction import Transaction, as_change
+from .conversations import pruning
+from .conversations.events import ConversationCreated, ConversationDeleted, RunEnded, RunStarted, Streamed, ToolStarted
+from .definitions.agents import Agent, CompactionPolicy, RetryPolicy
+from .definitions.checks import (
+    HasId,
+    checked_id,
+    checked_metadata,
+    listed,
+    require_number,
+    require_plain_function,
+    require_type,
+)
+from .definitions.config import Config, Report
+from .definitions.documents import Document
+from .definitions.environment import EnvironmentFactory
+from .definitions.extension import Extension
+from .definitions.model import Provider
+from .definitions.registry import Registry
+from .definitions.tasks import Task
+from .definitions.workers import Workers
+from .engine import Engine
 from .errors import DefinitionError, HarnessClosed, InvalidInput
 from .ledger.documents import DocumentChanged
 from .ledger.feed import Publication, log
-from .supervision.runtime import Report
-from .supervision.steps import HasId
-from .supervision.waits import SignalResult
+from .opening import Opening, close_all
 from .system.clock import Clock, SystemClock
+from .tasks.waits import SignalResult
+from .views import listing
 from .views.document import DocumentView
 from .views.frames import Frame
+from .views.infos import ConversationInfo, TaskInfo
 from .views.tasks import TasksView
 from .views.watch import Watch, frames_of
-from .workers.config import Workers
-from .api import inputs, listing, pruning
-from .api.access import Access
-from .api.conversation import Conversation, find, find_or_create
-from .api.documents import Document
-from .api.handles import Submission, TaskHandle
-from .api.inputs import checked_id
-from .api.session import Options, Session
-from .api.snapshots import ConversationInfo, TaskInfo
-from .api.tasks import Task
-from .api.transaction import Transaction, as_change
-
-if TYPE_CHECKING:
-    from .api.siblings import Siblings
 
 Deps = TypeVar("Deps", default=Any)
 Value = TypeVar("Value", default=Any)
@@ -103,49 +109,41 @@ class Harness(Generic[Deps]):
         cache_bytes: int = 32 * 1024 * 1024,
         partition: int | None = None,
     ) -> None:
-        require_number("max_active_runs", max_active_runs, 1, whole=True, optional=True)
-        require_number("restart_limit", restart_limit, 1, whole=True)
         require_number("close_grace", close_grace, 0)
-        require_number("cache_bytes", cache_bytes, 0, whole=True)
         require_number("lock_timeout", lock_timeout, 0)
-        inputs.require_providers(providers)
-        inputs.require_type("workers=", workers, Workers, "Workers(processes=8)")
-        inputs.require_type("retry=", retry, RetryPolicy, "RetryPolicy(retries=0)")
-        inputs.require_type("compaction=", compaction, CompactionPolicy, "CompactionPolicy(automatic=False)")
-        for what, function in (("environment=", environment), ("on_report=", on_report)):
-            if function is not None:
-                inputs.require_plain_function(what, function)
+        require_type("providers=", providers or {}, Mapping, '{"local": OpenAIChat(...)}')
         inputs.agent_data(agent)
-        shown_errors, retired = listed("shown_errors=", shown_errors), listed("retired=", retired)
-        if not all(isinstance(each, type) and issubclass(each, BaseException) for each in shown_errors):
-            raise InvalidInput(f"shown_errors= is written as in [LookupError], not {shown_errors!r:.80}.")
-        for name in retired:
-            inputs.checked_name(name, "A retired name")
         try:
             storage = storage_for(store, durability=durability, lock_timeout=lock_timeout, partition=partition)
         except ValueError as error:
             raise InvalidInput(str(error)) from None
         self.deps = deps
-        self._options = Options(
-            storage,
-            Registry(agent or Agent(), retired),
-            Settings(dict(providers or {}), retry, compaction, max_active_runs, continue_after_failure),
-            clock or SystemClock(),
-            partition,
-            cache_bytes,
-            restart_limit,
-            on_report,
-            shown_errors,
-            environment,
-            lambda: self.deps,
-            workers,
+        self._config = Config(
+            storage=storage,
+            partition=partition,
+            registry=Registry(agent or Agent(), retired),
+            providers=dict(providers or {}),
+            deps=lambda: self.deps,
+            environment=environment,
+            workers=workers,
+            retry=retry,
+            compaction=compaction,
+            continue_after_failure=continue_after_failure,
+            max_active_runs=max_active_runs,
+            restart_limit=restart_limit,
+            on_report=on_report,
+            shown_errors=listed("shown_errors=", shown_errors),
+            clock=clock or SystemClock(),
+            cache_bytes=cache_bytes,
         )
         self._resume_on_open = resume
         self._close_grace = close_grace
-        self._session: Session | None = None
-        self._siblings: Siblings | None = None
-        self._opening: _Opening | None = None
-        self._access = Access(self._kernel)
+        self._opening: Opening | None = None
+        self._under_way: _OpenCall | None = None
+        self._opened_extensions: list[Extension] = []
+        self._app = self
+        """In a cluster, each partition has a harness. The app's own then opens the extensions, and no store."""
+        self._is_divided = False
         self._subscribers: tuple[Callable[[Event], object], ...] = ()
         for extension in listed("extensions=", extensions):
             if getattr(extension, "name", None) in self.extensions:
@@ -170,19 +168,19 @@ class Harness(Generic[Deps]):
     async def open(self) -> None:
         """Takes the store's lock, and resumes unfinished work. A closed or poisoned harness can be opened again."""
         self._require_own_process()
-        if self._opening or self.is_open or self._siblings:
+        if self._under_way or self.is_open or self._is_divided:
             raise InvalidInput("This harness is open already. Open it once, and share it.")
-        opening = self._opening = _Opening(asyncio.timeout(None), asyncio.Event())
+        call = self._under_way = _OpenCall(asyncio.timeout(None), asyncio.Event())
         try:
-            async with opening.limit:
+            async with call.limit:
                 await self._begin()
         except TimeoutError:
-            if not opening.limit.expired():
+            if not call.limit.expired():
                 raise
             raise HarnessClosed("The harness was closed while it was opening. No work was resumed.") from None
         finally:
-            self._opening = None
-            opening.over.set()
+            self._under_way = None
+            call.over.set()
 
     async def close(self, grace: float | None = None) -> None:
         """Starts nothing new, gives running tools `grace` seconds, and leaves the rest to resume. It is no abort.
@@ -190,32 +188,32 @@ class Harness(Generic[Deps]):
         An `open()` that is under way is cut short, and raises `HarnessClosed`.
         """
         require_number("grace", grace, 0, optional=True)
-        if (opening := self._opening) is not None:
-            if not opening.limit.expired():
-                opening.limit.reschedule(0)
-            await opening.over.wait()
-        if self._session is not None:
-            await self._session.end(self._close_grace if grace is None else grace)
+        if (call := self._under_way) is not None:
+            if not call.limit.expired():
+                call.limit.reschedule(0)
+            await call.over.wait()
+        if self._opening is not None:
+            await self._opening.end(self._close_grace if grace is None else grace)
 
     @property
     def is_open(self) -> bool:
-        return self._session is not None and self._session.kernel.line.error is None
+        return self._opening is not None and self._opening.engine.ledger.error is None
 
     async def wait_closed(self) -> None:
         """Returns once it has closed. Raises `HarnessPoisoned` if that is why."""
         self._require_own_process()
-        if self._opening is not None and not self.is_open:
-            await self._opening.over.wait()
-        if (session := self._session) is not None:
-            await session.ended.wait()
-            if session.kernel.line.poisoned:
-                raise session.kernel.line.failure()
+        if self._under_way is not None and not self.is_open:
+            await self._under_way.over.wait()
+        if (opening := self._opening) is not None:
+            await opening.ended.wait()
+            if opening.engine.ledger.poisoned:
+                raise opening.engine.ledger.failure()
 
     def resume(self) -> Awaitable[None]:
         """Goes on with the work that `resume=False` held back. Awaiting it is optional."""
-        self._kernel().line.check()
-        assert self._session is not None
-        self._session.resume()
+        self._engine().ledger.check()
+        assert self._opening is not None
+        self._opening.resume()
         return _Finished()
 
     def install(self, extension: Extension, *, replace: bool = False) -> Awaitable[None]:
@@ -233,34 +231,29 @@ class Harness(Generic[Deps]):
         for each in extension.tasks:
             if not isinstance(each, Task) or not each._phases:
                 raise DefinitionError(f"Extension {extension.name}: {each!r} is not a task with a phase. Use @task.")
-        present = self._options.registry.extensions.get(extension.name, extension)
+        present = self._config.registry.extensions.get(extension.name, extension)
         if present is not extension and present.mandatory and not replace:
             raise DefinitionError(
                 f"The extension {extension.name!r} is mandatory, and this one would drop it with its hooks. "
                 "To do that, pass replace=True."
             )
-        session = self._session if self.is_open else self._siblings
+        app, registry = self._app, self._config.registry
 
-        def register() -> None:
-            self._options.registry.install(extension)
-            if session is not None:
-                session.add_tasks(extension)
+        async def open_first() -> None:
+            await app._open_extension(extension)
+            registry.install(extension)
 
-        async def open_first(session: "Session | Siblings") -> None:
-            await self._open_extension(session, extension)
-            register()
-
-        if session is not None and extension not in session.opened_extensions:
+        if (app.is_open or app._is_divided) and extension not in app._opened_extensions:
             if type(extension).open is not Extension.open:
-                return asyncio.ensure_future(open_first(session))
+                return asyncio.ensure_future(open_first())
             if type(extension).close is not Extension.close:
-                session.opened_extensions.append(extension)
-        register()
+                app._opened_extensions.append(extension)
+        registry.install(extension)
         return _Finished()
 
     @property
     def extensions(self) -> Mapping[str, Extension]:
-        return dict(self._options.registry.extensions)
+        return dict(self._config.registry.extensions)
 
     async def conversation(
         self,
@@ -279,15 +272,15 @@ class Harness(Generic[Deps]):
         With `create=False`, a missing one raises `NotFound`.
         """
         if not create:
-            found = await find(self._access, name or "")
+            found = await find(self._engine, name or "")
             if not (metadata or fork or at):
                 return found
             name = found.id
         entry_id = None if at is None else checked_id(at, "e")
         source = entry_id and keys.conversation_of(entry_id)
         if fork is not None:
-            source = (await find(self._access, fork)).id if isinstance(fork, str) else checked_id(fork, "c")
-        return await find_or_create(self._access, name, agent, metadata, (source, entry_id) if source else None)
+            source = (await find(self._engine, fork)).id if isinstance(fork, str) else checked_id(fork, "c")
+        return await find_or_create(self._engine, name, agent, metadata, (source, entry_id) if source else None)
 
     async def root(self) -> Conversation:
         """The conversation named "root", for programs that need just one."""
@@ -302,18 +295,18 @@ class Harness(Generic[Deps]):
         reverse: bool = False,
     ) -> AsyncIterator[ConversationInfo]:
         """Conversations from the oldest on: all, those with these `metadata` values, or the subagents of `parent`."""
-        after, tags = None if after is None else checked_id(after, "c"), inputs.checked_metadata(metadata)
-        return listing.conversations(self._kernel().line, tags, parent, after, reverse=reverse)
+        after, tags = None if after is None else checked_id(after, "c"), checked_metadata(metadata)
+        return listing.conversations(self._engine().ledger, tags, parent, after, reverse=reverse)
 
     async def submission(self, submission_id: str) -> Submission:
         """Raises `NotFound` if there is none."""
-        found = Submission(self._access, checked_id(submission_id, "s"))
+        found = Submission(self._engine, checked_id(submission_id, "s"))
         await found.info()
         return found
 
     async def task(self, task_id: str) -> TaskHandle:
         """Raises `NotFound` if there is none."""
-        found = TaskHandle(self._access, checked_id(task_id, "t"))
+        found = TaskHandle(self._engine, checked_id(task_id, "t"))
         await found.info()
         return found
 
@@ -321,31 +314,31 @@ class Harness(Generic[Deps]):
         self, task: HasId | str, name: str, value: Json = None, *, request_id: str | None = None
     ) -> SignalResult:
         """Sends a signal to a task or a tool call. See `TaskHandle.signal`."""
-        return await TaskHandle(self._access, checked_id(task, "t")).signal(name, value, request_id=request_id)
+        return await TaskHandle(self._engine, checked_id(task, "t")).signal(name, value, request_id=request_id)
 
     def sleeping(self, signal: str, *, below: HasId | str | None = None) -> AsyncIterator[TaskInfo]:
         """The tasks that sleep on a signal: all, or those in a conversation and its subagents."""
-        return listing.sleeping(self._kernel(), signal, below)
+        return listing.sleeping(self._engine(), signal, below)
 
     async def inspect(self, below: HasId | str | None = None) -> listing.Inspection:
         """The live task tree, of the whole store or of a conversation and its subagents."""
-        return await listing.inspect_tasks(self._kernel(), below)
+        return await listing.inspect_tasks(self._engine(), below)
 
     async def commit(self, change: Callable[[Transaction], Value]) -> Value:
         """Runs `change(tx)` as one commit, and returns its result once that is stored."""
-        return await self._access.commit(as_change(self._kernel(), change, None))
+        return await commit_from(self._engine, as_change(self._engine(), change, None))
 
     async def document(self, document: Document[Value]) -> Value:
         """A private copy of a harness-wide document's value."""
-        return await self._kernel().line.read(lambda tx: document._read(tx, document._owner(tx, None, None)))
+        return await self._engine().ledger.read(lambda tx: document._read(tx, document._owner(tx, None, None)))
 
     def watch_document(self, document: Document[Any] | str) -> Watch[Frame]:
         """A harness-wide document's value as JSON data, and then each change."""
-        return frames_of(DocumentView(self._kernel(), document, None))
+        return frames_of(DocumentView(self._engine(), document, None))
 
     def watch_tasks(self) -> Watch[Frame]:
         """All live tasks, and then each change."""
-        return frames_of(TasksView(self._kernel(), None))
+        return frames_of(TasksView(self._engine(), None))
 
     async def prune(
         self,
@@ -360,15 +353,15 @@ class Harness(Generic[Deps]):
         An age is seconds or a `timedelta`. What unfinished work or a fork needs stays. The space is then given back,
         which holds up commits meanwhile.
         """
-        kernel = self._kernel()
-        return await pruning.prune(kernel.line, kernel.sweeper, tasks, conversations, dry_run, progress)
+        engine = self._engine()
+        return await pruning.prune(engine.ledger, engine.sweeper, tasks, conversations, dry_run, progress)
 
     def subscribe(self, callback: Callable[[Event], object]) -> Callable[[], None]:
         """Calls back with every event, in order, once it is stored. Returns a function that unsubscribes.
 
         The callback runs on the commit line, so it must be quick. It stays subscribed when the harness is reopened.
         """
-        inputs.require_plain_function("subscribe()", callback)
+        require_plain_function("subscribe()", callback)
 
         def unsubscribe() -> None:
             self._subscribers = tuple(each for each in self._subscribers if each is not callback)
@@ -377,52 +370,63 @@ class Harness(Generic[Deps]):
         return unsubscribe
 
     async def _begin(self) -> None:
-        if self._session is not None:
-            await self._session.ended.wait()
-        session = Session(self._options)
-        session.kernel.line.feed.subscribe(self._tell_subscribers)
-        await session.begin()
-        self._session = session
+        if self._opening is not None:
+            await self._opening.ended.wait()
+        opening = Opening(self._config, self._close_code)
+        opening.engine.ledger.feed.subscribe(self._tell_subscribers)
+        await opening.begin()
+        self._opening = opening
         try:
-            for extension in self._options.registry.in_order():
-                await self._open_extension(session, extension)
-            self._options.registry.require_wrapped_tools()
+            await self._open_code()
         except BaseException:
-            await session.end(0)
+            await opening.end(0)
             raise
         if self._resume_on_open:
-            session.resume()
+            opening.resume()
+
+    async def _open_code(self) -> None:
+        if self._app is self:
+            for extension in self._config.registry.in_order():
+                await self._open_extension(extension)
+            self._config.registry.require_wrapped_tools()
+
+    async def _open_extension(self, extension: Extension) -> None:
+        if extension not in self._opened_extensions:
+            self._opened_extensions.append(extension)
+            await extension.open(self)
+
+    async def _close_code(self) -> None:
+        if self._app is self:
+            opened, self._opened_extensions = self._opened_extensions, []
+            await close_all(
+                [each.close for each in reversed(opened)] + [each.close for each in self._config.providers.values()]
+            )
 
     def _tell_subscribers(self, commit: Publication) -> None:
-        for callback in self._subscribers:
+        for callback in self._subscribers if self._app is self else (*self._app._subscribers, *self._subscribers):
             for event in commit.events:
                 try:
                     callback(event)  # type: ignore[arg-type]
                 except Exception:
                     log.exception("A subscriber raised")
 
-    async def _open_extension(self, session: "Session | Siblings", extension: Extension) -> None:
-        if extension not in session.opened_extensions:
-            session.opened_extensions.append(extension)
-            await extension.open(self)
-
     def _require_own_process(self) -> None:
-        if self._session is not None and self._session.kernel.line.inherited:
-            raise self._session.kernel.line.failure()
+        if self._opening is not None and self._opening.engine.ledger.inherited:
+            raise self._opening.engine.ledger.failure()
 
-    def _kernel(self) -> Kernel:
+    def _engine(self) -> Engine:
         self._require_own_process()
-        if self._siblings is not None:
+        if self._is_divided:
             raise InvalidInput(
                 "This harness is a member of a cluster, whose conversations are spread over its hosts. "
                 "Reach them through a Client, or from a tool, hook or task through its context."
             )
-        if self._session is None:
+        if self._opening is None:
             raise HarnessClosed("The harness is not open. Use it inside `async with harness:`.")
-        return self._session.kernel
+        return self._opening.engine
 
 
-class _Opening(NamedTuple):
+class _OpenCall(NamedTuple):
     limit: asyncio.Timeout
     """It has no deadline, until `close()` sets one in the past."""
     over: asyncio.Event

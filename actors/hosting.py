@@ -1,68 +1,121 @@
-"""One harness as several, one for each partition that a cluster's member owns."""
+"""What the programs in `hosts/` need beyond the public names. They import nothing else of the kernel's."""
 
-from collections.abc import Awaitable
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import replace
-from typing import Any, Self
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Literal
 
-from ..storage import Storage
-from .agent.extension import Extension
+from ..storage import Json, Storage, keys
+from .api.inputs import Content, WhenBusy, agent_data, input_content
+from .conversations.records import images_data
+from .conversations.states import TOOL_CALL
+from .definitions.checks import HasId, checked_id, checked_metadata, checked_name, id_of, require_number
+from .definitions.documents import HARNESS
 from .errors import InvalidInput
-from .ledger.feed import Publication
-from .api.harness import Harness
-from .api.session import Session, close_all
+from .harness import ROOT, Harness
+from .ledger.documents import read_document
+from .opening import close_all
+from .runs.invocation import Invoker
+from .tasks.waits import SignalResult
+from .views.conversation import WINDOW
+from .views.listing import tasks_under
+from .views.projection import as_data
+from .views.watch import Pause
+from .workers.process_groups import ParentPipe, die_with_parent, kill_group
+
+if TYPE_CHECKING:
+    from .workers.service import WorkerService
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "WorkerService":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return import_module(".workers.service", __package__).WorkerService  # Only `repertory worker` pays for it.
 
 
-class Siblings:
-    """Stands in for an opening of the app's harness. Its extensions and providers open and close once, with this."""
-
-    def __init__(self, harness: Harness[Any]) -> None:
-        self._harness = harness
-        self._made: list[Harness[Any]] = []
-        self.opened_extensions: list[Extension] = []
-
-    async def __aenter__(self) -> Self:
-        harness = self._harness
-        if harness.is_open or harness._siblings is not None:
-            raise InvalidInput("This harness is open already. A cluster's member opens it by itself.")
-        harness._siblings = self
-        try:
-            for extension in harness._options.registry.in_order():
-                await harness._open_extension(self, extension)
-        except BaseException:
-            await self.__aexit__()
-            raise
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        """Close the siblings first."""
-        self._harness._siblings = None
-        providers = self._harness._options.settings.providers.values()
-        await close_all([each.close for each in reversed(self.opened_extensions)] + [each.close for each in providers])
-        self.opened_extensions.clear()
-
-    def make(self, storage: Storage, partition: int) -> Harness[Any]:
-        """A harness, not yet open, with the app's providers, extensions, deps and subscribers."""
-        self._made.append(_Sibling(self._harness, storage, partition))
-        return self._made[-1]
-
-    def add_tasks(self, extension: Extension) -> None:
-        for each in self._made:
-            if each._session is not None and each.is_open:
-                each._session.add_tasks(extension)
+__all__ = [  # The client takes the same arguments as the local handles, and checks them alike.
+    "ROOT",
+    "WINDOW",
+    "Content",
+    "HasId",
+    "ParentPipe",
+    "Pause",
+    "SignalResult",
+    "WhenBusy",
+    "WorkerService",
+    "agent_data",
+    "as_data",
+    "checked_id",
+    "checked_metadata",
+    "checked_name",
+    "die_with_parent",
+    "id_of",
+    "images_data",
+    "input_content",
+    "kill_group",
+    "require_number",
+]  # fmt: skip
 
 
-class _Sibling(Harness[Any]):
-    def __init__(self, head: Harness[Any], storage: Storage, partition: int) -> None:
-        super().__init__(storage, close_grace=head._close_grace)
-        self._head = head
-        self._options = replace(head._options, storage=storage, partition=partition, closes_providers=False)
+def harness_to(mode: Literal["edit", "read"], storage: Storage, partition: int | None = None) -> Harness[Any]:
+    """A harness that recovers and runs nothing. To read, it wants a read-only store, and sees one snapshot of it."""
+    harness: Harness[Any] = Harness(storage)
+    harness._config = replace(harness._config, mode=mode, partition=partition)
+    return harness
 
-    def install(self, extension: Extension, *, replace: bool = False) -> Awaitable[None]:
-        return self._head.install(extension, replace=replace)
 
-    def _tell_subscribers(self, commit: Publication) -> None:
-        self._head._tell_subscribers(commit)
-        super()._tell_subscribers(commit)
+def storage_of(harness: Harness[Any]) -> Storage:
+    return harness._config.storage
 
-    async def _open_extension(self, session: Session | Siblings, extension: Extension) -> None:
-        session.add_tasks(extension)  # It may have been installed while the store was opening.
+
+def require_provider(harness: Harness[Any], model: str | None) -> None:
+    """The choice is stored, so a slip would leave the conversation unable to answer anybody."""
+    providers = harness._config.providers
+    if model is not None and model.partition("/")[0] not in providers:
+        raise InvalidInput(
+            f"The app has no provider for {model:.200}. Write provider/model, with one that it has: "
+            f"{', '.join(providers) or 'none'}."
+        )
+
+
+async def stored_document(harness: Harness[Any], conversation_id: str | None, name: str) -> dict[str, Json]:
+    """The public API reads a document through its definition, which is code. A request has only a name."""
+    found = await harness._engine().ledger.read(lambda tx: read_document(tx, conversation_id or HARNESS, name))
+    return {"value": found and found.value, "version": found and found.version}
+
+
+def partition_harness(app: Harness[Any], storage: Storage, partition: int) -> Harness[Any]:
+    """A harness for one partition of a cluster, with the app's code and subscribers. Open it inside `divided`."""
+    harness: Harness[Any] = Harness(storage, close_grace=app._close_grace)
+    harness._app, harness._config = app, replace(app._config, storage=storage, partition=partition)
+    return harness
+
+
+@asynccontextmanager
+async def divided(app: Harness[Any]) -> AsyncIterator[None]:
+    """Keeps the app's extensions, providers and workers open while its partitions come and go."""
+    if app.is_open or app._is_divided:
+        raise InvalidInput("This harness is open already. A cluster's member opens it by itself.")
+    app._is_divided, invoker = True, Invoker(app._config.workers)
+    try:
+        await app._open_code()
+        await invoker.pool().listen()
+        yield
+    finally:
+        app._is_divided = False
+        await close_all([invoker.close, app._close_code])
+
+
+def poison(harness: Harness[Any], cause: BaseException) -> None:
+    """Stops all its work at once."""
+    if harness.is_open:
+        harness._engine().ledger.poison(cause)
+
+
+async def running_calls(harness: Harness[Any]) -> frozenset[str]:
+    """The tool calls that a close would cut off. One that waits for a worker has not begun."""
+    engine = harness._engine()
+    ready = tasks_under(engine.ledger, keys.READY)
+    calls = frozenset([task.id async for task in ready if task.kind == TOOL_CALL and task.status == "running"])
+    return calls.difference(engine.holds.queued)

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Final, Self
 
-from ..actors.workers.process_groups import ParentPipe, die_with_parent, kill_group
+from ..actors.hosting import ParentPipe, die_with_parent, kill_group
 from .reopening import Backoff
 
 log = logging.getLogger("repertory")

@@ -20,7 +20,7 @@ from ..actors import (
     ToolPrinted,
     ToolStarted,
 )
-from ..actors.views.projection import as_data
+from ..actors.hosting import as_data
 
 PORT: Final = 8420
 

@@ -1,1 +1,1 @@
-"""What users hold: the harness, handles, contexts, transactions, and definitions of tools, tasks and documents."""
+"""What users hold: handles, contexts and the transaction."""

@@ -1,37 +1,32 @@
 """What tools, hooks and phases get as `ctx`."""
 
 import asyncio
-import copy
 from collections.abc import Callable, Coroutine, Mapping
 from functools import cached_property
-from typing import Any, Final, Generic, Self
+from typing import Any, Final, Generic
 
 from typing_extensions import TypeVar
 
 from ...storage import Json, keys
 from ...storage.values import FrozenDict, freeze, freeze_exact
-from ..agent.compaction import COMPACTION
-from ..agent.config import Agent
-from ..agent.conversations import create_conversation, images_in, stored_agent
-from ..agent.environment import Environment, EnvironmentFactory
-from ..agent.extension import ToolResult
-from ..agent.kernel import Scope
-from ..agent.model import Call
-from ..agent.progress import ToolOutput
-from ..agent.tool_call import start_call
+from ..conversations.records import create_conversation, images_in, stored_agent
+from ..conversations.states import COMPACTION, new_call
+from ..definitions.agents import Agent
+from ..definitions.checks import HasId, checked_id, checked_metadata, id_of
+from ..definitions.documents import Document
+from ..definitions.environment import Environment
+from ..definitions.extension import ToolResult
+from ..definitions.model import Call
+from ..definitions.tasks import Task
+from ..engine import Attempt
 from ..errors import DefinitionError
 from ..ledger.draft import Draft
-from ..supervision.steps import HasId, id_of
-from ..supervision.turn import Turn
+from ..views.infos import Wake
 from . import inputs
-from .access import Access
 from .conversation import Conversation, find
-from .documents import Document
 from .handles import Submission, TaskHandle
-from .inputs import Content, Delivery, WhenBusy, checked_id
-from .once import Once, digest
-from .snapshots import Wake
-from .tasks import Task
+from .inputs import Content, Delivery, WhenBusy
+from .once import digest, key_for, once_by_key, sole_conversation
 from .transaction import Transaction, as_change, kept, restored
 
 Deps = TypeVar("Deps", default=Any)
@@ -51,59 +46,61 @@ class Context(Generic[Deps]):
     handles that it gives out are done once too. Nothing can be committed through it after its step has ended.
     """
 
-    def __init__(self, scope: Scope, deps: Deps, stage: str, wake: Wake | None = None) -> None:
-        self._scope = scope
-        self._turn = scope.turn
-        self._stage = stage
-        self.deps = deps
+    def __init__(self, attempt: Attempt, wake: Wake | None = None) -> None:
+        self._attempt = attempt
+        self.deps: Deps = attempt.engine.config.deps()
         """The app's own objects, from `Harness(deps=)`."""
         self.wake = wake
         """Why the last sleep or wait ended."""
 
     @property
     def task_id(self) -> str:
-        return self._turn.task.id
+        return self._attempt.task.id
 
     @property
     def conversation_id(self) -> str:
-        return self._scope.conversation.id
+        return self._attempt.conversation.id
 
     @property
     def run_id(self) -> str | None:
         """The conversation's live run."""
-        return self._scope.conversation.run
+        return self._attempt.conversation.run
 
     @property
     def agent(self) -> Agent:
-        return self._scope.setup.agent
+        return self._attempt.code.agent
 
     @property
     def metadata(self) -> Mapping[str, Json]:
         """The conversation's, under that of the input which is being answered."""
-        own = self._turn.task.metadata
-        return FrozenDict({**self._scope.conversation.metadata, **own}) if own else self._scope.conversation.metadata
+        own = self._attempt.task.metadata
+        return (
+            FrozenDict({**self._attempt.conversation.metadata, **own}) if own else self._attempt.conversation.metadata
+        )
 
     @property
     def summarizing(self) -> bool:
         """Whether the request that a hook or wrapper is asked about is for a summary."""
-        return self._turn.task.kind == COMPACTION
+        return self._attempt.task.kind == COMPACTION
 
     @property
     def chat(self) -> Conversation:
         """The conversation that this code runs in."""
-        return Conversation(self._access, self.conversation_id, self._scope.conversation.name)
+        return Conversation(self._attempt, self.conversation_id, self._attempt.conversation.name)
 
     def now(self) -> float:
         """The harness's clock, in seconds since the epoch."""
-        return self._scope.kernel.line.clock.now()
+        return self._attempt.engine.ledger.clock.now()
 
     async def commit(self, change: Callable[[Transaction], Value], *, key: str | None = None) -> Value:
         """Runs `change(tx)` as one commit. With a `key`, a rerun gets its result back: JSON data or an entry."""
-        run = as_change(self._scope.kernel, change, self.conversation_id, self.task_id)
+        run = as_change(self._attempt.engine, change, self.conversation_id, self.task_id)
         if key is None:
-            return await self._turn.commit(run, kernel=True)
+            return await self._attempt.commit(run)
 
-        result: Value = await restored(self._scope.kernel, await self._once("commit", str(key), kept(run, always=True)))
+        result: Value = await restored(
+            self._attempt.engine, await self._once("commit", str(key), kept(run, always=True))
+        )
         return result
 
     async def memo(self, key: str, value: Json = _ONLY_READ) -> Json:
@@ -112,12 +109,12 @@ class Context(Generic[Deps]):
             frozen = freeze_exact(value, "The memo")
             return await self._once("memo", str(key), lambda tx: frozen)
         row = keys.memo(self.task_id, "memo", str(key))
-        stored = await self._scope.kernel.line.read(lambda tx: tx.get(row), [row])
+        stored = await self._attempt.engine.ledger.read(lambda tx: tx.get(row), [row])
         return stored and stored["value"]
 
     async def document(self, document: Document[Value]) -> Value:
         """A private copy of the value. To change it, use `commit`."""
-        return await TaskHandle(self._access, self.task_id).document(document)
+        return await TaskHandle(self._attempt, self.task_id).document(document)
 
     async def start(
         self, task: Task | str, input: Any = None, *, key: str | None = None, background: bool = False
@@ -125,12 +122,12 @@ class Context(Generic[Deps]):
         """Starts a child task, or in the `background` one that belongs to the conversation and outlives an abort."""
         target = f"task {getattr(task, 'name', task)}"
         start = as_change(
-            self._scope.kernel,
+            self._attempt.engine,
             lambda tx: tx.start(task, input, background=background),
             self.conversation_id,
             self.task_id,
         )
-        return TaskHandle(self._access, await self._once("task", self._memory.key(key, target), start, target))
+        return TaskHandle(self._attempt, await self._once("task", key_for(self._attempt, key, target), start, target))
 
     async def conversation(
         self,
@@ -146,8 +143,8 @@ class Context(Generic[Deps]):
         `background` is not aborted with this task, and does not keep it from ending.
         """
         chosen = inputs.agent_data(agent)
-        given = inputs.checked_metadata(metadata)
-        tags = FrozenDict({**self._scope.conversation.metadata, **given})
+        given = checked_metadata(metadata)
+        tags = FrozenDict({**self._attempt.conversation.metadata, **given})
 
         def create(tx: Draft) -> str:
             above = stored_agent(tx, self.conversation_id)
@@ -156,14 +153,14 @@ class Context(Generic[Deps]):
             return create_conversation(tx, None, data, tags, parent=self.conversation_id, owner=owner).id
 
         if key != "":
-            return Conversation(self._access, await self._once("conversation", str(key), create))
+            return Conversation(self._attempt, await self._once("conversation", str(key), create))
         wanted = digest([chosen, given, background]) if chosen or given or background else ""
-        first_wins, row = self._memory.sole_conversation(create, wanted)
-        return Conversation(self._access, await self._turn.commit(first_wins, needs=[row], kernel=True))
+        first_wins, row = sole_conversation(self._attempt, create, wanted)
+        return Conversation(self._attempt, await self._attempt.commit(first_wins, needs=[row]))
 
     async def find(self, name: str) -> Conversation:
         """Any conversation, by name or id. Raises `NotFound`."""
-        return await find(self._access, name)
+        return await find(self._attempt, name)
 
     async def submit(
         self,
@@ -176,118 +173,89 @@ class Context(Generic[Deps]):
         deliver: Delivery | None = None,
     ) -> Submission:
         """Submits an input to any conversation: a handle, a name or an id."""
-        key = self._memory.key(key, f"submission {id_of(conversation)}")
+        key = key_for(self._attempt, key, f"submission {id_of(conversation)}")
         target = await self.find(id_of(conversation))
 
         def submit(tx: Transaction) -> str:
             return tx.submit(content, conversation=target, when_busy=when_busy, metadata=metadata, deliver=deliver)
 
-        change = as_change(self._scope.kernel, submit, None, sender=self.task_id)
+        change = as_change(self._attempt.engine, submit, None, sender=self.task_id)
         about = f"a submission to {target.id}" if key.startswith("=") else None
-        return Submission(self._access, await self._once("submission", key, change, about))
+        return Submission(self._attempt, await self._once("submission", key, change, about))
 
     def task(self, task_id: str) -> TaskHandle:
-        return TaskHandle(self._access, checked_id(task_id, "t"))
+        return TaskHandle(self._attempt, checked_id(task_id, "t"))
 
     def submission(self, submission_id: str) -> Submission:
-        return Submission(self._access, checked_id(submission_id, "s"))
+        return Submission(self._attempt, checked_id(submission_id, "s"))
 
     def blocking(self, work: Coroutine[Any, Any, Value]) -> Value:
         """For a plain `def`, which runs in a thread: does one of the async calls, as `ctx.blocking(ctx.memo("k"))`."""
         try:
             asyncio.get_running_loop()
         except RuntimeError:
-            return asyncio.run_coroutine_threadsafe(work, self._scope.kernel.line.loop).result()
+            return asyncio.run_coroutine_threadsafe(work, self._attempt.engine.ledger.loop).result()
         work.close()
         raise DefinitionError("ctx.blocking() would stall the event loop here. In async code, use await.")
 
-    @cached_property
-    def _access(self) -> Access:
-        kernel = self._scope.kernel
-        return Access(lambda: kernel, self._turn, self._memory)
-
-    @cached_property
-    def _memory(self) -> Once:
-        return Once(self._turn.task, self._stage)
-
     async def _once(self, purpose: str, key: str, change: Callable[[Draft], Json], target: str | None = None) -> Json:
-        first_wins, row = self._memory.keyed(purpose, key, change, target)
-        return await self._turn.commit(first_wins, needs=[row], kernel=True)
+        first_wins, row = once_by_key(self._attempt, purpose, key, change, target)
+        return await self._attempt.commit(first_wins, needs=[row])
 
 
 class ToolContext(Context[Deps]):
     """The context of a tool, and of the hooks and wrappers around its call."""
 
-    def __init__(
-        self,
-        scope: Scope,
-        deps: Deps,
-        wake: Wake | None,
-        call: Call,
-        output: ToolOutput,
-        environments: EnvironmentFactory | None,
-        hook: str | None,
-    ) -> None:
-        super().__init__(scope, deps, hook or "tool", wake)
-        self._output = output
-        self._environments = environments
-        self.call_id = call.id
+    def __init__(self, attempt: Attempt, wake: Wake | None, printer: Callable[[str], None]) -> None:
+        super().__init__(attempt, wake)
+        self._printer = printer
+        self.call_id: str = attempt.task.input["id"]
 
     @property
     def idempotency_key(self) -> str:
         """Random, stored with the call, and the same in every rerun. Give it to the outside system."""
-        return str(self._turn.task.key)
+        return str(self._attempt.task.key)
 
     @cached_property
     def environment(self) -> Environment | None:
         """Files and commands in the agent's directory, if the harness was given `environment=`."""
-        return None if self._environments is None else self._environments(self.agent.directory)
+        build = self._attempt.engine.config.environment
+        return None if build is None else build(self.agent.directory)
 
     def print(self, text: str) -> None:
         """Streams output, from any thread. It is the result if the tool returns None, and is kept if it fails."""
-        self._output.print(str(text))
+        self._printer(str(text))
 
     async def call(
         self, name: str, arguments: Mapping[str, Json] | None = None, *, key: str | None = None
     ) -> ToolResult:
         """Calls another of the agent's tools as a durable child, with its hooks but with no transcript entry."""
         call = Call(getattr(name, "name", name), freeze(arguments or {}, "The arguments"))
-        kernel, setup = self._scope.kernel, self._scope.setup
 
         def start(tx: Draft) -> str:
-            return start_call(kernel, tx, tx.task(self.task_id), setup, call, nested=True).id
+            return self._attempt.engine.tree.create(tx, new_call(tx, tx.task(self.task_id), call)).id
 
-        child = await self._once("call", self._memory.key(key, f"call {call.name}"), start, f"call {call.name}")
-        result = (await TaskHandle(self._access, child).wait()).result
+        child = await self._once("call", key_for(self._attempt, key, f"call {call.name}"), start, f"call {call.name}")
+        result = (await TaskHandle(self._attempt, child).wait()).result
         return ToolResult(
             result["text"], details=result.get("details"), images=images_in(result), error=result.get("error")
         )
-
-    def _under(self, turn: Turn) -> Self:
-        """The same context, behind another fence."""
-        fenced = copy.copy(self)
-        fenced._turn, fenced._memory, fenced._access = (
-            turn,
-            self._memory,
-            Access(self._access.kernel, turn, self._memory),
-        )
-        return fenced
 
 
 class TaskContext(Context[Deps], Generic[Deps, Input, State]):
     """The context of a phase or an abort handler. `input` and `state` are private copies."""
 
-    def __init__(self, scope: Scope, deps: Deps, wake: Wake | None, input: Input, state: State) -> None:
-        super().__init__(scope, deps, "abort" if scope.turn.task.abort else str(scope.turn.task.step), wake)
+    def __init__(self, attempt: Attempt, wake: Wake | None, input: Input, state: State) -> None:
+        super().__init__(attempt, wake)
         self.input = input
         self.state = state
         """The last checkpoint. None before the first."""
 
     @property
     def phase(self) -> str | None:
-        return self._turn.task.phase
+        return self._attempt.task.phase
 
     @property
     def idempotency_key(self) -> str:
         """Random, stored with the task, and the same in all its phases and reruns."""
-        return str(self._turn.task.key)
+        return str(self._attempt.task.key)

@@ -1,47 +1,46 @@
 """The handle of a conversation."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 from ...storage import Entry, Json, keys, search_entries
 from ...storage.records import ConversationRecord, Lane, TaskRecord
 from ...storage.values import freeze
-from ..agent.compaction import start_compaction
-from ..agent.config import Agent, require_number
-from ..agent.conversations import agent_key, create_conversation, in_transcript, stored_agent
-from ..agent.inbox import queued
-from ..agent.transcripts import entry_ranges, read_entries
+from ..conversations.inbox import queued
+from ..conversations.names import existing, named
+from ..conversations.records import agent_key, create_conversation, in_transcript
+from ..conversations.states import new_compaction
+from ..conversations.transcripts import entry_ranges, read_entries
+from ..definitions.agents import Agent
+from ..definitions.checks import HasId, checked_id, checked_metadata, checked_name, checked_request_id, require_number
+from ..definitions.documents import Document
+from ..definitions.tasks import Task
+from ..engine import Attempt
 from ..errors import InvalidInput, NotFound, RequestConflict
 from ..ledger.draft import Draft
-from ..supervision.steps import HasId
-from ..supervision.tree import idle_topic
-from ..supervision.waits import refuse_self_wait
+from ..tasks.tree import idle_topic
+from ..tasks.waits import refuse_self_wait
 from ..views.conversation import WINDOW, ConversationView
 from ..views.document import DocumentView
 from ..views.events import ConversationEvent
 from ..views.frames import Frame
+from ..views.infos import Answer, ConversationInfo, conversation_info, require_answered
 from ..views.tasks import TasksView
 from ..views.watch import Watch, events_of, frames_of, view_of
 from . import inputs, removal
-from .access import Access
-from .documents import Document
 from .handles import Submission, TaskHandle
-from .inputs import Content, Delivery, WhenBusy, checked_id
-from .names import existing, named
-from .once import code_digest, digest
-from .snapshots import Answer, ConversationInfo, conversation_info, require_answered
-from .tasks import Task
+from .inputs import Content, Delivery, WhenBusy
+from .once import code_digest, digest, once_by_content
+from .origin import Handle, Origin, calling_attempt, commit_from, engine_of
 from .transaction import Transaction, as_change, kept, on_behalf, restored
 
 Value = TypeVar("Value")
 
 
 @dataclass(frozen=True, slots=True)
-class Conversation:
-    _access: Access = field(repr=False, compare=False)
-    id: str
+class Conversation(Handle):
     name: str | None = None
 
     async def submit(
@@ -65,7 +64,7 @@ class Conversation:
             request_id,
             metadata,
             reject=when_busy == "reject",
-            delivery=inputs.delivery_fields(self._access.kernel(), deliver),
+            delivery=inputs.delivery_fields(self._engine, deliver),
         )
 
     async def ask(
@@ -79,8 +78,8 @@ class Conversation:
     ) -> Answer:
         """Submits and waits. Raises `Unanswered` if there is no answer."""
         require_number("A timeout", timeout, 0, optional=True)
-        if (turn := self._access.waiting_turn()) is not None:
-            await self._access.kernel().line.read(lambda tx: refuse_self_wait(tx, turn.task.id, self.id))
+        if (attempt := calling_attempt(self._engine)) is not None:
+            await self._engine.ledger.read(lambda tx: refuse_self_wait(tx, attempt.task.id, self.id))
         submission = await self.submit(content, request_id=request_id, when_busy=when_busy, metadata=metadata)
         answer = await submission.wait(timeout)
         return require_answered(answer)
@@ -118,32 +117,32 @@ class Conversation:
 
         The new run has the metadata and the delivery of the unanswered input, unless others are given.
         """
-        delivery = inputs.delivery_fields(self._access.kernel(), deliver)
+        delivery = inputs.delivery_fields(self._engine, deliver)
         return await self._admit(None, "follow_up", request_id, metadata, reject=True, delivery=delivery)
 
     async def abort(self, *, wait: bool = True) -> None:
         """Withdraws queued inputs, and aborts the run and all foreground work. Background tasks go on."""
-        kernel = self._access.kernel()
+        engine = self._engine
 
         def mark(tx: Draft) -> list[str]:
-            kernel.inbox.withdraw_inputs(tx, self.id)
+            engine.inbox.withdraw_inputs(tx, self.id)
             tops = {self.id, *tx.conversation(self.id).strays}
-            return [each for each in kernel.tree.abort(tx, [self.id]) if keys.conversation_of(each) in tops]
+            return [each for each in engine.tree.abort(tx, [self.id]) if keys.conversation_of(each) in tops]
 
-        marked = await self._access.commit(self._access.once(mark, f"abort {self.id}"), conversation_id=self.id)
+        marked = await commit_from(self._origin, self._once(mark, f"abort {self.id}"), conversation=self.id)
         for task_id in marked if wait else ():
-            await TaskHandle(self._access, task_id).wait()
+            await TaskHandle(self._origin, task_id).wait()
 
     async def delete(self, *, erase: bool = False) -> None:
         """Aborts all its work, then deletes it and its subagents, and frees its name. Forks stay whole.
 
         `erase` takes their forks too, and has the back end rewrite its files, which holds up commits meanwhile.
         """
-        await removal.delete(self._access, self.id, erase=erase)
+        await removal.delete(self._origin, self.id, erase=erase)
 
     async def idle(self, timeout: float | None = None) -> None:
         """Waits until it has no run and no foreground task."""
-        await self._access.wait(
+        await self._wait(
             self.id,
             (idle_topic(self.id),),
             lambda tx: not tx.conversation(self.id).live or None,
@@ -155,11 +154,15 @@ class Conversation:
         """Starts a summary of the older messages. During a run, it is placed at the next boundary."""
         if not isinstance(instructions, str | None):
             raise InvalidInput(f"A compaction's instructions are a string, not {instructions!r:.80}.")
-        kernel, text = self._access.kernel(), freeze(instructions, "The instructions")
-        start = self._access.once(
-            lambda tx: start_compaction(kernel, tx, self.id, "manual", None, text), f"compact {self.id}"
-        )
-        return TaskHandle(self._access, await self._access.commit(start, conversation_id=self.id))
+        engine, text = self._engine, freeze(instructions, "The instructions")
+
+        def create(tx: Draft) -> str:
+            return engine.tree.create(
+                tx, new_compaction(tx, self.id, engine.code_of(tx, self.id), "manual", None, text)
+            ).id
+
+        start = self._once(create, f"compact {self.id}")
+        return TaskHandle(self._origin, await commit_from(self._origin, start, conversation=self.id))
 
     async def fork(
         self,
@@ -174,12 +177,12 @@ class Conversation:
         Making a named fork again finds it as it is. A name that another conversation has raises `InvalidInput`.
         """
         point = (self.id, None if at is None else checked_id(at, "e"))
-        return await find_or_create(self._access, name, agent, metadata, point)
+        return await find_or_create(self._origin, name, agent, metadata, point)
 
     async def configure(self, **changes: Any) -> None:
         """Changes fields of the stored `Agent`, from the next request on. None goes back to the harness's default."""
         target = f"configure {self.id} {digest([sorted(changes), inputs.agent_changes(changes)])}"
-        await self._commit(self._access.once(self._change(lambda tx: tx.configure(**changes)), target))
+        await self._commit(self._once(self._change(lambda tx: tx.configure(**changes)), target))
 
     async def start(
         self, task: Task | str, input: Any = None, *, key: str | None = None, background: bool = False
@@ -188,19 +191,19 @@ class Conversation:
         start = self._change(lambda tx: tx.start(task, input, background=background))
         needs = [keys.conversation(self.id)]
         if key is not None:
-            needs.append(keys.memo(self.id, "task", inputs.checked_name(key, "A task's key")))
+            needs.append(keys.memo(self.id, "task", checked_name(key, "A task's key")))
             start = partial(self._start_once, start=start, key=key, kind=getattr(task, "name", task))
-        elif self._access.memory is not None:
-            fields = inputs.task_fields(self._access.kernel(), task, input)
-            start = self._access.once(start, f"start {fields['kind']} in {self.id}", [fields["input"]])
-        return TaskHandle(self._access, await self._access.commit(start, needs=needs, conversation_id=self.id))
+        elif self._sender is not None:
+            fields = inputs.task_fields(self._engine, task, input)
+            start = self._once(start, f"start {fields['kind']} in {self.id}", [fields["input"]])
+        return TaskHandle(self._origin, await commit_from(self._origin, start, needs=needs, conversation=self.id))
 
     async def commit(self, change: Callable[[Transaction], Value]) -> Value:
         """Runs `change(tx)` as one commit, and returns its result once that is stored."""
-        if self._access.memory is None:
+        if self._sender is None:
             return await self._commit(self._change(change))
-        once = self._access.once(kept(self._change(change)), f"commit {code_digest(change)} to {self.id}")
-        result: Value = await restored(self._access.kernel(), await self._commit(once))
+        once = self._once(kept(self._change(change)), f"commit {code_digest(change)} to {self.id}")
+        result: Value = await restored(self._engine, await self._commit(once))
         return result
 
     async def info(self) -> ConversationInfo:
@@ -208,8 +211,7 @@ class Conversation:
 
     async def agent(self) -> Agent:
         """The stored agent, with the harness's default for what that leaves open."""
-        registry = self._access.kernel().registry
-        return await self._read(lambda tx: registry.setup(stored_agent(tx, tx.conversation(self.id).id)).agent)
+        return await self._read(lambda tx: self._engine.code_of(tx, tx.conversation(self.id).id).agent)
 
     async def document(self, document: Document[Value], *, as_of: HasId | str | None = None) -> Value:
         """A private copy of a document's value: now, or just after the commit of the entry `as_of`."""
@@ -227,51 +229,51 @@ class Conversation:
 
     async def inbox(self) -> list[Submission]:
         """What is queued, oldest first."""
-        return [Submission(self._access, each.id) for each in await self._read(lambda tx: queued(tx, self.id))]
+        return [Submission(self._origin, each.id) for each in await self._read(lambda tx: queued(tx, self.id))]
 
     async def submission(self, request_id: str) -> Submission:
         """Finds a submission by its request id, or raises `NotFound`."""
-        key = keys.request(self.id, inputs.checked_name(request_id, "A request id"))
+        key = keys.request(self.id, checked_name(request_id, "A request id"))
         _, found = await self._read(lambda tx: (tx.conversation(self.id), tx.get(key)))
         if found is None:
             raise NotFound(
                 f"The conversation {self.name or self.id} has no submission with the request id {request_id!r}."
             )
-        return Submission(self._access, found)
+        return Submission(self._origin, found)
 
     def entries(
         self, *, after: HasId | str | None = None, before: HasId | str | None = None, reverse: bool = False
     ) -> AsyncGenerator[Entry, None]:
         """The transcript as it stands now, inherited entries too, read a page at a time."""
         after, before = (None if each is None else checked_id(each, "e") for each in (after, before))
-        return read_entries(self._access.kernel().line, self.id, after=after, before=before, reverse=reverse)
+        return read_entries(self._engine.ledger, self.id, after=after, before=before, reverse=reverse)
 
     async def search(self, query: str) -> AsyncIterator[Entry]:
         """The entries whose text has all of the query's words, newest first, however long ago they were compacted."""
-        line = self._access.kernel().line
-        ranges = await entry_ranges(line, self.id)
-        async for entry in search_entries(line.storage, query, ranges[::-1], reverse=True):
+        ledger = self._engine.ledger
+        ranges = await entry_ranges(ledger, self.id)
+        async for entry in search_entries(ledger.reader, query, ranges[::-1], reverse=True):
             yield entry
 
     async def view(self, *, window: int = WINDOW) -> Json:
         """All that a screen shows, as of one commit: the newest `window` entries, the live run, inbox and agent."""
-        return await view_of(ConversationView(self._access.kernel(), self.id, window))
+        return await view_of(ConversationView(self._engine, self.id, window))
 
     def watch(self, *, window: int = WINDOW) -> Watch[Frame]:
         """The view, and then a frame for each commit that changes it."""
-        return frames_of(ConversationView(self._access.kernel(), self.id, window))
+        return frames_of(ConversationView(self._engine, self.id, window))
 
     def events(self, *, window: int = WINDOW) -> Watch[ConversationEvent]:
         """A `Snapshot`, and then what happens, as typed events."""
-        return events_of(ConversationView(self._access.kernel(), self.id, window))
+        return events_of(ConversationView(self._engine, self.id, window))
 
     def watch_document(self, document: Document[Any] | str) -> Watch[Frame]:
         """A document's value as JSON data, and then each change."""
-        return frames_of(DocumentView(self._access.kernel(), document, self.id))
+        return frames_of(DocumentView(self._engine, document, self.id))
 
     def watch_tasks(self) -> Watch[Frame]:
         """Its live tasks and those of its subagents, and then each change."""
-        return frames_of(TasksView(self._access.kernel(), self.id))
+        return frames_of(TasksView(self._engine, self.id))
 
     def _start_once(self, tx: Draft, start: Callable[[Draft], str], key: str, kind: object) -> str:
         row = keys.memo(tx.conversation(self.id).id, "task", key)
@@ -286,13 +288,13 @@ class Conversation:
         return found.id
 
     def _change(self, change: Callable[[Transaction], Value]) -> Callable[[Draft], Value]:
-        return as_change(self._access.kernel(), change, self.id, sender=self._access.task_id)
+        return as_change(self._engine, change, self.id, sender=self._sender)
 
     async def _commit(self, change: Callable[[Draft], Value]) -> Value:
-        return await self._access.commit(change, needs=[keys.conversation(self.id)], conversation_id=self.id)
+        return await commit_from(self._origin, change, needs=[keys.conversation(self.id)], conversation=self.id)
 
     async def _read(self, query: Callable[[Draft], Value]) -> Value:
-        return await self._access.kernel().line.read(query, [keys.conversation(self.id)])
+        return await self._engine.ledger.read(query, [keys.conversation(self.id)])
 
     async def _admit(
         self,
@@ -302,23 +304,23 @@ class Conversation:
         metadata: Mapping[str, Json] | None,
         **options: Any,
     ) -> Submission:
-        inbox, request_id = self._access.kernel().inbox, inputs.checked_request_id(request_id)
-        tags = inputs.checked_metadata(metadata)
+        inbox, request_id = self._engine.inbox, checked_request_id(request_id)
+        tags = checked_metadata(metadata)
         needs = [keys.conversation(self.id), agent_key(self.id)]
         if request_id is not None:
             needs.append(keys.request(self.id, request_id))
 
         def admit(tx: Draft) -> str:
-            sent = on_behalf(tx, self._access.task_id, self.id, tags) if content else tags
+            sent = on_behalf(tx, self._sender, self.id, tags) if content else tags
             return inbox.admit(tx, self.id, content, lane, request_id=request_id, metadata=sent, **options)
 
         change: Callable[[Draft], str] = admit
-        if request_id is None and self._access.memory is not None:
+        if request_id is None and self._sender is not None:
             # Only an input sets work going, so a write with other content is simply another write.
             target = f"write {digest(content)} to" if lane == "write" else "submit to"
-            change = self._access.once(admit, f"{target} {self.id}", None if lane == "write" else [content])
-        admitted = await self._access.commit(change, needs=needs, new_work=True, conversation_id=self.id)
-        return Submission(self._access, admitted)
+            change = self._once(admit, f"{target} {self.id}", None if lane == "write" else [content])
+        admitted = await commit_from(self._origin, change, needs=needs, new_work=True, conversation=self.id)
+        return Submission(self._origin, admitted)
 
 
 def _number(any_id: str) -> str:
@@ -326,21 +328,21 @@ def _number(any_id: str) -> str:
     return any_id.rpartition("_")[2]
 
 
-async def find(access: Access, name: str) -> Conversation:
-    name = inputs.checked_name(name, "A conversation's name")
-    record = await access.kernel().line.read(lambda tx: existing(tx, name), [keys.name(name)])
-    return Conversation(access, record.id, record.name)
+async def find(origin: Origin, name: str) -> Conversation:
+    name = checked_name(name, "A conversation's name")
+    record = await engine_of(origin).ledger.read(lambda tx: existing(tx, name), [keys.name(name)])
+    return Conversation(origin, record.id, record.name)
 
 
 async def find_or_create(
-    access: Access,
+    origin: Origin,
     name: str | None,
     agent: Agent | None,
     metadata: Mapping[str, Json] | None,
     fork: tuple[str, str | None] | None = None,
 ) -> Conversation:
-    name = None if name is None else inputs.checked_name(name, "A conversation's name")
-    data, tags = inputs.agent_data(agent), inputs.checked_metadata(metadata)
+    name = None if name is None else checked_name(name, "A conversation's name")
+    data, tags = inputs.agent_data(agent), checked_metadata(metadata)
 
     def change(tx: Draft) -> tuple[str, str | None]:
         if name and keys.is_id(name, "c") and tx.get(keys.conversation(name)) is None:
@@ -351,10 +353,14 @@ async def find_or_create(
             record = create_conversation(tx, name, data, tags, fork=fork)
         return record.id, record.name
 
-    once = change if name else access.once(change, f"fork {fork} {digest([data, tags])}") if fork else change
+    once: Callable[[Draft], tuple[str, str | None]] = change
+    if name is None and isinstance(origin, Attempt):
+        once = once_by_content(origin, f"fork {fork} {digest([data, tags])}", None, change)
     # A cluster's store rejects a name that another partition has.
-    found = await access.commit(once, needs=[keys.name(name)] if name else (), new_work=True, refusable=bool(name))
-    return Conversation(access, *found)
+    found = await commit_from(
+        origin, once, needs=[keys.name(name)] if name else (), new_work=True, refusable=bool(name)
+    )
+    return Conversation(origin, *found)
 
 
 def _require_same(

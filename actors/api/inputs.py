@@ -5,58 +5,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any, Final, Literal, TypeAlias, get_args
 
-from ...storage import Json, LimitExceeded, keys
+from ...storage import Json
 from ...storage.records import Lane
-from ...storage.values import EMPTY, FrozenDict, freeze, freeze_exact, pack
-from ..agent.config import Agent
-from ..agent.conversations import images_data
-from ..agent.kernel import Kernel
-from ..agent.model import Image, Provider
-from ..errors import DefinitionError, InvalidInput, NotFound
-from ..supervision.steps import HasId, id_of
-from ..system.effects import is_async
-from .tasks import Task
+from ...storage.values import EMPTY, FrozenDict, freeze, freeze_exact
+from ..conversations.records import images_data
+from ..definitions.agents import Agent
+from ..definitions.checks import checked_name
+from ..definitions.model import Image
+from ..definitions.tasks import Task
+from ..engine import Engine
+from ..errors import DefinitionError, InvalidInput
 
 Content: TypeAlias = str | Image | Sequence[str | Image]
 WhenBusy: TypeAlias = Literal["follow_up", "steer", "reject"]
 Delivery: TypeAlias = Task | tuple[Task, Any]
 
-MAX_NAME_LENGTH: Final = 1000
-MAX_METADATA_BYTES: Final = 64 * 1024
-
 _KERNEL_KINDS: Final = ("assistant", "tool_result", "system", "reset", "compaction")
-_WHAT: Final = {"c": "conversation", "e": "entry", "s": "submission", "t": "task"}
-
-
-def checked_id(thing: HasId | str, kind: keys.IdKind) -> str:
-    found = id_of(thing)
-    if not keys.is_id(found, kind):
-        example = "c0_11" if kind == "c" else f"{kind}0_11_12"
-        raise NotFound(f"{found!r:.80} is not the id of any {_WHAT[kind]}. Those look like {example}.")
-    return found
-
-
-def checked_name(name: object, what: str) -> str:
-    if not isinstance(name, str) or not name:
-        raise InvalidInput(f"{what} must be a string that is not empty, and is {name!r:.80}.")
-    if len(name) > MAX_NAME_LENGTH:
-        raise LimitExceeded(f"{what} has {len(name):,} characters, and the limit is {MAX_NAME_LENGTH:,}.")
-    return str(freeze(name))
-
-
-def checked_request_id(request_id: object) -> str | None:
-    return None if request_id is None else checked_name(request_id, "A request id")
-
-
-def checked_metadata(metadata: Mapping[str, Json] | None) -> Mapping[str, Json]:
-    if metadata is None:
-        return EMPTY
-    if not isinstance(metadata, Mapping):
-        raise InvalidInput(f'Metadata is a dict, as in {{"tenant": "acme"}}, not {type(metadata).__name__}.')
-    frozen: Mapping[str, Json] = freeze_exact(dict(metadata), "The metadata")
-    if (size := len(pack(frozen))) > MAX_METADATA_BYTES:
-        raise LimitExceeded(f"The metadata takes {size:,} bytes of at most {MAX_METADATA_BYTES:,}. Use a document.")
-    return frozen
 
 
 def agent_data(agent: Agent | None) -> Mapping[str, Json]:
@@ -73,23 +37,6 @@ def agent_changes(changes: Mapping[str, Any]) -> Mapping[str, Json]:
     if unknown := set(changes) - set(known):
         raise InvalidInput(f"An agent has no field {min(unknown)!r:.80}. It has {', '.join(known)}.")
     return Agent(**changes).to_data()
-
-
-def require_providers(providers: object) -> None:
-    require_type("providers=", providers or {}, Mapping, '{"local": OpenAIChat(...)}')
-    for name, provider in providers.items() if isinstance(providers, Mapping) else ():
-        if not (isinstance(provider, Provider) and isinstance(name, str) and "/" not in name):
-            raise InvalidInput(f'providers= maps names without "/" to Providers, and has {name!r}: {provider!r:.80}.')
-
-
-def require_type(what: str, value: object, wanted: type, example: str) -> None:
-    if not isinstance(value, wanted):
-        raise InvalidInput(f"{what} is written as in {example}, not {value!r:.80}.")
-
-
-def require_plain_function(what: str, function: object) -> None:
-    if not callable(function) or is_async(function):
-        raise InvalidInput(f"{what} takes a plain function, which is never awaited, and not {function!r:.80}.")
 
 
 def lane_for(when_busy: WhenBusy) -> Lane:
@@ -130,18 +77,18 @@ def write_content(text: str, kind: str, data: Mapping[str, Json] | None) -> Mapp
     )
 
 
-def task_fields(kernel: Kernel, task: Task | str, given: object) -> Mapping[str, Json]:
+def task_fields(engine: Engine, task: Task | str, given: object) -> Mapping[str, Json]:
     """The start of a task's record. A name may be that of a task not yet installed, which is then blocked."""
     if isinstance(task, str):
         if checked_name(task, "A task's name").startswith("repertory."):
             raise InvalidInput(f"Only the harness starts {task} tasks.")
-        installed = getattr(kernel.tree.kinds.get(task), "definition", None)
+        installed = getattr(engine.kinds.get(task), "definition", None)
         if installed is None:
             return {"kind": task, "input": freeze_exact(given, f"The input of task {task}")}
         task = installed
     if not isinstance(task, Task):
         raise DefinitionError(f"{task!r:.80} is not a task. Decorate it with @task, or make a Task.")
-    if task.name not in kernel.tree.kinds:
+    if task.name not in engine.kinds:
         raise DefinitionError(
             f"The task {task.name} is not installed, so it could not resume after a restart. "
             "Add it to an extension: Extension(name, tasks=[...])."
@@ -149,9 +96,9 @@ def task_fields(kernel: Kernel, task: Task | str, given: object) -> Mapping[str,
     return {"kind": task.name, "version": task.version, "input": task._input.dump(given)}
 
 
-def delivery_fields(kernel: Kernel, deliver: Delivery | None) -> Mapping[str, Json] | None:
+def delivery_fields(engine: Engine, deliver: Delivery | None) -> Mapping[str, Json] | None:
     if deliver is None:
         return None
     if isinstance(deliver, tuple) and len(deliver) != 2:
         raise InvalidInput(f"deliver= takes a task, or a task and its input, not {len(deliver)} things.")
-    return task_fields(kernel, *deliver) if isinstance(deliver, tuple) else task_fields(kernel, deliver, None)
+    return task_fields(engine, *deliver) if isinstance(deliver, tuple) else task_fields(engine, deliver, None)

@@ -1,69 +1,42 @@
-"""How a handle reaches the kernel."""
+"""Where a handle comes from, and so how it commits and waits."""
 
 import asyncio
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import TypeAlias, TypeVar
 
 from ...storage import Json
-from ..agent.config import require_number
-from ..agent.kernel import Kernel
+from ..definitions.checks import require_number
+from ..engine import Attempt, Engine, current_attempt
 from ..ledger.draft import Draft
-from ..ledger.messages import Commit
-from ..supervision.root import ToConversation
-from ..supervision.turn import Turn, current_turn
-from .once import Once
+from .once import once_by_content
 
 Result = TypeVar("Result")
 
+Origin: TypeAlias = Attempt | Callable[[], Engine]
+"""A context's handles end with its attempt. A harness's ask it for its engine, and so follow it when it reopens."""
 
-class Access:
-    """A harness's handles follow it when it is opened again. Those from a context end with its turn."""
 
-    __slots__ = ("kernel", "memory", "turn")
+@dataclass(frozen=True, slots=True)
+class Handle:
+    """It holds only an id, so it is cheap and never stale."""
 
-    def __init__(self, kernel: Callable[[], Kernel], turn: Turn | None = None, memory: Once | None = None) -> None:
-        self.kernel = kernel
-        self.turn = turn
-        self.memory = memory
+    _origin: Origin = field(repr=False, compare=False)
+    id: str
 
     @property
-    def task_id(self) -> str | None:
-        return None if self.turn is None else self.turn.task.id
+    def _engine(self) -> Engine:
+        return engine_of(self._origin)
 
-    def once(self, change: Callable[[Draft], Result], target: str, content: Json = None) -> Callable[[Draft], Result]:
+    @property
+    def _sender(self) -> str | None:
+        return self._origin.task.id if isinstance(self._origin, Attempt) else None
+
+    def _once(self, change: Callable[[Draft], Result], target: str, content: Json = None) -> Callable[[Draft], Result]:
         """From a context, the change as one that a rerun does not repeat. Its result must be JSON data."""
-        return change if self.memory is None else self.memory.by_content(target, content, change)
+        return once_by_content(self._origin, target, content, change) if isinstance(self._origin, Attempt) else change
 
-    def commit(
-        self,
-        change: Callable[[Draft], Result],
-        *,
-        needs: Sequence[str] = (),
-        new_work: bool = False,
-        conversation_id: str | None = None,
-        refusable: bool = False,
-    ) -> "asyncio.Future[Result]":
-        """With a `conversation_id`, the change goes through that conversation's mailbox, which keeps its order.
-
-        If storage rejects a turn's change, it is tried again, unless it is `refusable`.
-        """
-        kernel, turn = self.kernel(), self.turn
-
-        return kernel.line.commit(
-            change if turn is None else partial(_fenced, turn, change),
-            needs=needs,
-            kernel=turn is not None and not refusable,
-            new_work=new_work and turn is None,
-            via=partial(_post, kernel, conversation_id) if conversation_id else None,
-        )
-
-    def waiting_turn(self) -> Turn | None:
-        """The turn whose code is calling, if any."""
-        turn = current_turn.get()
-        return None if turn is None or turn.over or turn.runtime is not self.kernel().runtime else turn
-
-    async def wait(
+    async def _wait(
         self,
         conversation_id: str,
         topics: Sequence[str],
@@ -73,34 +46,49 @@ class Access:
     ) -> Result:
         """Waits until `query` has an answer. `refuse_cycle` gets the id of the task that is about to wait."""
         require_number("A timeout", timeout, 0, optional=True)
-        kernel, turn = self.kernel(), self.waiting_turn()
+        ledger, caller = (engine := self._engine).ledger, calling_attempt(engine)
 
         def look(tx: Draft) -> Result | None:
             answer = query(tx)
-            if answer is None and (damage := kernel.runtime.damage.get(conversation_id)):
+            if answer is None and (damage := engine.damage.get(conversation_id)):
                 raise type(damage)(*damage.args)
             return answer
 
-        if timeout is None and turn is None:
-            return await kernel.line.until(topics, look)
-        if (answer := await kernel.line.read(look)) is not None:
+        if timeout is None and caller is None:
+            return await ledger.until(topics, look)
+        if (answer := await ledger.read(look)) is not None:
             return answer
         try:
             async with asyncio.timeout(timeout) as limit:
-                if turn is None:
-                    return await kernel.line.until(topics, look)
-                async with turn.awaiting(lambda tx: None if look(tx) else refuse_cycle(tx, turn.task.id)):
-                    return await kernel.line.until(topics, look)
+                if caller is None:
+                    return await ledger.until(topics, look)
+                async with caller.waiting_inline(lambda tx: None if look(tx) else refuse_cycle(tx, caller.task.id)):
+                    return await ledger.until(topics, look)
         except TimeoutError:
             if not limit.expired():
                 raise
             raise TimeoutError(f"The wait ended after {timeout:g} s. The work goes on; wait again for it.") from None
 
 
-def _fenced(turn: Turn, change: Callable[[Draft], Result], tx: Draft) -> Result:
-    turn.check(tx)
-    return change(tx)
+def engine_of(origin: Origin) -> Engine:
+    return origin.engine if isinstance(origin, Attempt) else origin()
 
 
-def _post(kernel: Kernel, conversation_id: str, commit: Commit) -> None:
-    kernel.line.system.tell(kernel.runtime.supervisor, ToConversation(conversation_id, commit))
+def commit_from(
+    origin: Origin,
+    change: Callable[[Draft], Result],
+    *,
+    needs: Sequence[str] = (),
+    new_work: bool = False,
+    conversation: str | None = None,
+    refusable: bool = False,
+) -> "asyncio.Future[Result]":
+    if isinstance(origin, Attempt):
+        return origin.commit(change, needs=needs, conversation=conversation, refusable=refusable)
+    return origin().ledger.commit(change, needs=needs, new_work=new_work, conversation=conversation)
+
+
+def calling_attempt(engine: Engine) -> Attempt | None:
+    """The attempt whose code is calling, through whichever handle."""
+    attempt = current_attempt.get()
+    return None if attempt is None or attempt.ended or attempt.engine is not engine else attempt

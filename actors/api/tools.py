@@ -13,8 +13,8 @@ from pydantic_core import to_json
 
 from ...storage import Json
 from ...storage.values import freeze
-from ..agent.extension import InvalidArguments, Replay, Tool
-from ..agent.schemas import explain
+from ..definitions.extension import InvalidArguments, Replay, Tool
+from ..definitions.schemas import explain
 from ..errors import DefinitionError
 from .contexts import Context
 

@@ -8,20 +8,20 @@ from typing import Any, TypeVar
 from ...storage import Entry, Json
 from ...storage.records import TaskRecord
 from ...storage.values import EMPTY, FrozenDict, freeze_exact
-from ..agent.conversations import append_entry, store_agent, stored_agent
-from ..agent.kernel import Kernel
+from ..conversations.names import resolve
+from ..conversations.records import append_entry, store_agent, stored_agent
+from ..definitions.checks import HasId, checked_id, checked_metadata, checked_name, checked_request_id
+from ..definitions.documents import Document
+from ..definitions.tasks import Task
+from ..engine import Attempt, Decision, Engine
 from ..errors import DefinitionError, InvalidInput, ReadAfterWrite, Superseded
 from ..ledger.draft import Draft
-from ..supervision import waits
-from ..supervision.steps import HasId
-from ..supervision.tree import is_stopping
 from ..system.effects import is_async
+from ..tasks import waits
+from ..tasks.tree import is_stopping
+from ..views.infos import Answer, ConversationInfo, TaskInfo, answer_of, conversation_info, task_info
 from . import inputs
-from .documents import Document
-from .inputs import Content, Delivery, WhenBusy, checked_id
-from .names import resolve
-from .snapshots import Answer, ConversationInfo, TaskInfo, answer_of, conversation_info, task_info
-from .tasks import Task
+from .inputs import Content, Delivery, WhenBusy
 
 Value = TypeVar("Value")
 Result = TypeVar("Result")
@@ -40,10 +40,10 @@ class Transaction:
     """
 
     def __init__(
-        self, kernel: Kernel, draft: Draft, conversation_id: str | None, task_id: str | None, sender: str | None
+        self, engine: Engine, draft: Draft, conversation_id: str | None, task_id: str | None, sender: str | None
     ) -> None:
         self._sender = sender
-        self._kernel = kernel
+        self._engine = engine
         self._open: Draft | None = draft
         self._conversation_id = conversation_id
         self._task_id = task_id
@@ -74,7 +74,7 @@ class Transaction:
         return answer_of(self._draft, self._reading().submission(checked_id(submission, "s")))
 
     def task(self, task: HasId | str) -> TaskInfo:
-        return task_info(self._kernel.runtime, self._reading().task(checked_id(task, "t")))
+        return task_info(self._engine, self._reading().task(checked_id(task, "t")))
 
     def append(
         self,
@@ -103,15 +103,15 @@ class Transaction:
     ) -> str:
         """Admits an input, as `Conversation.submit` does. Returns the submission's id."""
         target = self._target(conversation)
-        return self._kernel.inbox.admit(
+        return self._engine.inbox.admit(
             self._writing(),
             target,
             inputs.input_content(content),
             inputs.lane_for(when_busy),
             reject=when_busy == "reject",
-            request_id=inputs.checked_request_id(request_id),
-            metadata=on_behalf(self._draft, self._sender, target, inputs.checked_metadata(metadata)),
-            delivery=inputs.delivery_fields(self._kernel, deliver),
+            request_id=checked_request_id(request_id),
+            metadata=on_behalf(self._draft, self._sender, target, checked_metadata(metadata)),
+            delivery=inputs.delivery_fields(self._engine, deliver),
         )
 
     def start(
@@ -121,7 +121,7 @@ class Transaction:
 
         From a tool or a task, that one owns it. A background task belongs to the conversation, and outlives an abort.
         """
-        target, fields = self._target(conversation), inputs.task_fields(self._kernel, task, input)
+        target, fields = self._target(conversation), inputs.task_fields(self._engine, task, input)
         tx = self._writing()
         # A task's own code only gets this far if no abort has reached it, or as an abort handler, which may start work.
         parent_id = self._task_id if target == self._conversation_id else None
@@ -132,19 +132,19 @@ class Transaction:
         record.metadata = on_behalf(tx, self._sender, target, EMPTY)
         if parent_id is not None:
             record.owner = None if background else parent_id
-        return self._kernel.tree.create(tx, record).id
+        return self._engine.tree.create(tx, record).id
 
     def signal(
         self, task: HasId | str, name: str, value: Json = None, *, request_id: str | None = None
     ) -> waits.SignalResult:
         """Sends a signal, as `Harness.signal` does."""
-        name, value = inputs.checked_name(name, "A signal's name"), freeze_exact(value, "The signal's value")
-        request_id = inputs.checked_request_id(request_id)
-        return waits.signal(self._kernel.tree, self._writing(), checked_id(task, "t"), name, value, request_id)
+        name, value = checked_name(name, "A signal's name"), freeze_exact(value, "The signal's value")
+        request_id = checked_request_id(request_id)
+        return waits.signal(self._engine.tree, self._writing(), checked_id(task, "t"), name, value, request_id)
 
     def abort(self, task: HasId | str) -> None:
         """Marks a task, and all foreground work below it, for abort."""
-        self._kernel.tree.abort(self._writing(), [checked_id(task, "t")])
+        self._engine.tree.abort(self._writing(), [checked_id(task, "t")])
 
     def configure(self, conversation: HasId | str | None = None, /, **changes: Any) -> None:
         """Changes fields of the stored agent. None hands a field back to the harness's default."""
@@ -211,12 +211,12 @@ def kept(change: Callable[[Draft], object], *, always: bool = False) -> Callable
     return keep
 
 
-async def restored(kernel: Kernel, result: Json) -> Any:
-    return result["data"] if "data" in result else await kernel.line.read(lambda tx: tx.entry(result["entry"]))
+async def restored(engine: Engine, result: Json) -> Any:
+    return result["data"] if "data" in result else await engine.ledger.read(lambda tx: tx.entry(result["entry"]))
 
 
 def as_change(
-    kernel: Kernel,
+    engine: Engine,
     change: Callable[[Transaction], Result],
     conversation_id: str | None,
     task_id: str | None = None,
@@ -228,7 +228,7 @@ def as_change(
         raise DefinitionError(_NOT_ASYNC)
 
     def run(draft: Draft) -> Result:
-        tx = Transaction(kernel, draft, conversation_id, task_id, sender or task_id)
+        tx = Transaction(engine, draft, conversation_id, task_id, sender or task_id)
         try:
             result = change(tx)
         finally:
@@ -241,3 +241,17 @@ def as_change(
         return result
 
     return run
+
+
+def after_change(attempt: Attempt, change: Callable[[Transaction], object] | None, decision: Decision) -> Decision:
+    """A decision with the writes of its `commit=` before it."""
+    if change is None:
+        return decision
+    writes = as_change(attempt.engine, change, attempt.task.conversation, attempt.task.id)
+
+    def decide(tx: Draft, task: TaskRecord) -> None:
+        writes(tx)
+        if attempt.is_current(tx):  # The writes may have aborted this very task.
+            decision(tx, task)
+
+    return decide

@@ -8,8 +8,8 @@ from itertools import chain, islice
 from typing import Final, overload
 
 from ...storage import Entry
-from .conversations import images_in
-from .model import Call, Message
+from ..definitions.model import Call, Message
+from .records import images_in
 
 NO_RESULT: Final = "This call has no result: the conversation went on without it."
 NO_OUTPUT: Final = "(no output)"

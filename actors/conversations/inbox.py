@@ -16,15 +16,15 @@ from typing import Final
 from ...storage import Json, LimitExceeded, keys
 from ...storage.records import ConversationRecord, Lane, SubmissionRecord, TaskRecord
 from ...storage.values import EMPTY
+from ..definitions.registry import Registry
 from ..errors import ConversationBusy, RequestConflict
 from ..ledger.draft import Draft
-from ..supervision.tree import Tree, is_stopping
-from ..supervision.waits import wake_sleepers
-from .conversations import append_entry, stored_agent
+from ..tasks.tree import Tree, is_stopping
+from ..tasks.waits import wake_sleepers
 from .events import RunStarted
-from .registry import Registry
+from .records import append_entry, stored_agent
+from .states import RUN, Run
 
-RUN: Final = "repertory.run"
 MAX_QUEUED: Final = 10_000
 
 _SEEN_BY_MODEL: Final = ("user", "reset", "compaction")
@@ -188,8 +188,8 @@ class Inbox:
         for each in inputs:
             self._place(tx, each)
         run = TaskRecord(tx.new_id("t", conversation.id), RUN, "pending", metadata=inputs[-1].metadata)
-        run.input = {"extensions": self._registry.setup(stored_agent(tx, conversation.id)).extensions}
-        run.state = {"inputs": [each.id for each in inputs]}
+        run.input = {"extensions": self._registry.code_for(stored_agent(tx, conversation.id)).extensions}
+        Run([each.id for each in inputs]).save(run)
         conversation.run, conversation.unanswered = run.id, ()
         tx.events.append(RunStarted(conversation.id, run.id))
         self._tree.create(tx, run)

@@ -2,10 +2,9 @@
 
 from ...storage import keys
 from ...storage.records import ConversationRecord
+from ..definitions.checks import HasId, checked_id, checked_name
 from ..errors import NotFound
 from ..ledger.draft import Draft
-from ..supervision.steps import HasId
-from .inputs import checked_id, checked_name
 
 
 def named(tx: Draft, name: str) -> ConversationRecord | None:

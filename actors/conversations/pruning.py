@@ -1,34 +1,25 @@
 """Retention: finished tasks and idle conversations go, once they are old and no unfinished work refers to them."""
 
 import asyncio
-import contextlib
 import re
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from typing import Any, Final, TypeAlias
 
-from thespian.actors import ActorSystem
-
-from ...storage import Row, Storage, keys
+from ...storage import Row, keys
 from ...storage.records import decode
-from ...storage.transfer import Progress, require_complete
-from ..agent.config import require_number
-from ..agent.sweeping import Sweeper, ask_for_reclaim
-from ..errors import HarnessClosed, InvalidInput
-from ..ledger.actor import Ledger
+from ...storage.transfer import Progress
+from ..definitions.checks import require_number
+from ..errors import InvalidInput
 from ..ledger.draft import Draft
-from ..ledger.line import Line
-from ..ledger.messages import Commit, Drain
-from ..system.base import AsyncioBase
-from ..system.clock import SystemClock
-from .removal import entomb, family_records, live_task_ids
+from ..ledger.ledger import Ledger
+from .sweeping import Sweeper, ask_for_reclaim, entomb, family_records, live_task_ids
 
 Age: TypeAlias = float | timedelta | None
 
 _PAGE: Final = 100
-_CACHE_BYTES: Final = 8 * 1024 * 1024
 _MENTION: Final = re.compile(r"[cest][0-9]{1,5}(?:_[1-9a-f][0-9a-f]+){1,2}")
 
 
@@ -43,31 +34,17 @@ class Pruned:
 
 
 async def prune(
-    line: Line, sweeper: Sweeper, tasks: Age, conversations: Age, dry_run: bool, progress: Progress | None
+    ledger: Ledger, sweeper: Sweeper, tasks: Age, conversations: Age, dry_run: bool, progress: Progress | None
 ) -> Pruned:
     if tasks is None and conversations is None:
         raise InvalidInput("Say what to prune, as in tasks=timedelta(days=7) or conversations=timedelta(days=90).")
-    now = line.clock.now()
+    now = ledger.clock.now()
     cutoffs = _cutoff(now, "tasks", tasks), _cutoff(now, "conversations", conversations)
-    pruned = await _Pruning(line, *cutoffs, dry_run).run(progress)
+    pruned = await _Pruning(ledger, *cutoffs, dry_run).run(progress)
     if not dry_run:
-        await line.commit(ask_for_reclaim)
+        await ledger.commit(ask_for_reclaim)
         await sweeper.finish()
     return pruned
-
-
-async def prune_store(
-    storage: Storage,
-    *,
-    tasks: Age = None,
-    conversations: Age = None,
-    dry_run: bool = False,
-    progress: Progress | None = None,
-) -> Pruned:
-    """`Harness.prune` for an open store that no harness owns. Its unfinished work is not touched in any way."""
-    await require_complete(storage)
-    async with _bare_line(storage) as (line, sweeper):
-        return await prune(line, sweeper, tasks, conversations, dry_run, progress)
 
 
 def _cutoff(now: float, what: str, age: Age) -> float | None:
@@ -77,8 +54,8 @@ def _cutoff(now: float, what: str, age: Age) -> float | None:
 
 
 class _Pruning:
-    def __init__(self, line: Line, tasks_before: float | None, idle_since: float | None, dry_run: bool) -> None:
-        self._line = line
+    def __init__(self, ledger: Ledger, tasks_before: float | None, idle_since: float | None, dry_run: bool) -> None:
+        self._ledger = ledger
         self._tasks_before = tasks_before
         self._idle_since = idle_since
         self._dry_run = dry_run
@@ -129,7 +106,7 @@ class _Pruning:
                 tx.writes.update(dict.fromkeys(doomed))
             return len(old)
 
-        return await self._line.commit(change, new_work=True) if old else 0
+        return await self._ledger.commit(change, new_work=True) if old else 0
 
     async def _take_conversations(self, records: Sequence[Any]) -> int:
         def change(tx: Draft, conversation_id: str) -> int:
@@ -141,7 +118,7 @@ class _Pruning:
             return len(members)
 
         old = [each.id for each in records if each.parent is None and not each.deleted and self._is_old(each)]
-        commits = [self._line.commit(partial(change, conversation_id=each), new_work=True) for each in old]
+        commits = [self._ledger.commit(partial(change, conversation_id=each), new_work=True) for each in old]
         return sum(await asyncio.gather(*commits))
 
     def _is_old(self, conversation: Any) -> bool:
@@ -150,7 +127,7 @@ class _Pruning:
 
     async def _pages(self, prefix: str) -> AsyncIterator[Sequence[Row]]:
         start = prefix
-        while page := await self._line.scan(start, keys.end_of(prefix), _PAGE):
+        while page := await self._ledger.scan(start, keys.end_of(prefix), _PAGE):
             yield page
             start = page[-1][0] + " "
             await asyncio.sleep(0)  # A back end may answer without ever yielding to the loop.
@@ -161,34 +138,3 @@ def _rows_below(tx: Draft, key: str) -> Sequence[str]:
         task_id = keys.last_part(key)
         return [*tx.scan(keys.memos(task_id)), *tx.scan(keys.documents(task_id))]
     return list(tx.scan(keys.revisions_of(key))) if keys.family(key) == "document" else ()
-
-
-@contextlib.asynccontextmanager
-async def _bare_line(storage: Storage) -> AsyncIterator[tuple[Line, Sweeper]]:
-    """A Ledger with no supervisor, so that no task is recovered, counted as crashed, or run."""
-
-    def refuse(message: object) -> None:
-        if isinstance(message, Commit):
-            message.refuse(line.failure())
-        elif isinstance(message, Drain):
-            message.done.set()
-
-    def halt() -> None:
-        line.loop.call_soon(shutdown)
-
-    line = Line(storage, SystemClock(), 0, _CACHE_BYTES, halt)
-    await line.restore_counters()
-    line.system = ActorSystem(AsyncioBase(line.poison, refuse), transientUnique=True)
-    shutdown: Callable[[], None] = line.system._systemBase.shutdown
-    line.ledger = line.system.createActor(partial(Ledger, line))
-    sweeper = Sweeper(line)
-    try:
-        yield line, sweeper
-    finally:
-        if line.error is None:
-            line.end(HarnessClosed("The pruning has ended."))
-            drain = Drain(asyncio.Event())
-            line.system.tell(line.ledger, drain)
-            await drain.done.wait()
-        shutdown()
-        await sweeper.close()

@@ -8,11 +8,11 @@ from typing import Final
 from ...storage import Entry, Json, keys
 from ...storage.records import ConversationRecord, DocumentRecord
 from ...storage.values import EMPTY, FrozenDict
+from ..definitions.model import Image, Usage
 from ..errors import InvalidInput
 from ..ledger.documents import document_value, fork_documents, write_document
 from ..ledger.draft import Draft
 from .events import ConversationCreated
-from .model import Image, Usage
 
 AGENT: Final = "repertory.agent"
 """The document that holds a conversation's agent."""

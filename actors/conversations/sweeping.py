@@ -12,10 +12,11 @@ from functools import partial
 from typing import Any, Final
 
 from ...storage import Reclaims, StorageCorrupt, keys
-from ...storage.records import DocumentRecord, decode
+from ...storage.records import ConversationRecord, DocumentRecord, decode
 from ..ledger.draft import Draft
 from ..ledger.feed import Publication, log
-from ..ledger.line import Line
+from ..ledger.ledger import Ledger
+from .events import ConversationDeleted
 
 ROWS_PER_COMMIT: Final = 200
 
@@ -34,17 +35,17 @@ def ask_for_sweep(tx: Draft, conversation_id: str) -> None:
 
 
 class Sweeper:
-    def __init__(self, line: Line) -> None:
-        self._line = line
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
         self._latest: asyncio.Task[Exception | None] | None = None
         self._queued = False
-        line.feed.subscribe(self._follow)
+        ledger.feed.subscribe(self._follow)
 
     def start(self) -> "asyncio.Task[Exception | None]":
         """A pass that begins after now. Passes run one at a time."""
         if self._latest is None or not self._queued:
             self._queued = True
-            self._latest = self._line.loop.create_task(self._pass(self._latest), context=contextvars.Context())
+            self._latest = self._ledger.loop.create_task(self._pass(self._latest), context=contextvars.Context())
         return self._latest
 
     async def finish(self) -> None:
@@ -53,7 +54,7 @@ class Sweeper:
             raise error
 
     async def close(self) -> None:
-        """The line has ended, so a pass stops at its next step."""
+        """The Ledger has ended, so a pass stops at its next step."""
         if self._latest is not None:
             await asyncio.wait([self._latest])
 
@@ -67,21 +68,21 @@ class Sweeper:
         self._queued = False
         try:
             # Taken first, since a reclaim counts only for what was deleted before it was asked for.
-            asked = await self._line.scan(keys.RECLAIM, keys.end_of(keys.RECLAIM), 1)
+            asked = await self._ledger.scan(keys.RECLAIM, keys.end_of(keys.RECLAIM), 1)
             # The youngest go first, and so each fork before its source.
-            while rows := await self._line.scan(keys.SWEEPS, keys.end_of(keys.SWEEPS), 1, reverse=True):
+            while rows := await self._ledger.scan(keys.SWEEPS, keys.end_of(keys.SWEEPS), 1, reverse=True):
                 await self._sweep(keys.last_part(rows[0][0]))
             if asked:
                 await self._reclaim(decode(*asked[0]))
         except Exception as error:
-            if self._line.error is None:
+            if self._ledger.error is None:
                 log.exception("Deleted rows were not cleared away. The next deletion or opening tries again")
             return error
         return None
 
     async def _reclaim(self, asked_in: int) -> None:
-        if isinstance(self._line.storage, Reclaims):
-            await self._line.storage.reclaim()
+        if isinstance(self._ledger.storage, Reclaims):
+            await self._ledger.storage.reclaim()
         await self._commit(lambda tx: tx.delete(keys.RECLAIM) if tx.get(keys.RECLAIM) == asked_in else None)
 
     async def _sweep(self, conversation_id: str) -> None:
@@ -97,7 +98,7 @@ class Sweeper:
         await self._cut_documents(members("document", "t"), _NO_COMMIT)
         await self._delete_all(members("task", "t"))
         reach = await self._reach(conversation_id)
-        seq = await self._line.read(lambda tx: tx.entry(reach).seq) if reach else _NO_COMMIT
+        seq = await self._ledger.read(lambda tx: tx.entry(reach).seq) if reach else _NO_COMMIT
         await self._cut_documents(keys.documents(conversation_id), seq)
         await self._delete_all(members("entry", "e"), after=reach and keys.entry(reach))
         await self._commit(partial(_conclude, conversation_id=conversation_id, reached=bool(reach)))
@@ -107,7 +108,7 @@ class Sweeper:
         reach = ""
         async for page in self._pages(keys.forks(conversation_id)):
             wanted = [keys.conversation(keys.last_part(key)) for key, _ in page]
-            forks = await self._line.read(partial(Draft.get_many, wanted=wanted), wanted)
+            forks = await self._ledger.read(partial(Draft.get_many, wanted=wanted), wanted)
             reach = max(reach, *(each.fork for each in forks))
         return reach
 
@@ -147,7 +148,7 @@ class Sweeper:
     async def _page(self, start: str, stop: str, *, reverse: bool = False) -> Sequence[tuple[str, Any]]:
         """The next rows. A damaged one comes alone, with None for its value, so that it too can be deleted."""
         try:
-            rows = await self._line.scan(start, stop, ROWS_PER_COMMIT, reverse=reverse)
+            rows = await self._ledger.scan(start, stop, ROWS_PER_COMMIT, reverse=reverse)
             return [(key, decode(key, body)) for key, body in rows]
         except StorageCorrupt as error:
             if error.key is None or not start <= error.key < stop:
@@ -159,7 +160,7 @@ class Sweeper:
         await self._commit(partial(_write, writes=dict.fromkeys(doomed)))
 
     async def _commit(self, change: Callable[[Draft], None]) -> None:
-        await self._line.commit(change, new_work=True)
+        await self._ledger.commit(change, new_work=True)
 
 
 def _write(tx: Draft, writes: dict[str, Any]) -> None:
@@ -177,3 +178,39 @@ def _conclude(tx: Draft, conversation_id: str, reached: bool) -> None:
         tx.delete(keys.forks(source) + conversation_id)
         if tx.get(keys.conversation(source)).deleted:
             ask_for_sweep(tx, source)
+
+
+def family_records(tx: Draft, conversation_id: str, *, with_forks: bool = False) -> list[ConversationRecord]:
+    """A conversation and its subagents, with or without the forks of all these. Deleted ones are left out."""
+
+    def below(tx: Draft, each: str) -> Sequence[str]:
+        if tx.get(keys.conversation(each)) is None:
+            return ()
+        live_task_ids(tx, each)  # Every caller asks next; loading it here spares a rerun each.
+        prefixes = [keys.children(each), keys.forks(each)] if with_forks else [keys.children(each)]
+        return [keys.last_part(key) for prefix in prefixes for key in tx.scan(prefix)]
+
+    found = tx.get_many([keys.conversation(each) for each in tx.walk([conversation_id], below)])
+    return [each for each in found if each is not None and not each.deleted]
+
+
+def live_task_ids(tx: Draft, conversation_id: str) -> list[str]:
+    """All of a conversation's unfinished tasks, in the background too."""
+    rows = list(tx.scan(keys.live(conversation_id)))
+    if rows:
+        rows += tx.scan(keys.members("live", "t", conversation_id))
+    return [each for each in map(keys.last_part, rows) if keys.is_id(each, "t")]
+
+
+def entomb(tx: Draft, conversations: Sequence[ConversationRecord]) -> None:
+    """Takes idle conversations from users. A tombstone remembers only what it was forked from."""
+    for record in conversations:
+        tombstone = ConversationRecord(record.id, record.created, fork=record.fork, deleted=True)
+        for key in record.indexes():
+            if key not in tombstone.indexes():
+                tx.delete(key)
+        if record.name is not None:
+            tx.delete(keys.name(record.name))
+        tx.put(keys.conversation(record.id), tombstone)
+        tx.events.append(ConversationDeleted(record.id))
+        ask_for_sweep(tx, record.id)

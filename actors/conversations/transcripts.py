@@ -7,29 +7,29 @@ from ...storage import Entry, keys
 from ...storage.records import decode
 from ..ledger.cache import Cache
 from ..ledger.feed import Publication
-from ..ledger.line import Line
+from ..ledger.ledger import Ledger
 from .context import ModelContext
-from .conversations import lineage
 from .events import ConversationCreated, ConversationDeleted
+from .records import lineage
 
 _PAGE: Final = 200
 
 
-async def entry_ranges(line: Line, conversation_id: str) -> list[tuple[str, str]]:
+async def entry_ranges(ledger: Ledger, conversation_id: str) -> list[tuple[str, str]]:
     """The key ranges that make up a transcript as it now stands, newest first."""
-    stretches = await line.read(lambda tx: list(lineage(tx, tx.conversation(conversation_id))))
+    stretches = await ledger.read(lambda tx: list(lineage(tx, tx.conversation(conversation_id))))
     return [(keys.members("entry", "e", author), keys.entry(last) + " ") for author, last in stretches]
 
 
 async def read_entries(
-    line: Line, conversation_id: str, *, after: str | None = None, before: str | None = None, reverse: bool = False
+    ledger: Ledger, conversation_id: str, *, after: str | None = None, before: str | None = None, reverse: bool = False
 ) -> AsyncGenerator[Entry, None]:
-    ranges = await entry_ranges(line, conversation_id)
+    ranges = await entry_ranges(ledger, conversation_id)
     for start, stop in ranges if reverse else reversed(ranges):
         start = max(start, keys.entry(after) + " ") if after else start
         stop = min(stop, keys.entry(before)) if before else stop
         while start < stop:
-            page = await line.scan(start, stop, _PAGE, reverse=reverse)
+            page = await ledger.scan(start, stop, _PAGE, reverse=reverse)
             for key, body in page:
                 yield decode(key, body)
             if len(page) < _PAGE:
@@ -37,12 +37,12 @@ async def read_entries(
             start, stop = (start, page[-1][0]) if reverse else (page[-1][0] + " ", stop)
 
 
-class Contexts:
-    def __init__(self, line: Line, cache_bytes: int) -> None:
-        self._line = line
+class ContextCache:
+    def __init__(self, ledger: Ledger, cache_bytes: int) -> None:
+        self._ledger = ledger
         self._cache: Cache[ModelContext] = Cache(cache_bytes)
         self._arrived_while_loading: dict[str, dict[object, list[Entry]]] = {}
-        line.feed.subscribe(self._follow)
+        ledger.feed.subscribe(self._follow)
 
     async def get(self, conversation_id: str) -> ModelContext:
         """The context as committed. It goes on changing, so take what you need of it before the next `await`."""
@@ -66,9 +66,9 @@ class Contexts:
         """Newest first, and no further back than the model sees."""
         entries: list[Entry] = []
         summarized = ""
-        for start, stop in await entry_ranges(self._line, conversation_id):
+        for start, stop in await entry_ranges(self._ledger, conversation_id):
             while start < stop:
-                page = await self._line.scan(start, stop, _PAGE, reverse=True)
+                page = await self._ledger.scan(start, stop, _PAGE, reverse=True)
                 for key, body in page:
                     entry: Entry = decode(key, body)
                     if entry.id <= summarized:

@@ -9,19 +9,13 @@ from ...storage import Json
 from ...storage.values import freeze
 from ..errors import InvalidInput
 from .answers import schema_of
+from .checks import require_number
 from .model import ThinkingLevel
 
 
 class Named(Protocol):
     @property
     def name(self) -> str: ...
-
-
-def require_number(what: str, value: object, minimum: float, *, whole: bool = False, optional: bool = False) -> None:
-    if value is None and optional:
-        return
-    if isinstance(value, bool) or not isinstance(value, int if whole else int | float) or not value >= minimum:
-        raise InvalidInput(f"{what} must be a {'whole ' if whole else ''}number of at least {minimum}, not {value!r}.")
 
 
 def _require_share(what: str, value: float) -> None:

@@ -1,19 +1,20 @@
-"""What all of a harness's supervisors and tasks share."""
+"""The configuration of a harness: all that outlasts one opening of its store."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from thespian.actors import ActorAddress
-
-from ...storage import RepertoryError
-from ..errors import describe
-from ..ledger.line import Line
-from .circles import InlineWaits
-from .tree import Tree
-
-log = logging.getLogger("repertory")
+from ...storage import RepertoryError, Storage
+from ..errors import InvalidInput, describe
+from ..ledger.feed import log
+from ..system.clock import Clock
+from .agents import CompactionPolicy, RetryPolicy
+from .checks import require_number, require_plain_function, require_type
+from .environment import EnvironmentFactory
+from .model import Provider
+from .registry import Registry
+from .workers import Workers
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,26 +38,46 @@ class Report:
     error: BaseException | None = None
 
 
-@dataclass(slots=True)
-class Runtime:
-    line: Line
-    tree: Tree
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Config:
+    """`Harness` describes the fields."""
+
+    storage: Storage
+    partition: int | None
+    mode: Literal["run", "edit", "read"] = "run"
+    """To "edit" is to commit with no supervisor, so no task is recovered or run. To "read" is to see one snapshot."""
+    registry: Registry
+    providers: Mapping[str, Provider]
+    deps: Callable[[], Any]
+    environment: EnvironmentFactory | None
+    workers: Workers
+    retry: RetryPolicy
+    compaction: CompactionPolicy
+    continue_after_failure: bool
+    max_active_runs: int | None
     restart_limit: int
     on_report: Callable[[Report], object] | None
     shown_errors: tuple[type[BaseException], ...]
-    supervisor: ActorAddress = None
-    holds: dict[str, str] = field(default_factory=dict)
-    """Why each pending task has not started. The root supervisor writes it; `inspect` reads it."""
-    blocked: dict[str, str] = field(default_factory=dict)
-    """Why each of those that need other code cannot run."""
-    code_changes: int = 0
-    queued: dict[str, Callable[[], str]] = field(default_factory=dict)
-    """Why each call that waits for a worker has none."""
-    last_executing: list[str] = field(default_factory=list)
-    """The tasks that were running code when the process last died."""
-    damage: dict[str, RepertoryError] = field(default_factory=dict)
-    """Conversations with a task that cannot be moved on. Their waiters get the error."""
-    inline_waits: InlineWaits = field(default_factory=InlineWaits)
+    clock: Clock
+    cache_bytes: int
+
+    def __post_init__(self) -> None:
+        require_number("max_active_runs", self.max_active_runs, 1, whole=True, optional=True)
+        require_number("restart_limit", self.restart_limit, 1, whole=True)
+        require_number("cache_bytes", self.cache_bytes, 0, whole=True)
+        require_type("workers=", self.workers, Workers, "Workers(processes=8)")
+        require_type("retry=", self.retry, RetryPolicy, "RetryPolicy(retries=0)")
+        require_type("compaction=", self.compaction, CompactionPolicy, "CompactionPolicy(automatic=False)")
+        for what, function in (("environment=", self.environment), ("on_report=", self.on_report)):
+            if function is not None:
+                require_plain_function(what, function)
+        for name, provider in self.providers.items():
+            if not (isinstance(provider, Provider) and isinstance(name, str) and "/" not in name):
+                raise InvalidInput(
+                    f'providers= maps names without "/" to Providers, and has {name!r}: {provider!r:.80}.'
+                )
+        if not all(isinstance(each, type) and issubclass(each, BaseException) for each in self.shown_errors):
+            raise InvalidInput(f"shown_errors= is written as in [LookupError], not {self.shown_errors!r:.80}.")
 
     def report(self, report: Report) -> None:
         level = logging.WARNING if report.kind in ("restarted", "blocked") else logging.ERROR
@@ -72,10 +93,3 @@ class Runtime:
         if isinstance(error, (RepertoryError, *self.shown_errors)):
             return describe(error)
         return f"{type(error).__name__} (reference {task_id})"
-
-    def give_up(self, conversation_id: str, task_id: str, error: BaseException) -> None:
-        """Even the commit that would have ended the task failed, which takes a damaged row."""
-        message = f"Task {task_id} cannot go on: {error}"
-        self.damage[conversation_id] = error if isinstance(error, RepertoryError) else RepertoryError(message)
-        self.report(Report("damaged", message, task_id, error))
-        self.line.feed.announce_all()

@@ -6,10 +6,10 @@ from typing import Final, Generic, Literal, TypeVar, get_args
 from ...storage import Json, NotStorable, keys
 from ...storage.records import DocumentRecord, ForkPolicy
 from ...storage.values import thaw
-from ..agent.config import require_number
 from ..errors import DefinitionError, InvalidInput
 from ..ledger.documents import read_document, read_document_as_of, write_document
 from ..ledger.draft import Draft
+from .checks import require_number
 from .typed import Codec
 
 Value = TypeVar("Value")

@@ -9,7 +9,7 @@ from typing import Any, Final, Literal, TypeAlias, TypeVar
 from ...storage import Json
 from ...storage.values import freeze, thaw
 from ..errors import DefinitionError
-from .config import require_number
+from .checks import listed, require_number
 from .model import Image, Message
 from .schemas import schema_checker
 
@@ -208,12 +208,6 @@ class Extension:
         for section, text in self.sections.items():
             if not (isinstance(text, str) or callable(text)):
                 raise DefinitionError(f"Extension {self.name}: the section {section} must be a string or a function.")
-
-
-def listed(what: str, items: Iterable[Item] | None) -> tuple[Item, ...]:
-    if isinstance(items, str) or not isinstance(items, Iterable | None):
-        raise DefinitionError(f"{what} takes a list. Write [{items!r:.80}].")
-    return tuple(items or ())
 
 
 def _named_hooks(extension: str, kind: str, given: Hooks) -> dict[str, Hook]:

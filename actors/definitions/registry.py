@@ -1,26 +1,25 @@
 """The installed extensions, and what an agent's names come to under them."""
 
-import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final
 
 from ...storage import Json
 from ...storage.values import pack
 from ..errors import DefinitionError
+from ..ledger.feed import log
+from .agents import Agent
 from .answers import instructions_for
-from .config import Agent
+from .checks import checked_name, listed
 from .extension import HOOKS, Extension, Hook, Tool
 from .model import ToolSpec
 
-log = logging.getLogger("repertory")
-
-_SETUPS_KEPT: Final = 256
+_CODES_KEPT: Final = 256
 
 
 @dataclass(frozen=True, slots=True)
-class Setup:
-    """An agent's code at one moment. A turn keeps its setup, so replacing an extension leaves running calls alone."""
+class AgentCode:
+    """An agent's code at one moment. An attempt keeps it, so replacing an extension leaves running calls alone."""
 
     agent: Agent
     extensions: Sequence[str]
@@ -37,18 +36,22 @@ class Setup:
 
 class Registry:
     def __init__(self, default_agent: Agent, retired: Iterable[str]) -> None:
-        self.retired = frozenset(retired)
+        self.retired = frozenset(checked_name(each, "A retired name") for each in listed("retired=", retired))
         self.default = default_agent.to_data()
         self.extensions: dict[str, Extension] = {}
+        self.listeners: list[Callable[[Extension], None]] = []
+        """The openings that are told of each installation."""
         self.tool_caps: dict[str, int] = {}
-        self._setups: dict[tuple[bytes, bool], Setup] = {}
+        self._codes: dict[tuple[bytes, bool], AgentCode] = {}
 
     def install(self, extension: Extension) -> None:
         """One of the same name is replaced, and keeps its place in the order."""
         self.extensions[extension.name] = extension
-        self._setups.clear()
+        self._codes.clear()
         tools = [each for installed in self.extensions.values() for each in installed.tools]
         self.tool_caps = {each.name: each.max_concurrent for each in tools if each.max_concurrent}
+        for listener in self.listeners:
+            listener(extension)
 
     def in_order(self) -> list[Extension]:
         """The mandatory ones last, so that they open after the tools that they guard, and see what will really run."""
@@ -73,17 +76,17 @@ class Registry:
                     'name, or for a tool that comes later, wrap "*" and look at call.name.'
                 )
 
-    def setup(self, stored: Mapping[str, Json], *, numbered_hooks: bool = False) -> Setup:
+    def code_for(self, stored: Mapping[str, Json], *, numbered_hooks: bool = False) -> AgentCode:
         """`numbered_hooks` is for work that began in format 1, which knew a hook only by its place."""
         key = (pack(stored) if stored else b"", numbered_hooks)
-        setup = self._setups.get(key)
-        if setup is None:
-            if len(self._setups) >= _SETUPS_KEPT:
-                del self._setups[next(iter(self._setups))]
-            setup = self._setups[key] = self._resolve({**self.default, **stored}, numbered_hooks)
-        return setup
+        code = self._codes.get(key)
+        if code is None:
+            if len(self._codes) >= _CODES_KEPT:
+                del self._codes[next(iter(self._codes))]
+            code = self._codes[key] = self._resolve({**self.default, **stored}, numbered_hooks)
+        return code
 
-    def _resolve(self, data: Mapping[str, Json], numbered_hooks: bool) -> Setup:
+    def _resolve(self, data: Mapping[str, Json], numbered_hooks: bool) -> AgentCode:
         names = dict.fromkeys(data.get("extensions", self.extensions))
         selected = [each for name in names if (each := self.extensions.get(name)) and not each.mandatory]
         selected += [each for each in self.extensions.values() if each.mandatory]
@@ -99,7 +102,7 @@ class Registry:
         if "output" in data:
             sections["output"] = instructions_for(data["output"])
         hooks = {kind: _labelled(selected, kind, numbered_hooks) for kind in HOOKS}
-        return Setup(
+        return AgentCode(
             Agent.from_data(data),
             [
                 each.name

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, TypedDict, TypeVar, Unpack, get_type_hints, overload
 
 from ...storage import Json
-from ..agent.config import require_number
 from ..errors import DefinitionError
-from ..supervision.steps import Done, Step
 from ..system.effects import call_user_code
+from .checks import require_number
+from .transitions import Done, Transition
 from .typed import Codec, ResultCodec
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -102,9 +102,9 @@ def task(
         defined = Task(name or function.__name__, **chosen)
 
         @defined.phase
-        async def run(ctx: Any) -> Step:
+        async def run(ctx: Any) -> Transition:
             returned = await call_user_code(function, *(ctx, ctx.input)[: len(parameters)])
-            return returned if isinstance(returned, Step) else Done(returned)
+            return returned if isinstance(returned, Transition) else Done(returned)
 
         return defined
 

@@ -1,33 +1,25 @@
-"""What a phase returns: its next step, as a value."""
+"""What a phase returns: what its task does next, as a value."""
 
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from datetime import datetime, timedelta
-from typing import Any, Final, Protocol, TypeAlias, get_args
+from typing import Any, Final, Literal, TypeAlias, get_args
 
 from ...storage import Json, keys
 from ...storage.values import freeze, freeze_exact
 from ..errors import InvalidInput
-from .tree import WaitPolicy
+from .checks import HasId, id_of
 
 KEEP: Final[Any] = object()
 """The checkpoint stays as it is."""
 
+WaitPolicy: TypeAlias = Literal["all_settled", "fail_fast", "any"]
 Phase: TypeAlias = Callable[..., Any] | str
 Change: TypeAlias = Callable[[Any], object]
 """A function of a `Transaction`, whose writes are stored in the same commit as the step."""
 
 _LATEST: Final = 1e12
-
-
-class HasId(Protocol):
-    @property
-    def id(self) -> str: ...
-
-
-def id_of(thing: HasId | str) -> str:
-    return thing if isinstance(thing, str) else getattr(thing, "id", repr(thing))
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,4 +125,4 @@ class Fail:
     commit: Change | None = None
 
 
-Step: TypeAlias = Goto | Wait | Sleep | Done | Fail
+Transition: TypeAlias = Goto | Wait | Sleep | Done | Fail

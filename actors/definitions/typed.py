@@ -14,9 +14,9 @@ from pydantic_core.core_schema import ErrorType
 
 from ...storage import Json, NotStorable
 from ...storage.values import MAX_NESTING, freeze, freeze_exact, place, thaw
-from ..agent.schemas import explain
 from ..errors import DefinitionError, InvalidInput
 from .comparing import change_between, keeps_instances, unread
+from .schemas import explain
 
 Value = TypeVar("Value")
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Final
 
-from ..agent.config import require_number
 from ..errors import InvalidInput
+from .checks import require_number
 
 SECRET_VARIABLE: Final = "REPERTORY_WORKER_SECRET"
 _SHORTEST_SECRET: Final = 16

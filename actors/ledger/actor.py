@@ -7,24 +7,26 @@ from thespian.actors import ActorAddress, ActorExitRequest, WakeupMessage
 
 from ...storage import StorageRejected
 from ...storage.records import TaskRecord
-from ..system.base import Actor
+from ..system.base import KernelActor
 from ..system.effects import Effect, EffectEnded
 from .group import LARGE_GROUP, SMALL_GROUP, Group, Verdict, store_group
-from .line import Line
-from .messages import Commit, Drain, Settled, Subscribe, TasksChanged
+from .ledger import Ledger
+from .messages import Commit, CommitFailed, Drain, Subscribe, TasksChanged
 
 NEW_WORK_SHARE: Final = 8
 """Places in every group that are kept for new work, so that it is never starved."""
 
 RETRY_DELAYS: Final = (0.0, 0.01, 0.05, 0.25, 1.0, 2.0)
-"""The waits before each new try of a rejected kernel commit. After the last, the line is poisoned."""
+"""The waits before each new try of a rejected kernel commit. After the last, the Ledger is poisoned."""
 
 
-class Ledger(Actor):
-    def __init__(self, line: Line) -> None:
-        self._line = line
+class LedgerActor(KernelActor):
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
         self._in_progress: deque[Commit] = deque()
         self._new_work: deque[Commit] = deque()
+        self._new_work_of: dict[str, Commit] = {}
+        """By conversation, its last commit among the new work."""
         self._one_by_one: deque[Commit] = deque()
         self._backing_off: set[Commit] = set()
         self._group: list[Commit] = []
@@ -37,15 +39,15 @@ class Ledger(Actor):
         match message:
             case Commit():
                 if self._drain is not None and self._drain.done.is_set():
-                    message.refuse(self._line.failure())
+                    message.refuse(self._ledger.failure())
                     return
                 message.sender = sender
-                (self._new_work if message.new_work else self._in_progress).append(message)
+                self._enqueue(message)
             case EffectEnded() if message.error is None:
                 self._conclude(message.result)
                 self._storing, self._group = None, []
             case EffectEnded(error=BaseException() as error):
-                self._line.poison(error)
+                self._ledger.poison(error)
             case WakeupMessage():
                 self._backing_off.remove(message.payload)
                 self._one_by_one.append(message.payload)
@@ -56,11 +58,19 @@ class Ledger(Actor):
             case ActorExitRequest():
                 self._refuse_all()
                 return
-        if self._storing is None and not self._line.poisoned:
+        if self._storing is None and not self._ledger.poisoned:
             if self._in_progress or self._new_work or self._one_by_one:
                 self._storing = Effect(self, self._store)
             elif self._drain is not None and not self._backing_off:
                 self._drain.done.set()
+
+    def _enqueue(self, commit: Commit) -> None:
+        if commit.new_work or commit.conversation in self._new_work_of:
+            self._new_work.append(commit)
+            if commit.conversation is not None:
+                self._new_work_of[commit.conversation] = commit
+        else:
+            self._in_progress.append(commit)
 
     async def _store(self) -> Group:
         # The group is formed only now, so that it holds all that came in during this turn of the loop.
@@ -77,25 +87,28 @@ class Ledger(Actor):
             group.extend(
                 self._new_work.popleft() for _ in range(min(self._group_size - len(group), len(self._new_work)))
             )
-        return await store_group(self._line, group)
+        for commit in group if self._new_work_of else ():
+            if commit.conversation is not None and self._new_work_of.get(commit.conversation) is commit:
+                del self._new_work_of[commit.conversation]
+        return await store_group(self._ledger, group)
 
     def _conclude(self, group: Group) -> None:
         if group.rejection is not None:
             self._rejected(group.rejection)
             return
-        group.adopt(self._line)
+        group.adopt(self._ledger)
         if group.batch and len(group.verdicts) >= SMALL_GROUP:
             self._group_size = LARGE_GROUP if group.waited else SMALL_GROUP
         tasks: dict[str, TaskRecord] = {}
         for verdict in group.verdicts:
             if verdict.draft is not None:
                 tasks.update(verdict.draft.tasks)
-                self._line.feed.publish(verdict.draft)
+                self._ledger.feed.publish(verdict.draft)
         if tasks and self._supervisor is not None:
             self.send(self._supervisor, TasksChanged(list(tasks.values())))
         for verdict in group.verdicts:
             self._reply(verdict)
-        self._line.cache.trim()
+        self._ledger.cache.trim()
 
     def _rejected(self, rejection: StorageRejected) -> None:
         commit = self._group[0]
@@ -108,7 +121,7 @@ class Ledger(Actor):
             self.wakeupAfter(RETRY_DELAYS[commit.rejections], commit)
             commit.rejections += 1
         else:
-            self._line.poison(rejection)
+            self._ledger.poison(rejection)
 
     def _reply(self, verdict: Verdict) -> None:
         commit = verdict.commit
@@ -116,19 +129,21 @@ class Ledger(Actor):
             commit.refuse(verdict.error)
         elif commit.future is not None and not commit.future.done():
             commit.future.set_result(verdict.result)
-        if commit.confirm or (commit.future is None and verdict.error is not None):
-            self.send(commit.sender, Settled(commit, verdict.error))
+        if commit.future is None and verdict.error is not None:
+            self.send(commit.sender, CommitFailed(commit, verdict.error))
 
     def _refuse_all(self) -> None:
-        """The Ledger only exits when the line ends, or when its own handler has failed."""
+        """The Ledger only exits when its store closes, or when its own handler has failed."""
         if self._storing is not None:
             self._storing.cancel()
         unsettled = [*self._group, *self._one_by_one, *self._backing_off, *self._in_progress, *self._new_work]
 
         def refuse() -> None:
             for commit in unsettled:
-                commit.refuse(self._line.failure())
+                commit.refuse(self._ledger.failure())
             if self._drain is not None:
                 self._drain.done.set()
 
-        self._line.loop.call_soon(refuse)  # After a failure, the line learns its error only once this actor is gone.
+        self._ledger.loop.call_soon(
+            refuse
+        )  # After a failure, the Ledger learns its error only once this actor is gone.

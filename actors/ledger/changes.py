@@ -1,17 +1,18 @@
 """The difference between two JSON values, as operations.
 
 An operation is `["set", path, value]`, `["delete", path]` or `["splice", path, index, count, inserted]`, which replaces
-`count` items of a list, or code points of a string. A path is a list of keys and indexes.
+`count` items of a list, or code points of a string. A path is a list of keys and indexes. Views also have
+`["append", path, text]`, for streamed text.
 
 JSON Patch has nothing for strings or runs of items, so appending to a long text would store all of it again.
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Final
 
 from ...storage import Json
-from ...storage.values import pack
+from ...storage.values import FrozenDict, FrozenList, pack
 
 _SHORT_STRING: Final = 64
 
@@ -77,20 +78,32 @@ def _worth_matching(old: list[bytes], new: list[bytes], match: int, index: int, 
     return match == taken or index == len(new) or old[match + 1 : match + 2] == new[index + 1 : index + 2]
 
 
-def apply_changes(value: Json, changes: Sequence[Sequence[Json]]) -> Json:
-    """Applies operations to mutable JSON data, in place where it can, and returns the result."""
-    root = [value]
-    for operation, path, *rest in changes:
-        holder: Any = root
-        last: Any = 0
+def apply_ops(view: Json, ops: Iterable[Sequence[Json]]) -> Json:
+    """A view, or a document's data, after these operations. The one that is passed stays as it was."""
+    root: Any = FrozenList([view])
+    copies: dict[int, Json] = {}  # Each container on the way is copied once, and from then on changed in place.
+
+    def own(holder: Any, step: str | int) -> Any:
+        if id(item := holder[step]) not in copies:
+            item = FrozenDict(item) if isinstance(item, dict) else FrozenList(item)
+            copies[id(item)] = item
+            _plain(holder).__setitem__(holder, step, item)
+        return item
+
+    for operation, path, *rest in ops:
+        holder, last = root, 0
         for step in path:
-            holder, last = holder[last], step
-        if operation == "set":
-            holder[last] = rest[0]
-        elif operation == "delete":
-            del holder[last]
-        elif isinstance(target := holder[last], str):
-            holder[last] = target[: rest[0]] + rest[2] + target[rest[0] + rest[1] :]
+            holder, last = own(holder, last), step
+        if operation == "delete":
+            _plain(holder).__delitem__(holder, last)
+        elif operation != "splice":
+            _plain(holder).__setitem__(holder, last, rest[0] if operation == "set" else holder[last] + rest[0])
+        elif isinstance(text := holder[last], str):
+            _plain(holder).__setitem__(holder, last, text[: rest[0]] + rest[2] + text[rest[0] + rest[1] :])
         else:
-            target[rest[0] : rest[0] + rest[1]] = rest[2]
+            list.__setitem__(own(holder, last), slice(rest[0], rest[0] + rest[1]), rest[2])
     return root[0]
+
+
+def _plain(frozen: Json) -> Any:
+    return dict if isinstance(frozen, dict) else list

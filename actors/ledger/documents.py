@@ -6,8 +6,8 @@ from typing import Final
 
 from ...storage import Json, keys
 from ...storage.records import DocumentRecord, RevisionRecord
-from ...storage.values import freeze, pack, thaw
-from .changes import apply_changes, difference
+from ...storage.values import pack
+from .changes import apply_ops, difference
 from .draft import Draft
 
 _REVISION_OVERHEAD: Final = 64
@@ -99,6 +99,4 @@ def _start_document(tx: Draft, document: DocumentRecord) -> None:
 
 def _value_at(tx: Draft, document: DocumentRecord, base: int, last: int) -> Json:
     whole, *later = tx.get_many([keys.revision(document.owner, document.name, n) for n in range(base, last + 1)])
-    if not later:
-        return whole.value
-    return freeze(apply_changes(thaw(whole.value), [thaw(change) for each in later for change in each.changes]))
+    return apply_ops(whole.value, [change for each in later for change in each.changes])

@@ -10,7 +10,7 @@ from ...storage import NotStorable, StorageCorrupt, StorageRejected, keys
 from ...storage.records import ENCODERS, Entry, TaskRecord
 from ...storage.values import packers
 from .draft import Draft
-from .line import Line
+from .ledger import Ledger
 from .messages import Commit
 from .view import Miss, View, remember
 
@@ -41,15 +41,15 @@ class Group:
     waited: bool = False
     """Whether the event loop had a turn while it was being stored. Only a large group looks."""
 
-    def adopt(self, line: Line) -> None:
+    def adopt(self, ledger: Ledger) -> None:
         """Makes the stored writes the committed state in memory, but for index rows, which are only scanned."""
-        cache, batch = line.cache, self.batch
+        cache, batch = ledger.cache, self.batch
         for key, value in self.view.writes.items():
             if value is not None and value is not True and not _seldom_read(value):
                 remember(cache, key, value, len(batch[key] or b""))
             elif key in cache:
                 cache.discard(key)
-        line.seq = self.seq
+        ledger.seq = self.seq
 
 
 def _seldom_read(value: object) -> bool:
@@ -64,14 +64,14 @@ def _seldom_read(value: object) -> bool:
     return type(value) is tuple
 
 
-async def store_group(line: Line, commits: Sequence[Commit], *, wary: bool = False) -> Group:
-    """Runs the changes in order, each seeing those before, and stores what they wrote. Raising poisons the line."""
-    group = Group(View(line.storage, line.cache), line.seq)
+async def store_group(ledger: Ledger, commits: Sequence[Commit], *, wary: bool = False) -> Group:
+    """Runs the changes in order, each seeing those before, and stores what they wrote. Raising poisons the Ledger."""
+    group = Group(View(ledger.reader, ledger.cache), ledger.seq)
     if missing := group.view.missing([key for commit in commits for key in commit.needs]):
         with contextlib.suppress(StorageCorrupt):  # The change that reads the damaged row will get the error.
             await group.view.load(missing)
     for commit in commits:
-        while not isinstance(verdict := _run(line, group, commit, wary), Verdict):
+        while not isinstance(verdict := _run(ledger, group, commit, wary), Verdict):
             try:
                 await verdict.load(group.view)
             except StorageCorrupt as error:
@@ -85,11 +85,11 @@ async def store_group(line: Line, commits: Sequence[Commit], *, wary: bool = Fal
             if wary:
                 raise
             # Encoding each change by itself costs more, but fails only the one that is to blame.
-            return await store_group(line, commits, wary=True)
-        group.batch[keys.CLOCK] = packers.pack({"seq": group.seq, "next": next(line.numbers)})
-        next_turn = line.loop.call_soon(setattr, group, "waited", True) if len(commits) >= SMALL_GROUP else None
+            return await store_group(ledger, commits, wary=True)
+        group.batch[keys.CLOCK] = packers.pack({"seq": group.seq, "next": next(ledger.numbers)})
+        next_turn = ledger.loop.call_soon(setattr, group, "waited", True) if len(commits) >= SMALL_GROUP else None
         try:
-            await line.storage.commit(group.batch)
+            await ledger.storage.commit(group.batch)
         except StorageRejected as error:
             group.rejection = error
         if next_turn is not None:
@@ -105,8 +105,8 @@ def _encoded(writes: Mapping[str, Any]) -> dict[str, bytes | None]:
         raise NotStorable(f"The change holds a value that is not JSON data, and nothing was stored: {error}") from None
 
 
-def _run(line: Line, group: Group, commit: Commit, wary: bool) -> Verdict | Miss:
-    draft = Draft(group.view, group.seq + 1, line.clock.now(), line.partition, line.numbers)
+def _run(ledger: Ledger, group: Group, commit: Commit, wary: bool) -> Verdict | Miss:
+    draft = Draft(group.view, group.seq + 1, ledger.clock.now(), ledger.partition, ledger.numbers)
     try:
         result = commit.change(draft)
         if draft.tasks:

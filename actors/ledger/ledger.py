@@ -1,4 +1,4 @@
-"""The commit line as its users see it: commit, read, and wait."""
+"""The Ledger as others see it: they commit through its actor, read what is committed, and wait for more."""
 
 import asyncio
 import itertools
@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from thespian.actors import ActorAddress, ActorSystem
 
-from ...storage import RepertoryError, Row, Storage, StorageCorrupt, keys
+from ...storage import Reader, RepertoryError, Row, Storage, StorageCorrupt, keys
 from ...storage.forks import FORK_REMEDY, ProcessBound
 from ...storage.records import decode
 from ..errors import HarnessClosed, HarnessPoisoned, InvalidInput, describe
@@ -21,16 +21,18 @@ from .view import Miss, View
 Result = TypeVar("Result")
 
 
-class Line(ProcessBound):
-    """Holds what is committed. Only the Ledger changes it."""
+class Ledger(ProcessBound):
+    """Holds what is committed. Only its `LedgerActor` changes that."""
 
     system: ActorSystem
-    ledger: ActorAddress
+    address: ActorAddress
 
     def __init__(
         self, storage: Storage, clock: Clock, partition: int | None, cache_bytes: int, on_poison: Callable[[], None]
     ) -> None:
         self.storage = storage
+        self.reader: Reader = storage
+        """The store, or the one snapshot of it that is being read."""
         self.clock = clock
         self.partition = partition
         self.cache: Cache[Any] = Cache(cache_bytes)
@@ -40,12 +42,12 @@ class Line(ProcessBound):
         self.numbers = itertools.count(1)
         self._first_number = 1
         self.error: RepertoryError | None = None
-        """Why the line takes no more commits."""
+        """Why the Ledger takes no more commits."""
         self._on_poison = on_poison
-        self._committed = View(storage, self.cache)
 
-    async def restore_counters(self) -> None:
-        (body,) = await self.storage.get([keys.CLOCK])
+    async def load(self, reader: Reader) -> None:
+        self.reader, self._committed = reader, View(reader, self.cache)
+        (body,) = await reader.get([keys.CLOCK])
         if body is not None:
             counters = decode(keys.CLOCK, body)
             self.seq, self.numbers = counters["seq"], itertools.count(counters["next"])
@@ -65,20 +67,16 @@ class Line(ProcessBound):
         needs: Sequence[str] = (),
         kernel: bool = False,
         new_work: bool = False,
-        via: Callable[[Commit], None] | None = None,
+        conversation: str | None = None,
     ) -> "asyncio.Future[Result]":
-        """Admits a change. It settles even if the future is cancelled. `via` takes it to the Ledger another way."""
+        """Admits a change. It settles even if the future is cancelled. `Commit` describes the options."""
         self.check()
         future: asyncio.Future[Result] = self.loop.create_future()
-        commit = Commit(change, future, needs, kernel, new_work)
-        if via is None:
-            self.system.tell(self.ledger, commit)
-        else:
-            via(commit)
+        self.system.tell(self.address, Commit(change, future, needs, kernel, new_work, conversation))
         return future
 
     async def read(self, query: Callable[[Draft], Result], needs: Sequence[str] = ()) -> Result:
-        """Runs a change that writes nothing, and skips the line if all that it reads is in memory."""
+        """Runs a change that writes nothing, and skips the Ledger if all that it reads is in memory."""
         self.check()
         try:
             return query(self.committed())
@@ -100,10 +98,10 @@ class Line(ProcessBound):
                 self.feed.unwatch(topics, announced)
 
     async def scan(self, start: str, stop: str, limit: int, *, reverse: bool = False) -> Sequence[Row]:
-        """Committed rows straight from storage, for reads too long to hold the line."""
+        """Committed rows straight from storage, for reads too long to hold the Ledger."""
         self.check()
         try:
-            return await self.storage.scan(start, stop, limit, reverse=reverse)
+            return await self.reader.scan(start, stop, limit, reverse=reverse)
         except StorageCorrupt:
             raise
         except Exception as error:

@@ -13,19 +13,19 @@ from .draft import Draft
 
 @dataclass(slots=True, eq=False)
 class Commit:
-    """Run `change` on the line, and store what it writes."""
+    """Run `change` on the Ledger, and store what it writes."""
 
     change: Callable[[Draft], Any]
     future: "asyncio.Future[Any] | None" = None
-    """Gets the outcome. With none, the sender gets a `Settled` if the change fails."""
+    """Gets the outcome. With none, the sender gets a `CommitFailed` if the change fails."""
     needs: Sequence[str] = ()
     """Keys that the change will read. A group's are loaded in one trip."""
     kernel: bool = False
     """It holds an outcome that cannot be had again, so a rejection is retried."""
     new_work: bool = False
     """It yields to work in progress, so that a burst of submissions holds up no abort."""
-    confirm: bool = False
-    """The sender gets a `Settled` whatever the outcome."""
+    conversation: str | None = None
+    """It never overtakes this conversation's new work, which an abort has to withdraw."""
     about: Any = None
     """For the sender's own use."""
     sender: ActorAddress = None
@@ -37,9 +37,9 @@ class Commit:
 
 
 @dataclass(slots=True)
-class Settled:
+class CommitFailed:
     commit: Commit
-    error: BaseException | None
+    error: BaseException
 
 
 @dataclass(slots=True)

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from itertools import filterfalse
 from typing import Any, Final
 
-from ...storage import Storage, keys
+from ...storage import Reader, keys
 from ...storage.protocol import pages
 from ...storage.records import DocumentRecord, decode
 from .cache import Cache
@@ -34,7 +34,7 @@ class View:
 
     __slots__ = ("_ranges", "cache", "storage", "writes")
 
-    def __init__(self, storage: Storage, cache: Cache[Any]) -> None:
+    def __init__(self, storage: Reader, cache: Cache[Any]) -> None:
         self.storage = storage
         self.cache = cache
         self.writes: dict[str, Any] = {}

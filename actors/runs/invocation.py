@@ -1,49 +1,72 @@
 """Running a tool whose intent is stored: through its wrappers, within its timeout, here or on a worker."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..ledger.draft import Draft
+from ..api.contexts import ToolContext
+from ..conversations.states import CallState
+from ..definitions.extension import Tool
+from ..definitions.model import Call
+from ..definitions.workers import Workers
+from ..engine import Attempt
 from ..supervision.task_actor import CANCEL_GRACE
-from ..supervision.turn import Turn
 from ..system.effects import call_user_code
-from .extension import Tool
-from .kernel import RunTool, Scope, wrapped
-from .model import Call
+from .hooks import wrapped
+
+if TYPE_CHECKING:
+    from ..workers.pool import Pool
 
 
 class TimedOut(TimeoutError):
     """The tool's own `timeout` passed, as against a `TimeoutError` that its code raised."""
 
 
-async def invoke(scope: Scope, tool: Tool, ctx: Any, call: Call) -> Any:
-    """What the tool, or its outermost wrapper, returns. Raises what they raise, or `TimedOut`."""
-    if tool.isolation is None and not (tool.timeout or scope.setup.tool_wrappers or "queued" in scope.turn.task.state):
-        return await _run_in_process(tool, ctx, call)
-    if tool.isolation is None:
-        return await _start(scope, tool, ctx, call, partial(_run_in_process, tool))
-    async with scope.kernel.surface.worker_for(tool, scope.turn) as run:
-        return await _start(scope, tool, ctx, call, run)
+class Invoker:
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self._pool: Pool | None = None
+
+    def pool(self) -> "Pool":
+        if self._pool is None:
+            from ..workers.pool import Pool  # Only those who use workers pay for importing them.
+
+            self._pool = Pool.join(self._workers)
+        return self._pool
+
+    async def close(self) -> None:
+        if self._pool is not None:
+            await self._pool.leave()
+
+    async def invoke(self, attempt: Attempt, tool: Tool, ctx: ToolContext[Any], call: Call, state: CallState) -> Any:
+        """What the tool, or its outermost wrapper, returns. Raises what they raise, or `TimedOut`."""
+        if tool.isolation is None:
+            return await _start(attempt, tool, ctx, call, state, partial(_run_in_process, tool))
+        attempt.engine.ledger.check()
+        async with self.pool().lease(tool, attempt) as run:
+            return await _start(attempt, tool, ctx, call, state, run)
 
 
-async def _start(scope: Scope, tool: Tool, ctx: Any, call: Call, run: RunTool) -> Any:
-    task = scope.turn.task
-
-    def leave_queue(tx: Draft) -> None:
-        tx.edit_task(task.id).state = {"replay": task.state["replay"]}
-
+async def _start(
+    attempt: Attempt,
+    tool: Tool,
+    ctx: ToolContext[Any],
+    call: Call,
+    state: CallState,
+    run: Callable[..., Awaitable[Any]],
+) -> Any:
     async def limited(call: Call) -> Any:
-        if not tool.timeout:
-            return await run(ctx, call)
-        part = scope.turn.part()
-        return await _within(tool.timeout, run(ctx._under(part), call), part)
+        own = ToolContext(
+            ctx._attempt.part(), ctx.wake, ctx.print
+        )  # A timeout ends it, and leaves the wrappers theirs.
+        return await _within(tool.timeout, run(own, call), own._attempt)
 
-    if "queued" in task.state:
-        await scope.turn.commit(leave_queue, kernel=True)
-
-    wrappers = [wrapper for name, wrapper in scope.setup.tool_wrappers if name in (tool.name, "*")]
-    return await wrapped(wrappers, ctx, limited)(call)
+    if state.queued:
+        await attempt.update(lambda tx, task: replace(state, queued=False).save(task))
+    wrappers = [wrapper for name, wrapper in attempt.code.tool_wrappers if name in (tool.name, "*")]
+    return await wrapped(wrappers, ctx, limited if tool.timeout else partial(run, ctx))(call)
 
 
 async def _run_in_process(tool: Tool, ctx: Any, call: Call) -> Any:
@@ -55,7 +78,7 @@ class _Exited(Exception):
     """Carries a `SystemExit` out of a task, where it would end the event loop."""
 
 
-async def _within(seconds: float, work: Any, part: Turn) -> Any:
+async def _within(seconds: float | None, work: Any, part: Attempt) -> Any:
     """Unlike `asyncio.timeout`, it also gives up on code that swallows its cancellation."""
 
     async def contained() -> Any:

@@ -1,23 +1,22 @@
 """One model request: its prompt, its budget, and the hooks and wrappers around it."""
 
 import asyncio
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Final
+from typing import Final
 
 from ...storage import Json
 from ...storage.records import TaskRecord
-from ...storage.values import EMPTY, FrozenDict, clean_text, freeze
+from ...storage.values import FrozenDict, clean_text, freeze
+from ..conversations.context import CHARACTERS_PER_TOKEN, ModelContext, render_prompt
+from ..conversations.records import add_usage, ancestors, append_entry, stored_agent, sum_usage, usage_data
+from ..conversations.states import Requesting
+from ..definitions.config import Config
+from ..definitions.model import Deferred, Emit, Message, ModelError, Request, Response, UnknownModel, Usage
+from ..engine import Attempt, Decision, keys_to_start
 from ..ledger.draft import Draft
-from ..supervision.kinds import Decision
 from ..supervision.task_actor import CANCEL_GRACE
-from ..supervision.turn import Turn
-from .context import CHARACTERS_PER_TOKEN, ModelContext, render_prompt
-from .conversations import add_usage, ancestors, append_entry, stored_agent, sum_usage, usage_data
-from .extension import Hook
-from .kernel import Kernel, Scope, scope_keys, wrapped
-from .model import Deferred, Emit, Message, ModelError, Request, Response, UnknownModel, Usage
+from .hooks import ask_hook, hook_context, require_extensions, wrapped
 
 IMAGE_LEFT_OUT: Final = "[An image was left out here, since the model's provider refused a request that held it.]"
 
@@ -34,21 +33,32 @@ class Allowance:
     limits_cost: bool = False
 
 
-async def enter(kernel: Kernel, turn: Turn) -> tuple[Scope, Allowance]:
-    def look(tx: Draft) -> tuple[Scope, Allowance]:
-        scope = kernel.look(tx, turn)
-        unlimited = scope.conversation.parent is None and scope.setup.agent.budget is None
-        return scope, Allowance() if unlimited else _allowance(tx, scope)
+async def load_with_budgets(attempt: Attempt) -> Allowance:
+    def look(tx: Draft) -> Allowance:
+        attempt.load_from(tx)
+        unlimited = attempt.conversation.parent is None and attempt.code.agent.budget is None
+        return Allowance() if unlimited else _allowance(tx, attempt)
 
-    scope, allowance = await kernel.line.read(look, scope_keys(turn.task))
-    scope.require_extensions()
-    return scope, allowance
+    allowance = await attempt.engine.ledger.read(look, keys_to_start(attempt.task))
+    require_extensions(attempt)
+    return allowance
 
 
-def _allowance(tx: Draft, scope: Scope) -> Allowance:
+def model_of(attempt: Attempt) -> tuple[str, str]:
+    """The names of the agent's provider and model."""
+    provider, _, model = str(attempt.code.agent.model).partition("/")
+    return provider, model
+
+
+def window_of(attempt: Attempt) -> int | None:
+    provider, model = model_of(attempt)
+    return attempt.engine.config.providers[provider].describe(model).context_window
+
+
+def _allowance(tx: Draft, attempt: Attempt) -> Allowance:
     """The default agent's budget applies to each tree."""
-    allowance, default = Allowance(), scope.kernel.registry.default.get("budget")
-    for each in (scope.conversation, *ancestors(tx, scope.conversation)):
+    allowance, default = Allowance(), attempt.engine.config.registry.default.get("budget")
+    for each in (attempt.conversation, *ancestors(tx, attempt.conversation)):
         budget = stored_agent(tx, each.id).get("budget", None if each.parent else default)
         if not budget:
             continue
@@ -64,16 +74,11 @@ def _allowance(tx: Draft, scope: Scope) -> Allowance:
     return allowance
 
 
-async def ask(scope: Scope, kind: str, name: str, hook: Hook, *args: object, expect: tuple[type, ...]) -> Any:
-    label = f"{kind} {name}"
-    return await scope.ask_hook(label, hook, scope.kernel.surface.context(scope, label), *args, expect=expect)
-
-
-async def record_prompt(scope: Scope, recorded: Mapping[str, str]) -> None:
+async def record_prompt(attempt: Attempt, recorded: Mapping[str, str]) -> None:
     """Rebuilds the sections, and commits how they differ from those in the transcript."""
     sections: dict[str, str] = {}
-    for name, source in scope.setup.sections.items():
-        text = source if isinstance(source, str) else await ask(scope, "section", name, source, expect=(str,))
+    for name, source in attempt.code.sections.items():
+        text = source if isinstance(source, str) else await ask_hook(attempt, f"section {name}", source, expect=(str,))
         if text:
             sections[name] = clean_text(text)
     changes = {
@@ -81,34 +86,32 @@ async def record_prompt(scope: Scope, recorded: Mapping[str, str]) -> None:
     }
     if changes:
         data = FrozenDict(sections=freeze(changes, "The system prompt"))
-        await scope.turn.commit(
-            lambda tx: append_entry(tx, scope.conversation.id, "system", "", None, data), kernel=True
-        )
+        await attempt.commit(lambda tx: append_entry(tx, attempt.conversation.id, "system", "", None, data))
 
 
-def estimate(scope: Scope, context: ModelContext) -> int:
+def estimate(attempt: Attempt, context: ModelContext) -> int:
     """The tokens of the next request."""
     if context.measured:
         return context.tokens
-    characters = sum(map(len, context.sections.values())) + scope.setup.spec_characters
+    characters = sum(map(len, context.sections.values())) + attempt.code.spec_characters
     return context.tokens + characters // CHARACTERS_PER_TOKEN
 
 
-def build_request(scope: Scope, context: ModelContext, *, images: bool, deferred: Json) -> Request:
-    agent, (_, provider, model) = scope.setup.agent, scope.provider()
+def build_request(attempt: Attempt, context: ModelContext, *, images: bool, deferred: Json) -> Request:
+    agent, (provider, model) = attempt.code.agent, model_of(attempt)
     messages = context.messages()
     return Request(
         model,
         messages if images else _without_images(messages),
-        render_prompt({name: context.sections[name] for name in scope.setup.sections if name in context.sections}),
-        scope.setup.specs,
+        render_prompt({name: context.sections[name] for name in attempt.code.sections if name in context.sections}),
+        attempt.code.specs,
         agent.thinking,
         agent.max_tokens,
         provider,
-        scope.conversation.id,
+        attempt.conversation.id,
         context.prompt_history,
         deferred,
-        estimate(scope, context),
+        estimate(attempt, context),
     )
 
 
@@ -119,9 +122,9 @@ def _without_images(messages: Sequence[Message]) -> Sequence[Message]:
     )
 
 
-async def rewrite_request(scope: Scope, request: Request) -> Request:
-    for label, hook in scope.setup.hooks["before_request"].items():
-        changed: Request | None = await ask(scope, "before_request", label, hook, request, expect=(Request,))
+async def rewrite_request(attempt: Attempt, request: Request) -> Request:
+    for label, hook in attempt.code.hooks["before_request"].items():
+        changed: Request | None = await ask_hook(attempt, f"before_request {label}", hook, request, expect=(Request,))
         if changed is not None:
             # The history describes the prompt and the message positions as they were.
             in_step = changed.system == request.system and len(changed.messages) == len(request.messages)
@@ -129,9 +132,9 @@ async def rewrite_request(scope: Scope, request: Request) -> Request:
     return request
 
 
-async def rewrite_response(scope: Scope, response: Response) -> Response:
-    for label, hook in scope.setup.hooks["after_response"].items():
-        changed = await ask(scope, "after_response", label, hook, response, expect=(Response,))
+async def rewrite_response(attempt: Attempt, response: Response) -> Response:
+    for label, hook in attempt.code.hooks["after_response"].items():
+        changed = await ask_hook(attempt, f"after_response {label}", hook, response, expect=(Response,))
         if changed is not None:
             # The provider's own form of the message would bring back what the hook took out.
             same = changed.text == response.text and changed.calls == response.calls
@@ -146,10 +149,12 @@ async def rewrite_response(scope: Scope, response: Response) -> Response:
     return response
 
 
-async def send(scope: Scope, allowance: Allowance, request: Request, emit: Emit) -> tuple[Response | Deferred, str]:
-    """The reply, and the "provider/model" that gave it. Raises only `ModelError`, unless the turn was cut off."""
-    providers = scope.kernel.settings.providers
-    asked = polled = (scope.turn.task.state or EMPTY).get("deferred_by") or str(scope.setup.agent.model)
+async def send(
+    attempt: Attempt, allowance: Allowance, so_far: Requesting, request: Request, emit: Emit
+) -> tuple[Response | Deferred, str]:
+    """The reply, and the "provider/model" that gave it. Raises only `ModelError`, unless the attempt was cut off."""
+    providers = attempt.engine.config.providers
+    asked = polled = so_far.deferred_by or str(attempt.code.agent.model)
 
     async def generate(request: Request) -> Response | Deferred:
         nonlocal asked
@@ -169,27 +174,34 @@ async def send(scope: Scope, allowance: Allowance, request: Request, emit: Emit)
         name, _, model = polled.partition("/")
         request = replace(request, provider=name, model=model)
     elif not request.provider:  # A hook made a request of its own.
-        request = replace(request, provider=scope.provider()[1])
+        request = replace(request, provider=model_of(attempt)[0])
     asked = f"{request.provider}/{request.model}"
     try:
-        if wrappers := scope.setup.hooks["wrap_request"]:
-            ctx = scope.kernel.surface.context(scope, "wrap_request")
+        if wrappers := attempt.code.hooks["wrap_request"]:
+            ctx = hook_context(attempt, "wrap_request")
             reply = await wrapped(list(wrappers.values()), ctx, generate)(request)
         else:
             reply = await generate(request)
     except ModelError:
         raise
     except Exception as error:
-        shown = scope.reported("hook", f"request to {asked}", error)
+        shown = attempt.reported("hook", f"request to {asked}", error)
         raise ModelError(f"The provider {request.provider}, or a wrapper, raised {shown}") from error
     if not isinstance(reply, (Response, Deferred)):
         raise ModelError(f"The provider {request.provider}, or a wrapper, gave {type(reply).__name__} for a Response.")
     return reply, asked
 
 
-def deferral(scope: Scope, reply: Deferred, asked: str) -> dict[str, Json]:
-    """What a task stores to poll for a reply: the agent's model with the handle, and the model that has the job."""
-    return {"deferred": (scope.setup.agent.model, freeze(reply.handle, "The deferred handle")), "deferred_by": asked}
+def defer(attempt: Attempt, so_far: Requesting, reply: Deferred, asked: str) -> None:
+    so_far.deferred, so_far.deferred_by = (attempt.code.agent.model, freeze(reply.handle, "The deferred handle")), asked
+
+
+def retry_wait(config: Config, so_far: Requesting, error: ModelError) -> float | None:
+    """Counts a failure. Returns the seconds until the next try, or None if there is to be none."""
+    so_far.failures += 1
+    if error.retryable and not error.overflow and so_far.failures <= config.retry.retries:
+        return config.retry._wait(so_far.failures, error.retry_after)
+    return None
 
 
 def charged(usage: Usage, decision: Decision) -> Decision:
@@ -203,29 +215,15 @@ def charged(usage: Usage, decision: Decision) -> Decision:
     return decide
 
 
-async def cancel_deferred(scope: Scope) -> None:
+async def cancel_deferred(attempt: Attempt, so_far: Requesting) -> None:
     """An abort goes on whatever comes of this."""
-    model, handle = scope.turn.task.state["deferred"]
-    name = scope.turn.task.state.get("deferred_by", model or "").partition("/")[0]
-    if (provider := scope.kernel.settings.providers.get(name)) is not None:
+    if not so_far.deferred:
+        return
+    model, handle = so_far.deferred
+    name = (so_far.deferred_by or model or "").partition("/")[0]
+    if (provider := attempt.engine.config.providers.get(name)) is not None:
         try:
             async with asyncio.timeout(CANCEL_GRACE):
                 await provider.cancel(handle)
         except Exception as error:
-            scope.reported("hook", f"cancel of provider {name}", error)
-
-
-def parse_arguments(arguments: Mapping[str, Json] | str, *, cut_off: bool) -> Mapping[str, Json] | str:
-    """A call's arguments as stored, or what is wrong with them. They are never repaired."""
-    if cut_off:
-        return "the response was cut off by the output limit. Make the call again, shorter."
-    try:
-        parsed = (json.loads(arguments) if arguments.strip() else None) if isinstance(arguments, str) else arguments
-        if parsed is None:
-            return EMPTY
-        if not isinstance(parsed, (dict, Mapping)):
-            return "they must be a JSON object."
-        frozen: Mapping[str, Json] = freeze(parsed, "The object")
-    except Exception as error:
-        return f"they are not valid JSON ({error})."
-    return frozen
+            attempt.reported("hook", f"cancel of provider {name}", error)

@@ -8,12 +8,11 @@ from typing import Final
 from pydantic_core import to_jsonable_python
 
 from ...storage import Json, RepertoryError
-from ...storage.values import FrozenDict, clean_text, freeze
-from ..ledger.draft import Draft
-from .conversations import append_entry, images_data
-from .extension import ToolResult
-from .model import Call, Image
-from .progress import keep_head, keep_tail
+from ...storage.values import clean_text, freeze
+from ..conversations.records import images_data
+from ..definitions.extension import ToolResult
+from ..definitions.model import Call, Image
+from .streaming import keep_head, keep_tail
 
 ERROR_CODES: Final = (
     "tool_unavailable",
@@ -115,11 +114,3 @@ def result_data(result: ToolResult) -> Mapping[str, Json]:
     if result.handoff is not None:
         data["handoff"] = freeze(str(result.handoff).strip() or "Go on.", "The handoff")
     return data
-
-
-def append_result(tx: Draft, conversation_id: str, call_id: str, name: str, result: Mapping[str, Json]) -> None:
-    data = {"call": call_id, "name": name}
-    for extra in ("details", "images"):
-        if extra in result:
-            data[extra] = result[extra]
-    append_entry(tx, conversation_id, "tool_result", result["text"], result.get("error"), FrozenDict(data))

@@ -1,32 +1,28 @@
 """Runs a user's `Task` on the supervisors' machinery."""
 
-from collections.abc import Callable
 from typing import Any
 
 from ...storage import Json, keys
 from ...storage.records import TaskRecord
 from ...storage.values import freeze, thaw
-from ..agent.kernel import Kernel
+from ..api.contexts import TaskContext
+from ..api.transaction import after_change
+from ..definitions.checks import checked_id
+from ..definitions.tasks import Checkpoint, Task
+from ..definitions.transitions import KEEP, Done, Fail, Goto, Phase, Sleep, Transition, Wait
+from ..engine import Attempt, Blocked, Decision, Engine, TaskKind
 from ..errors import DefinitionError
 from ..ledger.draft import Draft
-from ..supervision.kinds import Blocked, Decision, TaskKind
-from ..supervision.steps import KEEP, Done, Fail, Goto, Phase, Sleep, Step, Wait
-from ..supervision.turn import Turn
-from ..supervision.waits import sleep
 from ..system.effects import call_user_code
-from .contexts import TaskContext
-from .inputs import checked_id
-from .snapshots import WAIT_MEMO, wake_of
-from .tasks import Checkpoint, Task
-from .transaction import as_change
+from ..tasks.waits import sleep
+from ..views.infos import WAIT_MEMO, wake_of
 
 
 class UserTasks(TaskKind):
-    def __init__(self, kernel: Kernel, definition: Task, deps: Callable[[], Any]) -> None:
+    def __init__(self, engine: Engine, definition: Task) -> None:
+        super().__init__(engine)
         self.name, self.version = definition.name, definition.version
         self.definition = definition
-        self._kernel = kernel
-        self._deps = deps
 
     def obstacle(self, task: TaskRecord) -> str | None:
         if task.abort or task.phase is None or task.phase in self.definition._phases:
@@ -44,68 +40,60 @@ class UserTasks(TaskKind):
         task.phase = None if moved.phase is None else self._phase_name(moved.phase)
         task.input, task.state = definition._input.dump(moved.input), self._state_data(moved.state)
 
-    async def run(self, turn: Turn) -> Decision:
-        phase = turn.task.phase or next(iter(self.definition._phases))
-        step = await call_user_code(self.definition._phases[phase], await self._context(turn))
-        if not isinstance(step, Step):
+    async def run(self, attempt: Attempt) -> Decision:
+        phase = attempt.task.phase or next(iter(self.definition._phases))
+        returned = await call_user_code(self.definition._phases[phase], await self._context(attempt))
+        if not isinstance(returned, Transition):
             raise DefinitionError(
-                f"The phase {phase} made no progress: it returned {step!r:.80}. Return Goto, Wait, Sleep, Done or Fail."
+                f"The phase {phase} made no progress: it returned {returned!r:.80}. "
+                "Return Goto, Wait, Sleep, Done or Fail."
             )
-        decide = self._decision(turn.task, phase, step)
-        if step.commit is None:
-            return decide
-        writes = as_change(self._kernel, step.commit, turn.task.conversation, turn.task.id)
+        return after_change(attempt, returned.commit, self._decision(attempt.task, phase, returned))
 
-        def with_writes(tx: Draft, task: TaskRecord) -> None:
-            writes(tx)
-            if turn.is_current(tx):  # The writes may have aborted this very task.
-                decide(tx, task)
-
-        return with_writes
-
-    async def abort(self, turn: Turn) -> None:
+    async def abort(self, attempt: Attempt) -> None:
         if self.definition._on_abort is not None:
-            await call_user_code(self.definition._on_abort, await self._context(turn))
+            await call_user_code(self.definition._on_abort, await self._context(attempt))
 
-    async def _context(self, turn: Turn) -> TaskContext[Any, Any, Any]:
-        kernel, task = self._kernel, turn.task
-        wake = await kernel.line.read(lambda tx: wake_of(tx, kernel.runtime, task)) if task.wake else None
+    async def _context(self, attempt: Attempt) -> TaskContext[Any, Any, Any]:
+        engine, task = self.engine, attempt.task
+        wake = await engine.ledger.read(lambda tx: wake_of(tx, engine, task)) if task.wake else None
         try:
             given = self.definition._input.load(task.input)
             state = None if task.state is None else self.definition._state.load(task.state)
         except DefinitionError as error:
             raise Blocked(str(error)) from None
-        return TaskContext(await kernel.enter(turn), self._deps(), wake, given, state)
+        await attempt.load()
+        return TaskContext(attempt.part("abort" if task.abort else str(task.step)), wake, given, state)
 
-    def _decision(self, before: TaskRecord, phase: str, step: Step) -> Decision:
-        tree = self._kernel.tree
-        if isinstance(step, Done):
-            result = self.definition._result.dump(step.result)
+    def _decision(self, before: TaskRecord, phase: str, returned: Transition) -> Decision:
+        tree = self.engine.tree
+        if isinstance(returned, Done):
+            result = self.definition._result.dump(returned.result)
             return lambda tx, task: tree.decide(tx, task, "completed", result)
-        if isinstance(step, Fail):
-            error = freeze(str(step.error), "The error")
+        if isinstance(returned, Fail):
+            error = freeze(str(returned.error), "The error")
             return lambda tx, task: tree.decide(tx, task, "failed", None, error)
-        following = self._phase_name((step.phase if isinstance(step, Goto) else step.then) or phase)
-        state = before.state if step.state is KEEP else self._state_data(step.state)
-        unchanged = following == phase and state == before.state and step.commit is None
+        following = self._phase_name((returned.phase if isinstance(returned, Goto) else returned.then) or phase)
+        state = before.state if returned.state is KEEP else self._state_data(returned.state)
+        unchanged = following == phase and state == before.state and returned.commit is None
         no_progress = DefinitionError(
             f"The phase {phase} made no progress: it would run again at once, from the same checkpoint. "
             "Change the state, go to another phase, or sleep."
         )
-        if isinstance(step, Goto) and unchanged and before.wake is None:
+        if isinstance(returned, Goto) and unchanged and before.wake is None:
             raise no_progress
-        awaited = [checked_id(each, "t") for each in step.tasks] if isinstance(step, Wait) else []
-        wanted = step._stored(self._kernel.line.clock.now()) if isinstance(step, Sleep) else None
+        awaited = [checked_id(each, "t") for each in returned.tasks] if isinstance(returned, Wait) else []
+        wanted = returned._stored(self.engine.ledger.clock.now()) if isinstance(returned, Sleep) else None
 
         def decide(tx: Draft, task: TaskRecord) -> None:
             task.phase, task.state, task.step = following, state, task.step + 1
-            if isinstance(step, Wait):
+            if isinstance(returned, Wait):
                 row = keys.memo(task.id, *WAIT_MEMO)
                 if unchanged and tx.get(row) == {"value": awaited}:
                     raise no_progress
                 _require_children(tx, task, awaited)
                 tx.put(row, {"value": awaited})
-                tree.wait(tx, task, list(dict.fromkeys(awaited)), step.policy)
+                tree.wait(tx, task, list(dict.fromkeys(awaited)), returned.policy)
             elif wanted is not None:
                 sleep(tree, tx, task, wanted, again=unchanged)
             else:

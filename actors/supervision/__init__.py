@@ -1,1 +1,1 @@
-"""Tasks: their lifecycle, the ownership tree, waits, the actors that run them, and recovery."""
+"""The actors that run tasks: the root supervisor, conversations, tasks and timers; caps and recovery."""

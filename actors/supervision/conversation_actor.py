@@ -1,63 +1,66 @@
-"""The actor of one conversation that has work: its mailbox, and the supervisor of its running tasks."""
+"""The actor of one conversation that has running tasks. It starts, cancels and restarts their actors."""
 
-from thespian.actors import ActorAddress, ActorExitRequest
+from functools import partial
+
+from thespian.actors import ActorAddress
 
 from ...storage.records import TaskRecord
-from ..ledger.messages import Commit, Settled
-from ..system.base import Actor, ChildActorFailed
-from ..system.parent import Children, Idle
-from .recovery import restart
-from .runtime import Runtime
-from .task_actor import TaskActor
+from ..engine import Attempt, Engine
+from ..system.base import RETIRE, ChildActorFailed, KernelActor
+from ..system.parent import Idle
+from .recovery import Crashed
+from .task_actor import Cancel, Stopped, TaskActor
 
 
-class ConversationActor(Actor):
-    def __init__(self, runtime: Runtime, conversation_id: str) -> None:
-        self._runtime = runtime
+class ConversationActor(KernelActor):
+    def __init__(self, engine: Engine, conversation_id: str) -> None:
+        self._engine = engine
         self._id = conversation_id
         self._parent: ActorAddress = None
         self._received = 0
-        self._children = Children()
-        self._running: dict[str, TaskRecord] = {}
-        self._unsettled_new_work = 0
+        self._children: dict[str, tuple[ActorAddress, Attempt]] = {}
+        self._due: dict[str, TaskRecord] = {}
+        """Running tasks whose attempt has yet to begin, since the one before it has not stopped."""
 
     def receiveMessage(self, message: object, sender: ActorAddress) -> None:
         match message:
             case TaskRecord():
                 self._parent = sender
                 self._received += 1
-                if message.status == "running":
-                    self._running[message.id] = message
-                else:
-                    self._running.pop(message.id, None)
-                self._children.send(self, message.id, message, self._task_actor)
-                return
-            case Idle():
-                self._children.retire(self, message)
-            case Commit():
-                self._parent = sender
-                self._received += 1
-                self._forward(message)
-            case Settled() if message.commit.confirm:
-                self._unsettled_new_work -= 1
-            case ActorExitRequest():
-                return
-            case Settled(error=BaseException() as error):
-                self._runtime.give_up(self._id, message.commit.about, error)
+                self._follow(message)
+            case Stopped():
+                self._replace_child(message.task_id)
             case ChildActorFailed():
-                if task := self._running.get(self._children.forget(message) or ""):
-                    self.send(self._runtime.line.ledger, restart(self._runtime, task, message.error))
+                self._restart(message)
             case _:
                 return
-        if not self._children and not self._unsettled_new_work:
+        if not self._children:
             self.send(self._parent, Idle(self._id, self._received))
 
-    def _forward(self, commit: Commit) -> None:
-        # An abort may overtake other conversations' submissions, but never its own, which it has to withdraw.
-        if commit.new_work or self._unsettled_new_work:
-            commit.new_work = commit.confirm = True
-            self._unsettled_new_work += 1
-        self.send(self._runtime.line.ledger, commit)
+    def _follow(self, task: TaskRecord) -> None:
+        """The store shows that the task has a new attempt, or none."""
+        self._due.pop(task.id, None)
+        if task.status == "running":
+            self._due[task.id] = task
+        address, attempt = self._children.get(task.id, (None, None))
+        if attempt is None or (attempt.ended and not attempt.revoked):
+            self._replace_child(task.id)
+        elif not attempt.revoked:
+            attempt.revoked = attempt.ended = True
+            self.send(address, Cancel())
 
-    def _task_actor(self, task_id: str) -> TaskActor:
-        return TaskActor(self._runtime, task_id)
+    def _replace_child(self, task_id: str) -> None:
+        if (child := self._children.pop(task_id, None)) is not None:
+            self.send(child[0], RETIRE)
+        if (task := self._due.pop(task_id, None)) is not None:
+            attempt = Attempt(self._engine, task)
+            address = self.createActor(partial(TaskActor, attempt))
+            self._children[task_id] = address, attempt
+            self.send(address, task)
+
+    def _restart(self, failed: ChildActorFailed) -> None:
+        for task_id, (address, attempt) in list(self._children.items()):
+            if address == failed.childAddress:
+                self._replace_child(task_id)
+                if task_id not in self._children:
+                    self._engine.tell_supervisor(Crashed(attempt.task, failed.error))

@@ -8,16 +8,18 @@ crash away from the limit take turns (see `Probation`).
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Final
 
 from ...storage import StorageCorrupt, keys
 from ...storage.protocol import pages
 from ...storage.records import TaskRecord
+from ..definitions.config import Report
+from ..engine import Engine
 from ..errors import describe
 from ..ledger.draft import Draft
 from ..ledger.messages import Commit
-from .runtime import Report, Runtime
 
 RESTART_LIMIT: Final = "restart_limit"
 PROBATION_SECONDS: Final = 30.0
@@ -29,18 +31,34 @@ _LIMITS_IN_DOUBT: Final = 3
 """A busy process always has new calls, so doubt only puts the end off."""
 
 
-async def reconcile(runtime: Runtime) -> list[TaskRecord]:
-    """Turns the tasks that were running into pending ones. Returns all that now need a supervisor."""
-    ids = [keys.last_part(key) async for page in pages(runtime.line.storage, keys.READY) for key, _ in page]
-    tasks = await _for_each(runtime, ids, Draft.task)
+@dataclass(slots=True)
+class Recovered:
+    """To the root supervisor: the store is reconciled, and these tasks wait for the harness to resume."""
+
+    tasks: Sequence[TaskRecord]
+    executing: Sequence[str]
+    """Those that were running code when the process last died."""
+
+
+@dataclass(slots=True)
+class Crashed:
+    """To the root supervisor: the actor or the worker of this attempt failed, while the process lived on."""
+
+    task: TaskRecord
+    cause: BaseException
+
+
+async def reconcile(engine: Engine) -> Recovered:
+    """Turns the tasks that were running into pending ones."""
+    ids = [keys.last_part(key) async for page in pages(engine.ledger.storage, keys.READY) for key, _ in page]
+    tasks = await _for_each(engine, ids, Draft.task)
     executing = [task for task in tasks.values() if task.status == "running" and not task.awaiting]
-    runtime.last_executing = [task.id for task in executing]
-    culprit = _culprit(runtime, executing)
+    culprit = _culprit(engine, executing)
 
     def recover(tx: Draft, task_id: str) -> TaskRecord:
         task = tx.edit_task(task_id)
         if task.status == "running":
-            _count_crash(runtime, tx, task, "its process died", counts=not task.awaiting, certain=task_id == culprit)
+            _count_crash(engine, tx, task, "its process died", counts=not task.awaiting, certain=task_id == culprit)
         if culprit not in (None, task_id):
             task.crashes = 0
         return task
@@ -52,50 +70,50 @@ async def reconcile(runtime: Runtime) -> list[TaskRecord]:
     ]
     # The culprit goes last: ending it may abort others, which must be pending by then.
     for ids in (others, [culprit] if culprit else []):
-        tasks |= await _for_each(runtime, ids, recover)
+        tasks |= await _for_each(engine, ids, recover)
     if culprit is not None and tasks[culprit].outcome is not None:
-        runtime.report(Report("restart_limit", f"Task {culprit}: {tasks[culprit].error}", culprit))
-    return [task for task in tasks.values() if task.ready]
+        engine.config.report(Report("restart_limit", f"Task {culprit}: {tasks[culprit].error}", culprit))
+    return Recovered([task for task in tasks.values() if task.ready], [task.id for task in executing])
 
 
-def _culprit(runtime: Runtime, executing: Sequence[TaskRecord]) -> str | None:
+def _culprit(engine: Engine, executing: Sequence[TaskRecord]) -> str | None:
     """The task to give up for this crash, if any."""
     suspects = [task for task in executing if task.crashes] or executing
     if len(suspects) != 1:
         return None
     # A new call beside it may be the cause: an unsafe tool kills only once, but the model can call it again.
-    harmless = {name for name, kind in runtime.tree.kinds.items() if kind.only_asks_model}
+    harmless = {name for name, kind in engine.kinds.items() if kind.only_asks_model}
     doubt = any(task is not suspects[0] and task.kind not in harmless for task in executing)
-    limit = runtime.restart_limit * (_LIMITS_IN_DOUBT if doubt else 1)
+    limit = engine.config.restart_limit * (_LIMITS_IN_DOUBT if doubt else 1)
     return suspects[0].id if suspects[0].crashes + 1 >= limit else None
 
 
-def restart(runtime: Runtime, task: TaskRecord, cause: BaseException) -> Commit:
+def restart(engine: Engine, task: TaskRecord, cause: BaseException) -> Commit:
     """The commit that restarts a task whose actor or worker failed while the process lived on."""
 
     def change(tx: Draft) -> None:
         now = tx.task(task.id)
         if now.status == "running" and now.turn == task.turn:
-            shown = runtime.conceal(cause, task.id)
-            _count_crash(runtime, tx, tx.edit_task(task.id), shown, counts=True, certain=True)
+            shown = engine.config.conceal(cause, task.id)
+            _count_crash(engine, tx, tx.edit_task(task.id), shown, counts=True, certain=True)
 
-    last = task.crashes + 1 >= runtime.restart_limit
+    last = task.crashes + 1 >= engine.config.restart_limit
     fate = "has reached the restart limit" if last else "is restarted from its last commit"
     notice = f"Task {task.id} ({task.kind}) crashed, and {fate}: {describe(cause)}"
-    runtime.report(Report("restart_limit" if last else "restarted", notice, task.id, cause))
+    engine.config.report(Report("restart_limit" if last else "restarted", notice, task.id, cause))
     return Commit(change, kernel=True, about=task.id)
 
 
-def _count_crash(runtime: Runtime, tx: Draft, task: TaskRecord, cause: str, *, counts: bool, certain: bool) -> None:
-    runtime.tree.interrupt(task)
+def _count_crash(engine: Engine, tx: Draft, task: TaskRecord, cause: str, *, counts: bool, certain: bool) -> None:
+    engine.tree.interrupt(task)
     task.crashes += counts
-    if certain and task.crashes >= runtime.restart_limit:
+    if certain and task.crashes >= engine.config.restart_limit:
         error = f"It crashed {task.crashes} times without progress, and was given up. The last time, {cause}."
-        runtime.tree.fault(tx, task, error, RESTART_LIMIT)
+        engine.tree.fault(tx, task, error, RESTART_LIMIT)
 
 
 async def _for_each(
-    runtime: Runtime, ids: Sequence[str], change: Callable[[Draft, str], TaskRecord], size: int = _TASKS_PER_COMMIT
+    engine: Engine, ids: Sequence[str], change: Callable[[Draft, str], TaskRecord], size: int = _TASKS_PER_COMMIT
 ) -> dict[str, TaskRecord]:
     """Runs a change for each task, many to a commit. Returns them, and any others that it changed."""
 
@@ -107,12 +125,12 @@ async def _for_each(
         part = ids[start : start + size]
         needs = [key for each in part for key in (keys.task(each), keys.conversation(keys.conversation_of(each)))]
         try:
-            found |= await runtime.line.commit(partial(several, part=part), needs=needs, kernel=True)
+            found |= await engine.ledger.commit(partial(several, part=part), needs=needs, kernel=True)
         except StorageCorrupt as error:
             if size == 1:
-                runtime.give_up(keys.conversation_of(part[0]), part[0], error)
+                engine.give_up(part[0], error)
             else:  # So that damage stops only the task that has it.
-                found |= await _for_each(runtime, part, change, 1)
+                found |= await _for_each(engine, part, change, 1)
     return found
 
 
@@ -124,8 +142,8 @@ class Probation:
     that one which is merely long holds nobody up for good.
     """
 
-    def __init__(self, runtime: Runtime, tasks: Sequence[TaskRecord]) -> None:
-        last_chance, latest = max(1, runtime.restart_limit - 1), set(runtime.last_executing)
+    def __init__(self, restart_limit: int, tasks: Sequence[TaskRecord], executing: Sequence[str]) -> None:
+        last_chance, latest = max(1, restart_limit - 1), set(executing)
         interrupted = [task for task in tasks if task.status == "pending" and task.interrupted]
         suspects = {task.id: task.crashes for task in interrupted if task.crashes >= last_chance}
         excess = max((suspects[each] for each in latest & suspects.keys()), default=last_chance) - last_chance

@@ -9,23 +9,16 @@ from thespian.actors import ActorAddress, WakeupMessage
 
 from ...storage import keys
 from ...storage.records import TaskRecord
+from ..definitions.config import Report
+from ..engine import Engine, Reclaim, keys_to_start
 from ..ledger.draft import Draft
-from ..ledger.messages import Commit, Settled, Subscribe, TasksChanged
-from ..system.base import Actor, ChildActorFailed
+from ..ledger.messages import Commit, CommitFailed, Subscribe, TasksChanged
+from ..system.base import ChildActorFailed, KernelActor
 from ..system.parent import Children, Idle
 from .conversation_actor import ConversationActor
-from .recovery import Probation, restart
-from .runtime import Report, Runtime
+from .recovery import Crashed, Probation, Recovered, restart
 from .slots import Slots
 from .timers import Deadline, Timers
-from .turn import Reclaim
-
-
-@dataclass(slots=True)
-class Begin:
-    """The store is reconciled. These tasks wait for `Resume`."""
-
-    tasks: Sequence[TaskRecord]
 
 
 class Resume:
@@ -33,18 +26,10 @@ class Resume:
 
 
 @dataclass(slots=True)
-class KindsChanged:
-    blocked: Sequence[str]
-    """The blocked tasks that may now be able to run."""
+class Unblocked:
+    """The code has changed, so these tasks may now be able to run."""
 
-
-@dataclass(slots=True)
-class ToConversation:
-    conversation_id: str
-    commit: Commit
-
-    def refuse(self, error: BaseException) -> None:
-        self.commit.refuse(error)
+    task_ids: Sequence[str]
 
 
 @dataclass(slots=True)
@@ -55,16 +40,17 @@ class Close:
     done: asyncio.Event
 
 
-class RootSupervisor(Actor):
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+class RootSupervisor(KernelActor):
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._conversations = Children()
         self._running: dict[str, TaskRecord] = {}
         self._pending: dict[str, TaskRecord] = {}
         self._dormant: dict[str, TaskRecord] = {}
         self._slots = Slots()
         self._reclaims: dict[str, list[asyncio.Event]] = {}
-        self._probation = Probation(runtime, ())
+        self._probation = Probation(1, (), ())
+        self._last_executing: Sequence[str] = ()
         self._timers: ActorAddress = None
         self._resumed = False
         self._closing: Close | None = None
@@ -73,28 +59,29 @@ class RootSupervisor(Actor):
         match message:
             case TasksChanged():
                 self._follow(message.tasks)
-            case ToConversation():
-                self._conversations.send(self, message.conversation_id, message.commit, self._conversation_actor)
             case Idle():
                 self._conversations.retire(self, message)
             case Reclaim():
                 self._reclaim(message)
-            case Settled(error=BaseException() as error):
-                self._commit_failed(message.commit, error)
+            case CommitFailed():
+                self._commit_failed(message.commit, message.error)
+            case Crashed():
+                self._restart(message.task, message.cause)
             case ChildActorFailed():
                 self._child_failed(message)
-            case Begin():
-                self._timers = self.createActor(partial(Timers, self._runtime))
+            case Recovered():
+                self._last_executing = message.executing
+                self._timers = self.createActor(partial(Timers, self._engine))
                 self._dormant = {task.id: task for task in message.tasks}
-                self._runtime.holds.update(dict.fromkeys(self._dormant, "It waits for harness.resume()."))
-                self.send(self._runtime.line.ledger, Subscribe())
+                self._engine.holds.pending.update(dict.fromkeys(self._dormant, "It waits for harness.resume()."))
+                self.send(self._engine.ledger.address, Subscribe())
             case Resume() if not self._resumed:
                 self._resume()
-            case KindsChanged():
-                self._consider_all(message.blocked)
+            case Unblocked():
+                self._consider_all(message.task_ids)
             case Close():
                 self._closing = message
-                self._runtime.tree.starting = False
+                self._engine.tree.starting = False
                 self.wakeupAfter(message.grace, message)
                 self._wind_down(list(self._running.values()))
             case WakeupMessage() if self._closing is not None and message.payload is self._closing:
@@ -109,7 +96,7 @@ class RootSupervisor(Actor):
         self._resumed = True
         self.send(self._timers, Deadline(0))
         tasks, self._dormant = list(self._dormant.values()), {}
-        self._probation = Probation(self._runtime, tasks)
+        self._probation = Probation(self._engine.config.restart_limit, tasks, self._last_executing)
         self._follow(tasks)
         self._next_on_probation()
 
@@ -137,7 +124,7 @@ class RootSupervisor(Actor):
             reclaim.granted.set()
             return
         self._reclaims.setdefault(task.id, []).append(reclaim.granted)
-        claims = self._runtime.tree.kinds[task.kind].claims(task)
+        claims = self._engine.tree.kinds[task.kind].claims(task)
         self._slots.acquire(task.id, claims, partial(self._grant_reclaims, task.id))
 
     def _grant_reclaims(self, task_id: str) -> None:
@@ -155,8 +142,8 @@ class RootSupervisor(Actor):
             self._consider(task)
             return
         self._pending.pop(task.id, None)
-        self._runtime.holds.pop(task.id, None)
-        self._runtime.blocked.pop(task.id, None)
+        self._engine.holds.pending.pop(task.id, None)
+        self._engine.holds.blocked.pop(task.id, None)
         self._probation.held.discard(task.id)
         if task.status == "completing" and not task.live:
             self._commit(task, self._finish)
@@ -169,17 +156,16 @@ class RootSupervisor(Actor):
                 self._consider(self._pending[task_id])
 
     def _consider(self, task: TaskRecord) -> None:
-        tree, holds = self._runtime.tree, self._runtime.holds
+        tree, holds = self._engine.tree, self._engine.holds.pending
         if not tree.starting:
             return
-        if obstacle := tree.obstacle(task) or self._runtime.blocked.get(task.id):
+        if obstacle := tree.obstacle(task) or self._engine.holds.blocked.get(task.id):
             self._block(task, obstacle)
         elif task.id in self._probation.held and task.interrupted:
             holds[task.id] = "It ran during a crash, and waits while the suspects of several are tried apart."
         else:
-            kind = tree.kinds[task.kind]
-            start = partial(self._commit, task, self._start, kind.needs_to_start(task))
-            self._slots.acquire(task.id, kind.claims(task), start)
+            start = partial(self._commit, task, self._start, keys_to_start(task))
+            self._slots.acquire(task.id, tree.kinds[task.kind].claims(task), start)
             if pool := self._slots.waiting_for(task.id):
                 holds[task.id] = f"It waits for a place under the cap on {pool}."
 
@@ -187,10 +173,10 @@ class RootSupervisor(Actor):
         if task.abort:
             self._commit(task, partial(self._orphan, reason=reason))
             return
-        if self._runtime.holds.get(task.id) != reason:
-            self._runtime.report(Report("blocked", f"Task {task.id} is blocked. {reason}", task.id, error))
-        self._runtime.holds[task.id] = reason
-        self._runtime.blocked[task.id] = reason
+        if self._engine.holds.pending.get(task.id) != reason:
+            self._engine.config.report(Report("blocked", f"Task {task.id} is blocked. {reason}", task.id, error))
+        self._engine.holds.pending[task.id] = reason
+        self._engine.holds.blocked[task.id] = reason
         self._slots.release(task.id)
         if self._probation.ends_with(task.id):
             self._next_on_probation()
@@ -205,7 +191,7 @@ class RootSupervisor(Actor):
         assert self._closing is not None
         for task in tasks:
             if task.status == "running":
-                spared = self._closing.grace and self._runtime.tree.kinds[task.kind].graceful
+                spared = self._closing.grace and self._engine.kinds[task.kind].graceful
                 if not spared or (task.awaiting and not self._has_running_child(task)):
                     self._commit(task, self._interrupt)
 
@@ -215,37 +201,41 @@ class RootSupervisor(Actor):
     def _child_failed(self, failed: ChildActorFailed) -> None:
         conversation_id = self._conversations.forget(failed)
         if failed.childAddress == self._timers:
-            self._runtime.line.poison(failed.error)
+            self._engine.ledger.poison(failed.error)
         for task in self._running.values():
             if task.conversation == conversation_id:
-                self.send(self._runtime.line.ledger, restart(self._runtime, task, failed.error))
+                self._restart(task, failed.error)
+
+    def _restart(self, task: TaskRecord, cause: BaseException) -> None:
+        if task.id in self._running and self._running[task.id].turn == task.turn:
+            self.send(self._engine.ledger.address, restart(self._engine, task, cause))
 
     def _commit(self, task: TaskRecord, change: Callable[[Draft, str], None], more: Sequence[str] = ()) -> None:
         needs = (keys.task(task.id), keys.conversation(task.conversation), *more)
         commit = Commit(lambda tx: change(tx, task.id), None, needs, kernel=True, about=task.id)
-        self.send(self._runtime.line.ledger, commit)
+        self.send(self._engine.ledger.address, commit)
 
     def _commit_failed(self, commit: Commit, error: BaseException) -> None:
         task = self._pending.get(commit.about)
         if task is not None and isinstance(error, _MigrationFailed):
             self._block(task, str(error), error.__cause__)
         elif not isinstance(error, _MigrationFailed):
-            self._runtime.give_up(keys.conversation_of(commit.about), commit.about, error)
+            self._engine.give_up(commit.about, error)
 
     # These run on the commit line, where the task may have moved on since the supervisor saw it.
 
     def _start(self, tx: Draft, task_id: str) -> None:
-        tree = self._runtime.tree
+        tree = self._engine.tree
         if tree.starting and tx.task(task_id).status == "pending":
             task = tx.edit_task(task_id)
-            kind = tree.kinds[task.kind]
+            kind = self._engine.kinds[task.kind]
             if task.version != kind.version:
                 try:
                     kind.migrate(task)
                 except Exception as error:
                     raise _MigrationFailed(
                         f"The task {task.kind!r} cannot be brought from version {task.version} to {kind.version} "
-                        f"({self._runtime.conceal(error, task_id)}). Its state is intact. "
+                        f"({self._engine.config.conceal(error, task_id)}). Its state is intact. "
                         "Install a version whose `migrate` can."
                     ) from error
                 task.version = kind.version
@@ -254,19 +244,19 @@ class RootSupervisor(Actor):
     def _finish(self, tx: Draft, task_id: str) -> None:
         task = tx.task(task_id)
         if task.status == "completing" and not task.live:
-            self._runtime.tree.finish(tx, tx.edit_task(task_id))
+            self._engine.tree.finish(tx, tx.edit_task(task_id))
 
     def _orphan(self, tx: Draft, task_id: str, reason: str) -> None:
         if tx.task(task_id).status == "pending":
             error = f"It was aborted while blocked, so no abort handler ran. {reason}"
-            self._runtime.tree.decide(tx, tx.edit_task(task_id), "orphaned", None, error)
+            self._engine.tree.decide(tx, tx.edit_task(task_id), "orphaned", None, error)
 
     def _interrupt(self, tx: Draft, task_id: str) -> None:
         if tx.task(task_id).status == "running":
-            self._runtime.tree.interrupt(tx.edit_task(task_id))
+            self._engine.tree.interrupt(tx.edit_task(task_id))
 
     def _conversation_actor(self, conversation_id: str) -> ConversationActor:
-        return ConversationActor(self._runtime, conversation_id)
+        return ConversationActor(self._engine, conversation_id)
 
 
 class _MigrationFailed(Exception):

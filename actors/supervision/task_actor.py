@@ -1,6 +1,7 @@
-"""The actor of one running task. It mirrors committed state: each turn that the store shows is run once."""
+"""The actor of one attempt at a task. It runs the task's code as an effect, and sends the decision to the Ledger."""
 
 import asyncio
+from dataclasses import dataclass
 from functools import partial
 from typing import Final
 
@@ -8,124 +9,107 @@ from thespian.actors import ActorAddress, ActorExitRequest, WakeupMessage
 
 from ...storage import keys
 from ...storage.records import TaskRecord
+from ..definitions.config import Report
+from ..engine import Attempt, Blocked, Decision, EffectLost, current_attempt
 from ..errors import describe
 from ..ledger.draft import Draft
-from ..ledger.messages import Commit, Settled
-from ..system.base import Actor
+from ..ledger.messages import Commit, CommitFailed
+from ..system.base import KernelActor
 from ..system.effects import Effect, EffectEnded
-from ..system.parent import Idle
-from .kinds import Blocked, Decision, EffectLost
-from .recovery import restart
-from .runtime import Report, Runtime
-from .turn import Turn, current_turn
+from .recovery import Crashed
 
 CANCEL_GRACE: Final = 5.0
 """Seconds that cancelled code gets for its `finally` blocks before the task goes on without it."""
 
 
-class TaskActor(Actor):
-    def __init__(self, runtime: Runtime, task_id: str) -> None:
-        self._runtime = runtime
-        self._id = task_id
-        self._owner: ActorAddress = None
-        self._received = 0
-        self._task: TaskRecord | None = None
-        self._turn: Turn | None = None
+class Cancel:
+    """The store has moved on from this attempt."""
+
+
+@dataclass(slots=True)
+class Stopped:
+    """The answer to `Cancel`: the attempt's code has ended, or was left behind."""
+
+    task_id: str
+
+
+class TaskActor(KernelActor):
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._engine = attempt.engine
+        self._id = attempt.task.id
+        self._parent: ActorAddress = None
         self._effect: Effect | None = None
 
     def receiveMessage(self, message: object, sender: ActorAddress) -> None:
         match message:
             case TaskRecord():
-                self._owner, self._task = sender, message
-                self._received += 1
-                if self._effect is None:
-                    self._follow(message)
-                elif not self._effect.cancelled:
-                    self._revoke()
-                    self.wakeupAfter(CANCEL_GRACE, self._effect)
-            case EffectEnded() if message.effect is self._effect:
-                self._ended(message)
-            case ActorExitRequest():
-                self._revoke()
-            case Settled(error=BaseException() as error):
-                self._commit_failed(message.commit, error)
-            case WakeupMessage() if message.payload is self._effect and self._task is not None:
-                notice = f"Task {self._id} ignored its cancellation for {CANCEL_GRACE:g} s. It can no longer commit."
-                self._runtime.report(Report("abandoned", notice, self._id))
+                self._parent, self._effect = sender, Effect(self, partial(_run, self._attempt))
+            case EffectEnded() if self._effect is not None:
                 self._effect = None
-                self._follow(self._task)
-
-    def _follow(self, task: TaskRecord) -> None:
-        if task.status == "running":
-            turn = self._turn = Turn(self._runtime, task)
-            self._effect = Effect(self, partial(_run, turn))
-        else:
-            self.send(self._owner, Idle(self._id, self._received))
-
-    def _revoke(self) -> None:
-        if self._effect is not None and self._turn is not None:
-            self._turn.revoked = self._turn.over = True
-            self._effect.cancel()
+                self._ended(message)
+            case ActorExitRequest() if self._effect is not None:
+                self._attempt.revoked = self._attempt.ended = True
+                self._effect.cancel()
+            case Cancel() if self._effect is not None:
+                self._effect.cancel()
+                self.wakeupAfter(CANCEL_GRACE)
+            case WakeupMessage() if self._effect is not None:
+                notice = f"Task {self._id} ignored its cancellation for {CANCEL_GRACE:g} s. It can no longer commit."
+                self._engine.config.report(Report("abandoned", notice, self._id))
+                self._effect = None
+                self.send(self._parent, Stopped(self._id))
+            case CommitFailed() if message.commit.about == "fault":
+                self._engine.give_up(self._id, message.error)
+            case CommitFailed():
+                self._fault(message.error)
 
     def _ended(self, ended: EffectEnded) -> None:
-        assert self._turn is not None and self._task is not None
-        turn, self._effect = self._turn, None
-        turn.over = True
-        if ended.effect.cancelled:
-            self._follow(self._task)
+        self._attempt.ended = True
+        if self._attempt.revoked:
+            self.send(self._parent, Stopped(self._id))
         elif isinstance(ended.error, EffectLost):
-            self.send(self._runtime.line.ledger, restart(self._runtime, turn.task, ended.error))
+            self._engine.tell_supervisor(Crashed(self._attempt.task, ended.error))
         elif ended.error is not None:
-            self._fault(turn, ended.error)
+            self._fault(ended.error)
         else:
-            self._commit(turn, ended.result, fault=False)
+            self._commit(ended.result)
 
-    def _commit(self, turn: Turn, decision: Decision, *, fault: bool) -> None:
-        task, change = turn.task, partial(_decide, turn, decision)
-        needs = [
-            keys.task(task.id),
-            keys.conversation(task.conversation),
-            *self._runtime.tree.kinds[task.kind].needs(task),
-        ]
+    def _commit(self, decision: Decision, about: str | None = None) -> None:
+        task, change = self._attempt.task, partial(_decide, self._attempt, decision)
+        needs = [keys.task(task.id), keys.conversation(task.conversation), *self._engine.kinds[task.kind].needs(task)]
         if task.owner is not None:
             needs.append(keys.task(task.owner))
-        self.send(self._runtime.line.ledger, Commit(change, None, needs, kernel=True, about=None if fault else turn))
+        self.send(self._engine.ledger.address, Commit(change, None, needs, kernel=True, about=about))
 
-    def _commit_failed(self, commit: Commit, error: BaseException) -> None:
-        if commit.about is None:
-            self._runtime.give_up(keys.conversation_of(self._id), self._id, error)
-        else:
-            self._fault(commit.about, error)
-
-    def _fault(self, turn: Turn, error: BaseException) -> None:
-        if self._runtime.line.error is not None:
+    def _fault(self, error: BaseException) -> None:
+        if self._engine.ledger.error is not None:
             return
-        task, tree = turn.task, self._runtime.tree
-        reason, whole = self._runtime.conceal(error, task.id), describe(error)
+        config, tree, kind = self._engine.config, self._engine.tree, self._attempt.task.kind
+        shown, whole = config.conceal(error, self._id), describe(error)
         if isinstance(error, asyncio.CancelledError):
-            reason = whole = "Its code raised CancelledError, though nothing aborted the task."
-        self._runtime.report(Report("faulted", f"Task {task.id} ({task.kind}) faulted: {whole}", task.id, error))
-        self._commit(turn, lambda tx, task: tree.fault(tx, task, reason), fault=True)
+            shown = whole = "Its code raised CancelledError, though nothing aborted the task."
+        config.report(Report("faulted", f"Task {self._id} ({kind}) faulted: {whole}", self._id, error))
+        self._commit(lambda tx, task: tree.fault(tx, task, shown), about="fault")
 
 
-def _decide(turn: Turn, decision: Decision, tx: Draft) -> None:
-    if turn.is_current(tx):
-        decision(tx, tx.edit_task(turn.task.id))
+def _decide(attempt: Attempt, decision: Decision, tx: Draft) -> None:
+    if attempt.is_current(tx):
+        decision(tx, tx.edit_task(attempt.task.id))
 
 
-async def _run(turn: Turn) -> Decision:
-    current_turn.set(turn)
-    tree = turn.runtime.tree
-    kind = tree.kinds[turn.task.kind]
-    if kind.version != turn.task.version or kind.obstacle(turn.task):  # It was replaced since the start was committed.
+async def _run(attempt: Attempt) -> Decision:
+    current_attempt.set(attempt)
+    task, tree, holds = attempt.task, attempt.engine.tree, attempt.engine.holds
+    kind, code_changes = attempt.engine.kinds[task.kind], holds.code_changes
+    if kind.version != task.version or kind.obstacle(task):  # It was replaced since the start was committed.
         return lambda tx, task: tree.interrupt(task)
-    code_changes = turn.runtime.code_changes
     try:
-        if turn.task.abort is None:
-            return await kind.run(turn)
-        await kind.abort(turn)
+        if task.abort is None:
+            return await kind.run(attempt)
+        await kind.abort(attempt)
     except Blocked as blocked:
-        if code_changes == turn.runtime.code_changes:
-            turn.runtime.blocked[turn.task.id] = str(blocked)
+        if code_changes == holds.code_changes:
+            holds.blocked[task.id] = str(blocked)
         return lambda tx, task: tree.set_aside(task)
     return lambda tx, task: tree.decide(tx, task, "aborted")

@@ -10,11 +10,11 @@ from typing import Final
 from thespian.actors import ActorAddress, ActorExitRequest
 
 from ...storage import StorageCorrupt, keys
+from ..engine import Engine
 from ..errors import NotFound
-from ..system.base import Actor
+from ..system.base import KernelActor
 from ..system.effects import Effect, EffectEnded
-from .runtime import Runtime
-from .waits import wake_if_due
+from ..tasks.waits import wake_if_due
 
 _PAGE: Final = 200
 
@@ -31,9 +31,9 @@ class _Alarm:
     pass
 
 
-class Timers(Actor):
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+class Timers(KernelActor):
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._next = math.inf
         self._cancel_alarm: Callable[[], None] = lambda: None
         self._sweep: Effect | None = None
@@ -57,8 +57,8 @@ class Timers(Actor):
                 self._sweep = None
                 self._next = min(self._next, message.result)
                 self._set_alarm()
-            case EffectEnded(error=BaseException() as error) if self._runtime.line.error is None:
-                self._runtime.line.poison(error)
+            case EffectEnded(error=BaseException() as error) if self._engine.ledger.error is None:
+                self._engine.ledger.poison(error)
             case ActorExitRequest():
                 self._cancel_alarm()
                 if self._sweep is not None:
@@ -68,15 +68,15 @@ class Timers(Actor):
         self._cancel_alarm()
         if self._sweep is None and self._next < math.inf:
             ring = partial(self.send, self.myAddress, _Alarm())
-            self._cancel_alarm = self._runtime.line.clock.call_at(self._next, ring)
+            self._cancel_alarm = self._engine.ledger.clock.call_at(self._next, ring)
 
     async def _wake_due(self) -> float:
         """Returns the next deadline."""
         if self._only is not None:
             return min(await asyncio.gather(*map(self._wake, self._only)), default=math.inf)
-        line, start, upcoming = self._runtime.line, keys.TIMERS, math.inf
-        while rows := await line.scan(start, keys.end_of(keys.TIMERS), _PAGE):
-            end_of_due = keys.end_of(keys.timer(line.clock.now()))
+        ledger, start, upcoming = self._engine.ledger, keys.TIMERS, math.inf
+        while rows := await ledger.scan(start, keys.end_of(keys.TIMERS), _PAGE):
+            end_of_due = keys.end_of(keys.timer(ledger.clock.now()))
             # The index is only as fine as a millisecond, so the first task beyond those due is asked for its deadline.
             asked = [key for key, _ in rows[: 1 + sum(key < end_of_due for key, _ in rows)]]
             deadlines = await asyncio.gather(*(self._wake(keys.last_part(key)) for key in asked))
@@ -89,11 +89,11 @@ class Timers(Actor):
 
     async def _wake(self, task_id: str) -> float:
         """Returns the task's deadline if that is still to come."""
-        change = partial(wake_if_due, self._runtime.tree, task_id=task_id)
+        change = partial(wake_if_due, self._engine.tree, task_id=task_id)
         try:
-            return await self._runtime.line.commit(change, needs=[keys.task(task_id)], kernel=True) or math.inf
+            return await self._engine.ledger.commit(change, needs=[keys.task(task_id)], kernel=True) or math.inf
         except StorageCorrupt as error:
-            self._runtime.give_up(keys.conversation_of(task_id), task_id, error)
+            self._engine.give_up(task_id, error)
             return math.inf
         except NotFound:  # It was deleted since it was listed.
             return math.inf

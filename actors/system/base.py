@@ -18,7 +18,7 @@ RETIRE: Final = ActorExitRequest()
 """An exit that the parent asks for, and so need not be told of."""
 
 
-class Actor(thespian.actors.Actor):  # type: ignore[misc]
+class KernelActor(thespian.actors.Actor):  # type: ignore[misc]
     """Thespian's actor, under a name that the type checker can see through."""
 
 
@@ -35,7 +35,7 @@ class _Cell:
 
     __slots__ = ("actor", "address", "base", "children", "parent", "timers")
 
-    def __init__(self, base: "AsyncioBase", parent: "_Cell | None", actor: Actor | None) -> None:
+    def __init__(self, base: "AsyncioBase", parent: "_Cell | None", actor: KernelActor | None) -> None:
         self.base = base
         self.parent = parent
         self.actor = actor
@@ -45,7 +45,7 @@ class _Cell:
         if actor is not None:
             actor._myRef = self
 
-    def createActor(self, actor_class: Callable[[], Actor], *_placement: object) -> ActorAddress:
+    def createActor(self, actor_class: Callable[[], KernelActor], *_placement: object) -> ActorAddress:
         child = _Cell(self.base, self, actor_class())
         self.children[child] = None
         return child.address
@@ -98,7 +98,7 @@ class AsyncioBase:
         # Handlers must not run in the context of whichever caller happened to send first.
         self.context = contextvars.Context()
 
-    def newPrimaryActor(self, actor_class: Callable[[], Actor], *_placement: object) -> ActorAddress:
+    def newPrimaryActor(self, actor_class: Callable[[], KernelActor], *_placement: object) -> ActorAddress:
         cell = _Cell(self, None, actor_class())
         self._top_level.append(cell)
         return cell.address

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
-from .base import Actor
+from .base import KernelActor
 
 _running: set["Effect"] = set()  # The loop holds its tasks only weakly.
 
@@ -27,7 +27,7 @@ class Effect:
 
     __slots__ = ("_begun", "_task", "cancelled")
 
-    def __init__(self, owner: Actor, work: Callable[[], Awaitable[Any]]) -> None:
+    def __init__(self, owner: KernelActor, work: Callable[[], Awaitable[Any]]) -> None:
         self.cancelled = self._begun = False
         self._task = owner._myRef.base.loop.create_task(self._run(owner, work), context=contextvars.Context())
         _running.add(self)
@@ -38,7 +38,7 @@ class Effect:
             self._task.cancel()
         self.cancelled = True
 
-    async def _run(self, owner: Actor, work: Callable[[], Awaitable[Any]]) -> None:
+    async def _run(self, owner: KernelActor, work: Callable[[], Awaitable[Any]]) -> None:
         self._begun = True
         try:
             ended = EffectEnded(self, None if self.cancelled else await work(), None)

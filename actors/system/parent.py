@@ -6,7 +6,7 @@ from functools import partial
 
 from thespian.actors import ActorAddress
 
-from .base import RETIRE, Actor, ChildActorFailed
+from .base import RETIRE, ChildActorFailed, KernelActor
 
 
 @dataclass(slots=True)
@@ -38,14 +38,14 @@ class Children:
     def __len__(self) -> int:
         return len(self._by_name)
 
-    def send(self, parent: Actor, name: str, message: object, create: Callable[[str], Actor]) -> None:
+    def send(self, parent: KernelActor, name: str, message: object, create: Callable[[str], KernelActor]) -> None:
         child = self._by_name.get(name)
         if child is None:
             child = self._by_name[name] = _Child(parent.createActor(partial(create, name)))
         child.sent += 1
         parent.send(child.address, message)
 
-    def retire(self, parent: Actor, idle: Idle) -> None:
+    def retire(self, parent: KernelActor, idle: Idle) -> None:
         child = self._by_name.get(idle.name)
         if child is not None and child.sent == idle.received:
             del self._by_name[idle.name]

@@ -5,16 +5,14 @@ healthy run has to look at its siblings. Methods that take a task want the copy 
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal, TypeAlias
 
 from ...storage import Json, keys
 from ...storage.records import ConversationRecord, Outcome, TaskRecord
 from ...storage.values import EMPTY, clean_text
+from ..definitions.transitions import WaitPolicy
 from ..ledger.draft import Draft
-from .kinds import TaskKind
 from .lifecycle import move
-
-WaitPolicy: TypeAlias = Literal["all_settled", "fail_fast", "any"]
+from .rules import TaskRules
 
 
 def idle_topic(conversation_id: str) -> str:
@@ -22,10 +20,10 @@ def idle_topic(conversation_id: str) -> str:
 
 
 class Tree:
-    def __init__(self) -> None:
-        self.kinds: dict[str, TaskKind] = {}
-        self.starting = True
-        """False once the harness is closing."""
+    def __init__(self, kinds: Mapping[str, TaskRules]) -> None:
+        self.kinds = kinds
+        self.starting = False
+        """Whether a supervisor is there to run a task that starts."""
 
     def create(self, tx: Draft, task: TaskRecord) -> TaskRecord:
         """Adds a task. A pending one starts in the same commit if nothing stands in its way."""
@@ -78,13 +76,13 @@ class Tree:
             self._offer(task)
 
     def interrupt(self, task: TaskRecord) -> None:
-        """The running turn is gone. A supervisor starts the next."""
+        """The running attempt is gone. A supervisor starts the next."""
         move(task, "interrupt")
         task.interrupted = True
         task.awaiting = 0
 
     def set_aside(self, task: TaskRecord) -> None:
-        """The running turn did nothing, since the code that it needs is missing."""
+        """The running attempt did nothing, since the code that it needs is missing."""
         move(task, "interrupt")
 
     def decide(

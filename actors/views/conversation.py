@@ -7,17 +7,18 @@ from typing import Final
 from ...storage import Entry, Json, keys
 from ...storage.records import ConversationRecord, DocumentRecord, SubmissionRecord, TaskRecord, decode
 from ...storage.values import EMPTY, FrozenDict, FrozenList
-from ..agent.config import require_number
-from ..agent.conversations import AGENT, lineage, stored_agent
-from ..agent.events import RunEnded, RunStarted, Streamed, ToolStarted
-from ..agent.inbox import queued
-from ..agent.kernel import TOOL_CALL, Kernel
-from ..agent.progress import streamed
-from ..api.snapshots import conversation_info
+from ..conversations.events import RunEnded, RunStarted, Streamed, ToolStarted
+from ..conversations.inbox import queued
+from ..conversations.progress import streamed
+from ..conversations.records import AGENT, lineage, stored_agent
+from ..conversations.states import TOOL_CALL
+from ..definitions.checks import require_number
+from ..engine import Engine
 from ..errors import NotFound
 from ..ledger.draft import Draft
 from ..ledger.feed import Publication
 from .events import Retracted, TextDelta, ThinkingDelta, ToolEnded, ToolPrinted
+from .infos import conversation_info
 from .projection import Projection, as_data
 
 WINDOW: Final = 100
@@ -27,9 +28,9 @@ _DELTAS: Final = {"thinking": ThinkingDelta, "text": TextDelta}
 
 
 class ConversationView(Projection):
-    def __init__(self, kernel: Kernel, conversation_id: str, window: int) -> None:
+    def __init__(self, engine: Engine, conversation_id: str, window: int) -> None:
         require_number("A view's window", window, 0, whole=True)
-        super().__init__(kernel, (conversation_id, window), conversation_id)
+        super().__init__(engine, (conversation_id, window), conversation_id)
         self._id = conversation_id
         self._window = window
         self._tasks = keys.members("task", "t", conversation_id)
@@ -39,13 +40,15 @@ class ConversationView(Projection):
         """What was streamed, between its clearing and the entry that takes its place in the same commit."""
 
     async def load(self) -> int:
-        line = self.kernel.line
-        seq, stretches, rest = await line.commit(self._read, needs=[keys.conversation(self._id)])
-        # Entries never change, so they are read off the line, up to the ids that the read above saw.
+        ledger = self.engine.ledger
+        seq, stretches, rest = await ledger.commit(self._read, needs=[keys.conversation(self._id)])
+        # Entries never change, so they are read off the Ledger, up to the ids that the read above saw.
         newest: list[Entry] = []
         for author, last in stretches:
             if (wanted := self._window + 1 - len(newest)) > 0:
-                rows = await line.scan(keys.members("entry", "e", author), keys.entry(last) + " ", wanted, reverse=True)
+                rows = await ledger.scan(
+                    keys.members("entry", "e", author), keys.entry(last) + " ", wanted, reverse=True
+                )
                 newest += [decode(key, body) for key, body in rows]
         entries = FrozenList(map(as_data, reversed(newest[: self._window])))
         self.value = FrozenDict(rest, entries=entries, earlier=len(newest) > self._window)
@@ -68,7 +71,7 @@ class ConversationView(Projection):
         return tx.seq - 1, list(lineage(tx, record)), view
 
     def _agent(self, stored: Mapping[str, Json]) -> Mapping[str, Json]:
-        return FrozenDict({**self.kernel.registry.default, **stored})
+        return FrozenDict({**self.engine.config.registry.default, **stored})
 
     def apply(self, commit: Publication) -> None:
         if (key := keys.conversation(self._id)) in commit.writes:

@@ -3,9 +3,9 @@
 from typing import Any
 
 from ...storage import keys
-from ..agent.kernel import Kernel
-from ..api.documents import HARNESS, Document
-from ..api.inputs import checked_name
+from ..definitions.checks import checked_name
+from ..definitions.documents import HARNESS, Document
+from ..engine import Engine
 from ..errors import NotFound
 from ..ledger.documents import DocumentChanged, read_document
 from ..ledger.draft import Draft
@@ -17,17 +17,17 @@ class DocumentView(Projection):
     """With only a name to go by, a document is shown as it is stored, and as None until it is first written."""
 
     def __init__(
-        self, kernel: Kernel, document: Document[Any] | str, conversation_id: str | None, task_id: str | None = None
+        self, engine: Engine, document: Document[Any] | str, conversation_id: str | None, task_id: str | None = None
     ) -> None:
         self._definition = document if isinstance(document, Document) else None
         self._name = document.name if isinstance(document, Document) else checked_name(document, "A document's name")
         self._home = conversation_id, task_id
         self._owner = task_id or conversation_id or HARNESS
         self._as_stored = False
-        super().__init__(kernel, (document, self._owner), conversation_id or keys.document(HARNESS, self._name))
+        super().__init__(engine, (document, self._owner), conversation_id or keys.document(HARNESS, self._name))
 
     async def load(self) -> int:
-        seq, self._owner, self._as_stored, self.value = await self.kernel.line.commit(self._read)
+        seq, self._owner, self._as_stored, self.value = await self.engine.ledger.commit(self._read)
         self.new_subjects.append(keys.document(self._owner, self._name))
         return seq
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from ...storage import Entry, Json
-from ..agent.events import RunEnded, RunStarted, ToolStarted
+from ..conversations.events import RunEnded, RunStarted, ToolStarted
 
 
 @dataclass(frozen=True, slots=True)

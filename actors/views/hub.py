@@ -1,7 +1,7 @@
 """Takes commits to the views that somebody watches. A harness with no watcher has no hub, and pays nothing.
 
 All watchers of a view share one projection and one backlog of frames, and each holds only its place in that backlog.
-So a commit costs the line the same for one watcher as for thousands, and a stalled one holds no memory.
+So a commit costs the Ledger the same for one watcher as for thousands, and a stalled one holds no memory.
 """
 
 import asyncio
@@ -13,16 +13,16 @@ from typing import Final
 from ...storage import keys
 from ..errors import NotFound
 from ..ledger.feed import Publication, log
-from ..ledger.line import Line
+from ..ledger.ledger import Ledger
 from .frames import Frame
 from .projection import EVERYTHING, Projection
 
 BACKLOG: Final = 100
 
-_LINE_ENDED: Final = ("views",)
-"""Topics that no commit announces. Only the end of the line wakes their waiters."""
+_LEDGER_ENDED: Final = ("views",)
+"""Topics that no commit announces. Only the end of the Ledger wakes their waiters."""
 
-_hubs: dict[Line, "Hub"] = {}
+_hubs: dict[Ledger, "Hub"] = {}
 
 
 class Channel:
@@ -40,11 +40,11 @@ class Channel:
         self._whole: Frame | None = None
         self._seq = 0
         self.changed = asyncio.Event()
-        self._loading = hub.line.loop.create_task(self._load(), context=contextvars.Context())
+        self._loading = hub.ledger.loop.create_task(self._load(), context=contextvars.Context())
 
     async def _load(self) -> None:
         missed: list[Publication] = []
-        unsubscribe = self._hub.line.feed.subscribe(missed.append)
+        unsubscribe = self._hub.ledger.feed.subscribe(missed.append)
         try:
             self._seq = await self.projection.load()
             for commit in missed:
@@ -95,17 +95,17 @@ class Channel:
             self.end(NotFound("Nobody watches this view."))
 
     def _wake(self) -> None:
-        # Waking takes time for each watcher, so it is done off the line.
+        # Waking takes time for each watcher, so it is done off the Ledger.
         changed, self.changed = self.changed, asyncio.Event()
-        self._hub.line.loop.call_soon(changed.set)
+        self._hub.ledger.loop.call_soon(changed.set)
 
 
 class Hub:
-    def __init__(self, line: Line) -> None:
-        self.line = line
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
         self.channels: dict[Hashable, Channel] = {}
         self._followers: dict[str, set[Channel]] = {}
-        self._unsubscribe = line.feed.subscribe(self._publish)
+        self._unsubscribe = ledger.feed.subscribe(self._publish)
         self._await_end()
 
     def take_subjects(self, channel: Channel) -> None:
@@ -122,8 +122,8 @@ class Hub:
                 del self._followers[subject]
         if not self.channels:
             self._unsubscribe()
-            self.line.feed.unwatch(_LINE_ENDED, self._announced)
-            del _hubs[self.line]
+            self.ledger.feed.unwatch(_LEDGER_ENDED, self._announced)
+            del _hubs[self.ledger]
 
     def _publish(self, commit: Publication) -> None:
         subjects = {EVERYTHING, *map(_subject, commit.writes)}
@@ -137,22 +137,22 @@ class Hub:
 
     def _await_end(self) -> None:
         def announced(_: object) -> None:
-            if self.line.error is not None:
+            if self.ledger.error is not None:
                 for channel in list(self.channels.values()):
-                    channel.end(self.line.failure())
+                    channel.end(self.ledger.failure())
             elif self.channels:
                 self._await_end()
 
-        self._announced: asyncio.Future[None] = self.line.loop.create_future()
+        self._announced: asyncio.Future[None] = self.ledger.loop.create_future()
         self._announced.add_done_callback(announced)
-        self.line.feed.watch(_LINE_ENDED, self._announced)
+        self.ledger.feed.watch(_LEDGER_ENDED, self._announced)
 
 
 def join(projection: Projection) -> Channel:
     """The channel of this view, with one more watcher, who must `leave` it."""
-    line = projection.kernel.line
-    line.check()
-    hub = _hubs.get(line) or _hubs.setdefault(line, Hub(line))
+    ledger = projection.engine.ledger
+    ledger.check()
+    hub = _hubs.get(ledger) or _hubs.setdefault(ledger, Hub(ledger))
     if projection.key not in hub.channels:
         hub.channels[projection.key] = Channel(hub, projection)
     channel = hub.channels[projection.key]

@@ -10,14 +10,14 @@ from pydantic import ValidationError
 from ...storage import Json, keys
 from ...storage.records import ConversationRecord, Outcome, SubmissionRecord, SubmissionStatus, TaskRecord, TaskStatus
 from ...storage.values import EMPTY, freeze
-from ..agent.answers import adapter_for, json_in
-from ..agent.conversations import sum_usage
-from ..agent.inbox import queued_count
-from ..agent.model import Usage
-from ..agent.schemas import explain
+from ..conversations.inbox import queued_count
+from ..conversations.records import sum_usage
+from ..definitions.answers import adapter_for, json_in
+from ..definitions.model import Usage
+from ..definitions.schemas import explain
+from ..engine import Engine
 from ..errors import InvalidInput, Unanswered
 from ..ledger.draft import Draft
-from ..supervision.runtime import Runtime
 
 Output = TypeVar("Output")
 
@@ -172,11 +172,11 @@ def conversation_info(record: ConversationRecord) -> ConversationInfo:
     )
 
 
-def task_info(runtime: Runtime, task: TaskRecord) -> TaskInfo:
-    hold = runtime.holds.get(task.id) if task.status == "pending" else None
-    if task.status == "running" and task.id in runtime.queued:
-        hold = runtime.queued[task.id]()
-    blocked = None if task.outcome else runtime.tree.obstacle(task) or runtime.blocked.get(task.id)
+def task_info(engine: Engine, task: TaskRecord) -> TaskInfo:
+    hold = engine.holds.pending.get(task.id) if task.status == "pending" else None
+    if task.status == "running" and task.id in engine.holds.queued:
+        hold = engine.holds.queued[task.id]()
+    blocked = None if task.outcome else engine.tree.obstacle(task) or engine.holds.blocked.get(task.id)
     return TaskInfo(
         id=task.id,
         kind=task.kind,
@@ -199,7 +199,7 @@ def task_info(runtime: Runtime, task: TaskRecord) -> TaskInfo:
     )
 
 
-def wake_of(tx: Draft, runtime: Runtime, task: TaskRecord) -> Wake:
+def wake_of(tx: Draft, engine: Engine, task: TaskRecord) -> Wake:
     wake = task.wake or EMPTY
     value = wake.get("value")
     if wake["reason"] == "submission":
@@ -210,5 +210,5 @@ def wake_of(tx: Draft, runtime: Runtime, task: TaskRecord) -> Wake:
         value = deleted if submission is None else answer_of(tx, submission)
     elif wake["reason"] == "tasks":
         awaited = tx.get(keys.memo(task.id, *WAIT_MEMO))["value"]
-        value = [task_info(runtime, each) for each in tx.get_many([keys.task(each) for each in awaited])]
+        value = [task_info(engine, each) for each in tx.get_many([keys.task(each) for each in awaited])]
     return Wake(reason=wake["reason"], signal=wake.get("signal"), value=value)

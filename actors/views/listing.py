@@ -8,12 +8,13 @@ from typing import Any, Final
 
 from ...storage import Json, keys
 from ...storage.records import TaskRecord
-from ..agent.conversations import ancestors
-from ..agent.kernel import TOOL_CALL, Kernel
-from ..ledger.line import Line
-from ..supervision.steps import HasId
-from .names import resolve
-from .snapshots import ConversationInfo, TaskInfo, conversation_info, task_info
+from ..conversations.names import resolve
+from ..conversations.records import ancestors
+from ..conversations.states import TOOL_CALL
+from ..definitions.checks import HasId
+from ..engine import Engine
+from ..ledger.ledger import Ledger
+from .infos import ConversationInfo, TaskInfo, conversation_info, task_info
 
 _PAGE: Final = 200
 _LAST_DATE: Final = 253_402_300_799
@@ -39,7 +40,7 @@ class Inspection(list[TaskNode]):
 
 
 async def indexed(
-    line: Line, prefix: str, after: str | None = None, *, reverse: bool = False
+    ledger: Ledger, prefix: str, after: str | None = None, *, reverse: bool = False
 ) -> AsyncIterator[list[str]]:
     """The ids at the ends of the keys under a prefix, by the page."""
     start, stop = prefix, keys.end_of(prefix)
@@ -47,7 +48,7 @@ async def indexed(
     while True:
         if position:
             start, stop = (start, position) if reverse else (position + " ", stop)
-        page = await line.scan(start, stop, _PAGE, reverse=reverse)
+        page = await ledger.scan(start, stop, _PAGE, reverse=reverse)
         if page:
             yield [keys.last_part(key) for key, _ in page]
         if len(page) < _PAGE:
@@ -55,82 +56,82 @@ async def indexed(
         position = page[-1][0]
 
 
-async def _id_of(line: Line, conversation: HasId | str) -> str:
-    return await line.read(lambda tx: resolve(tx, conversation))
+async def _id_of(ledger: Ledger, conversation: HasId | str) -> str:
+    return await ledger.read(lambda tx: resolve(tx, conversation))
 
 
-async def _records(line: Line, wanted: Sequence[str]) -> list[Any]:
-    return [each for each in await line.read(lambda tx: tx.get_many(wanted), wanted) if each is not None]
+async def _records(ledger: Ledger, wanted: Sequence[str]) -> list[Any]:
+    return [each for each in await ledger.read(lambda tx: tx.get_many(wanted), wanted) if each is not None]
 
 
 async def conversations(
-    line: Line, metadata: Mapping[str, Json], parent: HasId | str | None, after: str | None, *, reverse: bool
+    ledger: Ledger, metadata: Mapping[str, Json], parent: HasId | str | None, after: str | None, *, reverse: bool
 ) -> AsyncIterator[ConversationInfo]:
     prefix = keys.CONVERSATIONS
     if parent is not None:
-        prefix = keys.children(await _id_of(line, parent))
+        prefix = keys.children(await _id_of(ledger, parent))
     elif metadata:
         prefix = keys.tagged(*next(iter(metadata.items())))
-    async for ids in indexed(line, prefix, after, reverse=reverse):
-        for record in await _records(line, [keys.conversation(each) for each in ids]):
+    async for ids in indexed(ledger, prefix, after, reverse=reverse):
+        for record in await _records(ledger, [keys.conversation(each) for each in ids]):
             if not record.deleted and all(item in record.metadata.items() for item in metadata.items()):
                 yield conversation_info(record)
 
 
-async def family(line: Line, conversation_id: str) -> list[str]:
+async def family(ledger: Ledger, conversation_id: str) -> list[str]:
     """A conversation and all its subagents, in the background too, each before its own."""
     found = [conversation_id]
     for each in found:
-        found += [child async for ids in indexed(line, keys.children(each)) for child in ids]
+        found += [child async for ids in indexed(ledger, keys.children(each)) for child in ids]
     return found
 
 
-async def tasks_under(line: Line, prefix: str) -> AsyncIterator[TaskRecord]:
-    async for ids in indexed(line, prefix):
-        for task in await _records(line, [keys.task(each) for each in ids if each[0] == "t"]):
+async def tasks_under(ledger: Ledger, prefix: str) -> AsyncIterator[TaskRecord]:
+    async for ids in indexed(ledger, prefix):
+        for task in await _records(ledger, [keys.task(each) for each in ids if each[0] == "t"]):
             if task.status != "terminal":
                 yield task
 
 
-async def sleeping(kernel: Kernel, signal: str, below: HasId | str | None) -> AsyncIterator[TaskInfo]:
-    line = kernel.line
-    top = None if below is None else await _id_of(line, below)
-    async for task in tasks_under(line, keys.sleepers(signal)):
-        if (task.sleep or {}).get("signal") == signal and (top is None or await _is_below(line, task, top)):
-            yield task_info(kernel.runtime, task)
+async def sleeping(engine: Engine, signal: str, below: HasId | str | None) -> AsyncIterator[TaskInfo]:
+    ledger = engine.ledger
+    top = None if below is None else await _id_of(ledger, below)
+    async for task in tasks_under(ledger, keys.sleepers(signal)):
+        if (task.sleep or {}).get("signal") == signal and (top is None or await _is_below(ledger, task, top)):
+            yield task_info(engine, task)
 
 
-async def _is_below(line: Line, task: TaskRecord, conversation_id: str) -> bool:
-    above = await line.read(lambda tx: ancestors(tx, tx.conversation(task.conversation)))
+async def _is_below(ledger: Ledger, task: TaskRecord, conversation_id: str) -> bool:
+    above = await ledger.read(lambda tx: ancestors(tx, tx.conversation(task.conversation)))
     return conversation_id in (task.conversation, *(each.id for each in above))
 
 
-async def live_tasks(line: Line, members: Iterable[str] | None) -> list[tuple[TaskRecord, str | None]]:
+async def live_tasks(ledger: Ledger, members: Iterable[str] | None) -> list[tuple[TaskRecord, str | None]]:
     """Those of these conversations, or of all, in the order of their ids. Each comes with the id of the one above."""
     prefixes = [keys.LIVE]
     if members is not None:
         prefixes = [prefix for each in members for prefix in (keys.live(each), keys.members("live", "t", each))]
-    tasks = {task.id: task for prefix in prefixes async for task in tasks_under(line, prefix)}
+    tasks = {task.id: task for prefix in prefixes async for task in tasks_under(ledger, prefix)}
     homes = sorted({keys.conversation(task.conversation) for task in tasks.values()})
-    owners = {each.id: each.owner for each in await _records(line, homes)}
+    owners = {each.id: each.owner for each in await _records(ledger, homes)}
     return [(task, parent_of(task, owners.get(task.conversation))) for _, task in sorted(tasks.items())]
 
 
-async def inspect_tasks(kernel: Kernel, top: HasId | str | None) -> Inspection:
-    line = kernel.line
-    tasks = await live_tasks(line, None if top is None else await family(line, await _id_of(line, top)))
+async def inspect_tasks(engine: Engine, top: HasId | str | None) -> Inspection:
+    ledger = engine.ledger
+    tasks = await live_tasks(ledger, None if top is None else await family(ledger, await _id_of(ledger, top)))
     listed = {task.id for task, _ in tasks}
     below: defaultdict[str | None, list[TaskRecord]] = defaultdict(list)
     for task, parent in tasks:
         below[parent if parent in listed else None].append(task)
-    return Inspection(_in_tree_order(kernel, below))
+    return Inspection(_in_tree_order(engine, below))
 
 
-def _in_tree_order(kernel: Kernel, below: Mapping[str | None, list[TaskRecord]]) -> Iterator[TaskNode]:
+def _in_tree_order(engine: Engine, below: Mapping[str | None, list[TaskRecord]]) -> Iterator[TaskNode]:
     stack: list[tuple[TaskRecord, str | None, int]] = [(task, None, 0) for task in reversed(below[None])]
     while stack:
         task, parent, depth = stack.pop()
-        info = task_info(kernel.runtime, task)
+        info = task_info(engine, task)
         yield TaskNode(task=info, parent_id=parent, depth=depth, label=label_of(task), activity=activity_of(task, info))
         stack.extend((child, task.id, depth + 1) for child in reversed(below.get(task.id, ())))
 

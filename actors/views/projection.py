@@ -9,17 +9,18 @@ from typing import Any, Final
 
 from ...storage import Json
 from ...storage.values import FrozenDict
-from ..agent.kernel import Kernel
+from ..engine import Engine
+from ..ledger.changes import apply_ops
 from ..ledger.feed import Publication
-from .frames import Operation, Path, apply_ops
+from .frames import Operation, Path
 
 EVERYTHING: Final = "*"
 """The subject that every commit touches."""
 
 
 class Projection(ABC):
-    def __init__(self, kernel: Kernel, key: Hashable, subject: str) -> None:
-        self.kernel = kernel
+    def __init__(self, engine: Engine, key: Hashable, subject: str) -> None:
+        self.engine = engine
         self.key = key
         """Projections with the same key have the same value, so their watchers share one."""
         self.new_subjects = [subject]

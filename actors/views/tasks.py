@@ -6,32 +6,32 @@ from dataclasses import replace
 from ...storage import Json, keys
 from ...storage.records import ConversationRecord, TaskRecord
 from ...storage.values import FrozenDict, FrozenList
-from ..agent.kernel import Kernel
-from ..api import listing
-from ..api.snapshots import task_info
+from ..engine import Engine
 from ..errors import NotFound
 from ..ledger.feed import Publication
+from . import listing
+from .infos import task_info
 from .projection import EVERYTHING, Projection
 
 
 class TasksView(Projection):
     """Its tasks are in the order of their ids, which puts each after the one above it."""
 
-    def __init__(self, kernel: Kernel, conversation_id: str | None) -> None:
-        super().__init__(kernel, ("tasks", conversation_id), conversation_id or EVERYTHING)
+    def __init__(self, engine: Engine, conversation_id: str | None) -> None:
+        super().__init__(engine, ("tasks", conversation_id), conversation_id or EVERYTHING)
         self._root = conversation_id
         self._family: set[str] = set()
 
     async def load(self) -> int:
-        # A tree can be too large to read on the line. Commits hold whole task records, so applying all that came
+        # A tree can be too large to read on the Ledger. Commits hold whole task records, so applying all that came
         # during the read makes up for whatever it saw too early.
-        line, root = self.kernel.line, self._root
-        seq = line.seq
+        ledger, root = self.engine.ledger, self._root
+        seq = ledger.seq
         if root is not None:
-            await line.read(lambda tx: tx.conversation(root))
-            self._family = set(await listing.family(line, root))
+            await ledger.read(lambda tx: tx.conversation(root))
+            self._family = set(await listing.family(ledger, root))
             self.new_subjects += self._family
-        tasks = await listing.live_tasks(line, None if root is None else self._family)
+        tasks = await listing.live_tasks(ledger, None if root is None else self._family)
         self.value = FrozenDict(tasks=FrozenList(self._node(task, parent) for task, parent in tasks))
         return seq
 
@@ -56,10 +56,8 @@ class TasksView(Projection):
 
     def _node(self, task: TaskRecord, parent: str | None) -> Mapping[str, Json]:
         # Why a supervisor holds a task back is not committed state, so only `inspect` tells it.
-        blocked = None if task.outcome else self.kernel.tree.obstacle(task)
-        info = replace(
-            task_info(self.kernel.runtime, replace(task, input=None, state=None)), held=None, blocked=blocked
-        )
+        blocked = None if task.outcome else self.engine.tree.obstacle(task)
+        info = replace(task_info(self.engine, replace(task, input=None, state=None)), held=None, blocked=blocked)
         return FrozenDict(
             id=task.id,
             conversation_id=task.conversation,

@@ -1,4 +1,4 @@
-"""Tool calls in other processes. A harness imports only `config` until it needs a worker.
+"""Tool calls in other processes. A harness imports none of this until it needs a worker.
 
     host (pool, call) ──link── worker (worker_main) ──socket── runner (the worker's fork, which runs the tool)
 

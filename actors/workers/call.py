@@ -10,11 +10,11 @@ import sys
 from collections.abc import Callable
 from typing import Any, Final
 
-from ..agent.extension import Tool
-from ..agent.model import Call
+from ..definitions.extension import Tool
+from ..definitions.model import Call
+from ..definitions.workers import SECRET_VARIABLE
+from ..engine import EffectLost
 from ..errors import DefinitionError, ToolError, describe
-from ..supervision.kinds import EffectLost
-from .config import SECRET_VARIABLE
 from .link import Kind
 from .machines import Worker
 from .runner import NUMBER, CallRequest, HostState

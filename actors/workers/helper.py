@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Final, Self
 
 from ...storage import RepertoryError
-from .config import SECRET_VARIABLE
+from ..definitions.workers import SECRET_VARIABLE
 from .process_groups import ParentPipe, kill_group
 
 START_SECONDS: Final = 60

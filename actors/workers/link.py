@@ -12,7 +12,7 @@ from itertools import count
 from typing import Any, Final, Self
 
 from ...storage import RepertoryError
-from .config import SECRET_VARIABLE
+from ..definitions.workers import SECRET_VARIABLE
 
 HEADER: Final = struct.Struct("!BI")
 """A frame's kind and length."""

@@ -4,8 +4,8 @@ import asyncio
 import contextvars
 import secrets
 
+from ..definitions.workers import Workers
 from ..errors import ToolError, describe
-from .config import Workers
 from .helper import HelperFailed, HelperProcess, HelperSettings
 from .listener import Listener
 from .machines import Machine, MachineLost, Worker

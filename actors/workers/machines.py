@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Final
 
-from ..agent.extension import Tool
+from ..definitions.extension import Tool
 from .helper import START_SECONDS, HelperProcess
 from .link import Kind, Link
 from .listener import Listener

@@ -5,12 +5,12 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, ClassVar
 
-from ..agent.extension import Tool
-from ..agent.model import Call
+from ..definitions.extension import Tool
+from ..definitions.model import Call
+from ..definitions.workers import Workers
+from ..engine import Attempt
 from ..errors import Superseded
-from ..supervision.turn import Turn
 from .call import IsolatedCall
-from .config import Workers
 from .local import LocalMachine
 from .machines import Machine, MachineLost, Worker
 from .remote import RemoteMachines
@@ -51,9 +51,9 @@ class Pool:
         await self._local.close()
 
     @contextlib.asynccontextmanager
-    async def lease(self, tool: Tool, turn: Turn) -> AsyncIterator[Callable[[Any, Call], Awaitable[Any]]]:
+    async def lease(self, tool: Tool, attempt: Attempt) -> AsyncIterator[Callable[[Any, Call], Awaitable[Any]]]:
         """Waits for a worker, and gives the function that runs the tool on it."""
-        lease = _Lease(self, tool, turn)
+        lease = _Lease(self, tool, attempt)
         try:
             lease.request()
             await lease.fill()
@@ -102,8 +102,8 @@ class Pool:
 class _Lease:
     """A call's place on a machine, and the worker that fills it."""
 
-    def __init__(self, pool: Pool, tool: Tool, turn: Turn) -> None:
-        self._pool, self._tool, self._turn = pool, tool, turn
+    def __init__(self, pool: Pool, tool: Tool, attempt: Attempt) -> None:
+        self._pool, self._tool, self._attempt = pool, tool, attempt
         self.requires = frozenset(tool.requires)
         self.since = asyncio.get_running_loop().time()
         self.machine: Machine | None = None
@@ -126,8 +126,8 @@ class _Lease:
     async def fill(self) -> None:
         """Meanwhile the call holds no run's place, and is not blamed for a crash."""
         while self.worker is None or self.worker.lost:
-            with _shown(self._turn, lambda: self._pool.why_waiting(self)):
-                async with self._turn.awaiting(lambda tx: None):
+            with _shown(self._attempt, lambda: self._pool.why_waiting(self)):
+                async with self._attempt.waiting_inline(lambda tx: None):
                     await self._granted.wait()
                     assert self.machine is not None
                     with contextlib.suppress(MachineLost):
@@ -174,11 +174,11 @@ class _Lease:
 
 
 @contextlib.contextmanager
-def _shown(turn: Turn, reason: Callable[[], str]) -> Iterator[None]:
-    queued = turn.runtime.queued
-    queued[turn.task.id] = reason
+def _shown(attempt: Attempt, reason: Callable[[], str]) -> Iterator[None]:
+    queued = attempt.engine.holds.queued
+    queued[attempt.task.id] = reason
     try:
         yield
     finally:
-        if queued.get(turn.task.id) is reason:
-            del queued[turn.task.id]
+        if queued.get(attempt.task.id) is reason:
+            del queued[attempt.task.id]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...storage import RepertoryError
-from .config import Workers, checked_secret, split_address
+from ..definitions.workers import Workers, checked_secret, split_address
 from .helper import HelperFailed, HelperProcess, HelperSettings, free_port
 from .link import Kind, Link
 from .listener import Listener

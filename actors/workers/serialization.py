@@ -14,14 +14,14 @@ from typing import Any, Final
 
 import cloudpickle
 
-from ..agent.extension import Tool
 from ..api.contexts import Context
 from ..api.conversation import Conversation
-from ..api.documents import Document
 from ..api.handles import Submission, TaskHandle
-from ..api.tasks import Task
+from ..definitions.documents import Document
+from ..definitions.extension import Tool
+from ..definitions.tasks import Task
+from ..definitions.transitions import KEEP
 from ..errors import describe
-from ..supervision.steps import KEEP
 from ..views.watch import Watch
 from .link import MAX_FRAME
 

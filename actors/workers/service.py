@@ -5,9 +5,9 @@ import contextlib
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Final
 
-from ..agent.config import require_number
+from ..definitions.checks import require_number
+from ..definitions.workers import checked_capabilities, checked_secret, split_address
 from ..errors import describe
-from .config import checked_capabilities, checked_secret, split_address
 from .helper import START_SECONDS, HelperProcess, HelperSettings, free_port
 from .link import Kind, Link, Refused
 from .thespian_patches import require_patched_version

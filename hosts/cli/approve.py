@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from ...actors import Harness, InvalidInput, StorageLocked
+from ...actors import InvalidInput, StorageLocked
 from ...extensions.approvals import Receipt
-from .addresses import Partition
+from .addresses import Partition, offline
 from .sources import Source, connected, decide, is_url, pending, reading
 from .terminal import AsJson, complain, execute, print_json, print_table
 from .transcript import call_text
@@ -51,12 +51,8 @@ def approve_command(
         if is_url(source):
             async with connected(source) as client:
                 return await decide(client, call, allow=not deny, reason=reason, arguments=edited)
-        async with reading(source, partition) as onlooker:  # Opening to write would create a store at a wrong address.
-            await onlooker.task(call)
         try:
-            async with Harness(source, resume=False, partition=partition) as harness:
-                # As while closing, the woken call stays pending. This harness has none of its tools.
-                harness._kernel().tree.starting = False
+            async with offline(source, partition, "edit") as harness:
                 return await decide(harness, call, allow=not deny, reason=reason, arguments=edited)
         except StorageLocked:
             raise InvalidInput(

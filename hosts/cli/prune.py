@@ -7,10 +7,8 @@ from typing import Annotated, Final
 import typer
 
 from ...actors import Pruned
-from ...actors.api.pruning import prune_store
-from ...storage import opened, storage_for
 from ...storage.transfer import Progress
-from .addresses import Partition, Store, open_to_read
+from .addresses import Partition, Store, offline
 from .terminal import counted, run_with_progress, say
 
 _UNITS: Final = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
@@ -45,13 +43,8 @@ def prune_command(
         raise typer.BadParameter("Say what to prune, as in --tasks 7d or --conversations 90d.")
 
     async def work(progress: Progress) -> Pruned:
-        async with open_to_read(store, partition) as source:  # A writer would create a store at a wrong address.
-            if dry_run:
-                return await prune_store(
-                    source, tasks=tasks, conversations=conversations, dry_run=True, progress=progress
-                )
-        async with opened(storage_for(store, partition=partition)) as target:
-            return await prune_store(target, tasks=tasks, conversations=conversations, progress=progress)
+        async with offline(store, partition, "read" if dry_run else "edit") as harness:
+            return await harness.prune(tasks=tasks, conversations=conversations, dry_run=dry_run, progress=progress)
 
     pruned = run_with_progress("Pruning", work)
     what = f"{counted(pruned.tasks, 'finished task')} and {counted(pruned.conversations, 'conversation')}"

@@ -1,18 +1,16 @@
 """What a command works on: a server, an app's harness, or a bare store."""
 
 import traceback
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Annotated, Any, Final, TypeAlias
 
 import typer
 
-from ...actors import Conversation, Harness, InvalidInput, Json, NotFound, RepertoryError, StorageRejected
+from ...actors import Conversation, Harness, InvalidInput, Json, NotFound, RepertoryError
 from ...extensions.approvals import Approval, Approvals, Receipt
-from ...storage import Row, keys
-from ...storage.protocol import Batch, Reader, snapshot_of
 from ..client import Client, RemoteConversation
-from .addresses import open_to_read
+from .addresses import offline
 from .serve import load
 
 Host: TypeAlias = Harness[Any] | Client
@@ -61,34 +59,8 @@ async def reading(source: str, partition: int | None) -> AsyncIterator[Host]:
         async with Client(source, patience=_PATIENCE) as client:
             yield client
         return
-    async with (
-        open_to_read(source, partition) as store,
-        snapshot_of(store) as snapshot,
-        Harness(_Onlooker(snapshot), resume=False) as harness,
-    ):
+    async with offline(source, partition, "read") as harness:
         yield harness
-
-
-class _Onlooker:
-    """A snapshot as a store with no work ready, so that a harness does not take the owner's tasks for crashed."""
-
-    def __init__(self, snapshot: Reader) -> None:
-        self._snapshot = snapshot
-
-    async def get(self, keys: Sequence[str]) -> Sequence[bytes | None]:
-        return await self._snapshot.get(keys)
-
-    async def scan(self, start: str, stop: str, limit: int, *, reverse: bool = False) -> Sequence[Row]:
-        return [] if start.startswith(keys.READY) else await self._snapshot.scan(start, stop, limit, reverse=reverse)
-
-    async def commit(self, batch: Batch) -> None:
-        raise StorageRejected("The store was opened only to be read.")
-
-    async def open(self) -> None:
-        pass
-
-    async def close(self) -> None:
-        pass
 
 
 async def existing(host: Host, name: str) -> Chat:

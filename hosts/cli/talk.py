@@ -9,9 +9,8 @@ from typing import Annotated, Any, Final
 import typer
 
 from ...actors import Agent, Answer, Harness, InvalidInput, StorageLocked
-from ...actors.api.harness import ROOT
+from ...actors.hosting import ROOT, require_provider
 from ...extensions.providers import provider_for
-from ..models import require_provider
 from ..wire import PORT
 from .prompts import NeedsApproval, answer_to, until_idle, why_unanswered
 from .sources import Chat, Host, connected, harness_in, is_url

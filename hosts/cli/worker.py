@@ -14,7 +14,7 @@ import typer
 from ...storage import RepertoryError
 
 if TYPE_CHECKING:
-    from ...actors.workers.service import WorkerService
+    from ...actors.hosting import WorkerService
 
 
 def register(app: typer.Typer) -> None:
@@ -31,7 +31,7 @@ def worker_command(
     grace: Annotated[float, typer.Option(min=0, help="Seconds that running calls get after SIGTERM or Ctrl-C.")] = 30,
 ) -> None:
     """Run a host's isolated tools here, with the secret in REPERTORY_WORKER_SECRET. For private networks only."""
-    from ...actors.workers.service import WorkerService
+    from ...actors.hosting import WorkerService
 
     sys.path.insert(0, os.getcwd())  # Tools import the app's modules from here.
     capabilities = [each.strip() for given in capability or () for each in given.split(",")]

@@ -16,11 +16,7 @@ from ...actors import (
     TaskNode,
     Watch,
 )
-from ...actors.agent.config import require_number
-from ...actors.api.harness import ROOT
-from ...actors.api.inputs import checked_id, checked_metadata
-from ...actors.supervision.steps import HasId, id_of
-from ...actors.supervision.waits import SignalResult
+from ...actors.hosting import ROOT, HasId, SignalResult, checked_id, checked_metadata, id_of, require_number
 from ...extensions.approvals import Approval, Receipt
 from ...storage import keys
 from ..wire import PORT

@@ -19,10 +19,7 @@ from ...actors import (
     Unanswered,
     Watch,
 )
-from ...actors.agent.conversations import images_data
-from ...actors.api.inputs import Content, WhenBusy, agent_data, checked_id, checked_metadata
-from ...actors.supervision.steps import HasId
-from ...actors.views.conversation import WINDOW
+from ...actors.hosting import WINDOW, Content, HasId, WhenBusy, agent_data, checked_id, checked_metadata, images_data
 from ...storage.values import freeze_exact
 from .handles import RemoteSubmission, RemoteTask, or_new
 from .link import Link, parse, segment

@@ -4,7 +4,7 @@ import uuid
 from dataclasses import dataclass, field
 
 from ...actors import Answer, Json, TaskInfo
-from ...actors.supervision.waits import SignalResult
+from ...actors.hosting import SignalResult
 from ...storage import keys
 from ...storage.values import freeze_exact
 from .link import Link, parse

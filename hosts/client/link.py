@@ -16,9 +16,7 @@ from pydantic import TypeAdapter
 
 from ... import actors
 from ...actors import ConversationEvent, Frame, InvalidInput, Json, RepertoryError, Watch, apply_ops
-from ...actors.agent.config import require_number
-from ...actors.api.inputs import checked_name
-from ...actors.views.watch import Pause
+from ...actors.hosting import Pause, checked_name, require_number
 from ...storage.values import freeze
 from .. import wire
 

@@ -17,8 +17,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from ...actors import Harness, HarnessClosed, InvalidInput, RepertoryError
-from ...actors.agent.config import require_number
-from ...actors.api.inputs import checked_name
+from ...actors.hosting import checked_name, require_number, storage_of
 from ...storage import StorageError, keys
 from ...storage.postgres.store import PostgresStorage
 from ..server import Caller, Server
@@ -70,7 +69,7 @@ class Member(Server):
         if partitions > MOST_PARTITIONS:
             raise InvalidInput(f"A cluster has at most {MOST_PARTITIONS} partitions: each takes two connections.")
         super().__init__(harness, **options)
-        if not isinstance(store := harness._options.storage, PostgresStorage):
+        if not isinstance(store := storage_of(harness), PostgresStorage):
             raise InvalidInput('A cluster needs PostgreSQL. Give the harness a "postgresql://…" store.')
         if self._token_is_generated:
             raise InvalidInput(

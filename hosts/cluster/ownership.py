@@ -8,12 +8,9 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Final
 
-from ...actors import Harness, HarnessPoisoned, RepertoryError, StorageLocked, Workers
-from ...actors.agent.kernel import TOOL_CALL
-from ...actors.api.listing import tasks_under
-from ...actors.api.siblings import Siblings
-from ...actors.workers.pool import Pool
-from ...storage import StorageError, keys
+from ...actors import Harness, HarnessPoisoned, RepertoryError, StorageLocked
+from ...actors.hosting import divided, partition_harness, poison, running_calls
+from ...storage import StorageError
 from ...storage.postgres.roster import Peer, Roster, Survey
 from ...storage.postgres.store import PostgresStorage
 from ..reopening import Backoff
@@ -49,8 +46,7 @@ class _Partition:
         """Stops its work at once, since another member may be doing it."""
         self.leaving.set()
         self.storage.cut()
-        if self.harness.is_open:
-            self.harness._kernel().line.poison(cause)
+        poison(self.harness, cause)
 
 
 class Ownership:
@@ -59,9 +55,9 @@ class Ownership:
         self.survey = _NOBODY
         self.draining = False
         self._lease = lease
-        self._siblings, self._workers = Siblings(harness), harness._options.workers
+        self._app = harness
         stores = [store.sibling(number, holder=self.roster.name, timeout=store.timeout) for number in range(count)]
-        self._partitions = [_Partition(each, self._siblings.make(each, each.partition)) for each in stores]
+        self._partitions = [_Partition(each, partition_harness(harness, each, each.partition)) for each in stores]
         self._lease_ends = 0.0
         self._within_share = 0.0
         self._unfit_until = 0.0
@@ -93,7 +89,7 @@ class Ownership:
         """A failure of the first joining is raised. At the end, the partitions are handed over."""
         self.draining, self._news = False, asyncio.Event()
         joined: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        async with self._siblings, _awaiting_workers(self._workers):
+        async with divided(self._app):
             staying = asyncio.create_task(self._stay(url, joined))
             sharing = asyncio.create_task(self._keep_to_share())
             try:
@@ -169,7 +165,7 @@ class Ownership:
         impatient = time.monotonic() - self._within_share > _WAIT_FOR_NO_TOOLS
         for each in reversed(kept):
             with suppress(RepertoryError):
-                before, each.calls = each.calls, await _running_calls(each.harness)
+                before, each.calls = each.calls, await running_calls(each.harness)
                 if extra and (not each.calls or (impatient and before and before.isdisjoint(each.calls))):
                     each.leaving.set()
                     extra -= 1
@@ -210,25 +206,6 @@ class Ownership:
         self._news = asyncio.Event()
 
 
-@asynccontextmanager
-async def _awaiting_workers(settings: Workers) -> AsyncIterator[None]:
-    """The pool outlasts the partitions, so that workers stay joined, and wrong settings stop the member's start."""
-    pool = Pool.join(settings)
-    try:
-        await pool.listen()
-        yield
-    finally:
-        await pool.leave()
-
-
 async def _close_when(leaving: asyncio.Event, harness: Harness[Any]) -> None:
     await leaving.wait()
     await harness.close()
-
-
-async def _running_calls(harness: Harness[Any]) -> frozenset[str]:
-    """One that waits for a worker has not begun, and loses nothing by a move."""
-    kernel = harness._kernel()
-    ready = tasks_under(kernel.line, keys.READY)
-    calls = frozenset([task.id async for task in ready if task.kind == TOOL_CALL and task.status == "running"])
-    return calls.difference(kernel.runtime.queued)

@@ -20,7 +20,7 @@ from starlette.responses import FileResponse, JSONResponse, PlainTextResponse, R
 from starlette.types import Message, Receive, Scope, Send
 
 from ...actors import Harness, InvalidInput, NotFound
-from ...actors.agent.config import require_number
+from ...actors.hosting import require_number
 from ..reopening import keep_open
 from . import conversations, errors, views, work
 from .bodies import Error

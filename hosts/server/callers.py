@@ -12,7 +12,7 @@ from typing import Annotated, Final, Literal, TypeAlias, TypeVar, get_args
 from pydantic import GetPydanticSchema
 
 from ...actors import ConversationInfo, InvalidInput, Json
-from ...actors.api.inputs import checked_metadata
+from ...actors.hosting import checked_metadata
 from ..wire import Forbidden, Unauthorized
 from .errors import HookFailed
 

@@ -7,9 +7,8 @@ from fastapi import APIRouter, Depends, Query, Request
 from pydantic import TypeAdapter, ValidationError
 
 from ...actors import Conversation, ConversationInfo, Entry, InvalidInput, NotFound, TaskInfo
-from ...actors.api import inputs
+from ...actors.hosting import checked_metadata, input_content, require_provider
 from ...storage import keys
-from ..models import require_provider
 from . import bodies
 from .bodies import Limit, Page, Seconds, SubmissionState, state_of
 from .visit import Name, Visiting
@@ -87,11 +86,11 @@ async def delete_conversation(visit: Visiting, name: Name, erase: bool = False) 
 async def submit(visit: Visiting, name: Name, body: bodies.NewSubmission) -> SubmissionState:
     """Stores an input, and creates the conversation if this is its first."""
     # What will be refused must not leave an empty conversation behind.
-    inputs.input_content(content := body.parts())
+    input_content(content := body.parts())
     try:
         chat = await visit.conversation(name, "submit")
     except NotFound:
-        inputs.checked_metadata(await visit.signed(body.metadata, None))
+        checked_metadata(await visit.signed(body.metadata, None))
         chat = await visit.find_or_create(name, "submit", {})
     metadata = await visit.signed(body.metadata, chat)
     return await state_of(

@@ -5,11 +5,9 @@ from typing import Any, Final
 from fastapi import APIRouter
 from starlette.responses import Response
 
-from ...actors.api.documents import HARNESS
-from ...actors.ledger import documents
-from ...actors.views.conversation import WINDOW
+from ...actors.hosting import WINDOW, stored_document
 from .bodies import Window
-from .visit import Name, Visit, Visiting
+from .visit import Name, Visiting
 
 _STREAM: Final[dict[str, Any]] = {
     "response_class": Response,
@@ -53,7 +51,7 @@ async def watch_all_tasks(visit: Visiting) -> Response:
 @router.get("/conversations/{name}/documents/{document}")
 async def read_document(visit: Visiting, name: Name, document: Name) -> dict[str, Any]:
     """`value` and `version` are as stored, and null until the document is first written."""
-    return await _stored(visit, (await visit.conversation(name)).id, document)
+    return await stored_document(visit.harness, (await visit.conversation(name)).id, document)
 
 
 @router.get("/conversations/{name}/documents/{document}/watch", **_STREAM)
@@ -65,16 +63,10 @@ async def watch_document(visit: Visiting, name: Name, document: Name) -> Respons
 @router.get("/documents/{document}")
 async def read_harness_document(visit: Visiting, document: Name) -> dict[str, Any]:
     await visit.require("read")
-    return await _stored(visit, HARNESS, document)
+    return await stored_document(visit.harness, None, document)
 
 
 @router.get("/documents/{document}/watch", **_STREAM)
 async def watch_harness_document(visit: Visiting, document: Name) -> Response:
     await visit.require("read")
     return visit.streams.of_frames(visit.harness.watch_document(document), visit.still_reads(None))
-
-
-async def _stored(visit: Visit, owner: str, name: str) -> dict[str, Any]:
-    # The public API reads a document through its definition, which is code, and a request has only a name.
-    found = await visit.harness._kernel().line.read(lambda tx: documents.read_document(tx, owner, name))
-    return {"value": found and found.value, "version": found and found.version}

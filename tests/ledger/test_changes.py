@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from repertory.actors.ledger.changes import apply_changes, difference
+from repertory.actors import apply_ops
 from repertory.storage.values import freeze, pack, thaw, unpack
+from support.internals import difference
 
 quick = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 
@@ -37,7 +38,7 @@ def edited(value, luck):
 def check_round_trip(old, new):
     frozen = freeze(old), freeze(new)
     stored = unpack(pack(list(difference(*frozen))))
-    assert json.dumps(apply_changes(copy.deepcopy(old), thaw(stored))) == json.dumps(new)
+    assert json.dumps(apply_ops(copy.deepcopy(old), thaw(stored))) == json.dumps(new)
     assert bool(stored) == (json.dumps(old) != json.dumps(new))
     assert json.dumps(frozen) == json.dumps((old, new))
 

@@ -14,10 +14,10 @@ from repertory.actors import (
     StorageRejected,
     tool,
 )
-from repertory.actors.ledger import actor as ledger
-from repertory.actors.ledger.group import Group
 from repertory.extensions.testing import FaultyStorage
 from support.agents import Gate, make_harness, transcript
+from support.internals import Group
+from support.internals import ledger_actor as ledger
 
 
 @dataclass

@@ -1,6 +1,7 @@
 import ast
 import configparser
-from graphlib import TopologicalSorter
+import re
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,18 @@ FLOORS = [
     "actors.errors",
     "actors.system",
     "actors.ledger",
+    "actors.definitions",
+    "actors.tasks",
+    "actors.conversations",
+    "actors.engine",
     "actors.supervision",
-    "actors.agent",
+    "actors.views",
+    "actors.api",
+    "actors.workers",
+    "actors.runs",
+    "actors.opening",
+    "actors.harness",
+    "actors.hosting",
     "actors",
     "extensions",
     "hosts",
@@ -29,16 +40,10 @@ def module_of(path):
     return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
 
 
-def nodes_that_run(node):
-    yield node
-    if not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-        for child in ast.iter_child_nodes(node):
-            yield from nodes_that_run(child)
-
-
-def imports_of(path, running=False):
+def imports_of(path):
+    """Those inside a function count too, and so do those that are only for the type checker."""
     package = path.relative_to(ROOT).parts[:-1]
-    for node in (nodes_that_run if running else ast.walk)(ast.parse(path.read_text())):
+    for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom) and node.level:
             base = package[: len(package) - node.level + 1]
             yield ".".join([*base, *filter(None, [node.module])]), [alias.name for alias in node.names]
@@ -82,15 +87,47 @@ def test_extensions_use_only_public_names():
     assert private == []
 
 
-def test_no_modules_import_each_other_in_a_circle():
-    """An import inside a function counts too. One that is only for the type checker does not."""
+def test_hosts_use_only_the_kernels_public_names_and_its_module_for_hosts():
+    used = {module for path in SOURCES if path.is_relative_to(ROOT / "hosts") for module, _ in imports_of(path)}
+    assert {each for each in used if each.startswith("actors")} == {"actors", "actors.hosting"}
+
+
+def test_tests_reach_the_kernels_internals_through_one_module():
+    private = re.compile(r"(from|import) repertory[.]actors[.]|[.]_engine[(]|[.]_opening\b")
+    reaching = [path.name for path in (ROOT / "tests").rglob("*.py") if private.search(path.read_text())]
+    assert reaching == ["internals.py"]
+
+
+def circle_in(needs):
+    """A circle among the files, or among the files and folders of any one folder."""
+    graphs = {"files": needs}
+    for importer, modules in needs.items():
+        for module in modules:
+            for depth, (ours, theirs) in enumerate(zip(importer.split("."), module.split("."), strict=False)):
+                if ours != theirs:
+                    graphs.setdefault(tuple(importer.split(".")[:depth]), {}).setdefault(ours, set()).add(theirs)
+                    break
+    try:
+        for graph in graphs.values():
+            TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        return set(error.args[1])
+    return None
+
+
+def test_no_files_or_folders_import_each_other_in_a_circle():
     modules = {module_of(path): path for path in SOURCES}
     needs = {
         importer: {
             each if (each := f"{module}.{name}".lstrip(".")) in modules else module
-            for module, names in imports_of(path, running=True)
+            for module, names in imports_of(path)
             for name in names
         }
         for importer, path in modules.items()
     }
-    assert set(TopologicalSorter(needs).static_order()) >= set(modules)  # A `CycleError` names the circle.
+    assert circle_in(needs) is None
+
+
+def test_a_circle_of_files_or_of_folders_is_found():
+    assert circle_in({"a.x": {"a.y"}, "a.y": {"a.x"}}) == {"a.x", "a.y"}
+    assert circle_in({"a.api.x": {"a.views.y"}, "a.views.z": {"a.api.w"}}) == {"api", "views"}

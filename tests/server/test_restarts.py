@@ -11,11 +11,11 @@ from httpx_sse import aconnect_sse
 from typer.testing import CliRunner
 
 from repertory.actors import HarnessPoisoned, RunEnded, RunStarted, Snapshot, TextDelta, ToolContext, apply_ops, tool
-from repertory.actors.agent import progress
 from repertory.hosts.cli import app as cli
 from repertory.hosts.client import Client
 from repertory.storage import MemoryStorage
 from support.agents import calls_named_tools, make_harness, transcript
+from support.internals import streaming as progress
 from support.servers import TOKEN, ServerProcess, http_client, serving
 
 APP = '''

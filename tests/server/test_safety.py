@@ -6,6 +6,7 @@ from repertory.actors import InvalidInput
 from repertory.hosts.client import BodyTooLarge, TooManyWatchers
 from repertory.hosts.server import Server
 from support.agents import make_harness
+from support.internals import engine_of
 from support.routes import every_request, guarded_harness, statuses
 from support.servers import TOKEN, bearer, serving
 
@@ -26,10 +27,10 @@ async def test_a_read_only_token_reads_everything_and_changes_nothing(monkeypatc
     monkeypatch.setenv("REPERTORY_READ_TOKEN", "reading\n")
     async with serving(guarded_harness()) as served:
         requests = await every_request(served)
-        seq = served.harness._kernel().line.seq
+        seq = engine_of(served.harness).ledger.seq
         found = await statuses(served, requests, bearer("reading"))
         assert found == {name: 200 if request["method"] == "get" else 403 for name, request in requests}
-        assert served.harness._kernel().line.seq == seq
+        assert engine_of(served.harness).ledger.seq == seq
 
 
 async def test_a_signal_does_not_stand_for_an_answer_to_an_approval():

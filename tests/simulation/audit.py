@@ -3,11 +3,12 @@
 from collections import Counter
 
 from repertory.actors import Entry, NotFound, Streamed
+from support.internals import actor_cells
 
 from .trees import Planned
 from .world import TALLY
 
-PERMANENT_ACTORS = ["Ledger", "RootSupervisor", "Timers"]
+PERMANENT_ACTORS = ["LedgerActor", "RootSupervisor", "Timers"]
 
 
 def watch(world, harness):
@@ -60,13 +61,6 @@ def check_acknowledged(world):
             assert erased or conversation_id in world.condemned.values(), f"{conversation_id} was lost"
         else:
             assert f"submission/{submission_id}" in world.rows, f"{text} was lost"
-
-
-def actor_cells(harness):
-    cells = list(harness._session._actors._top_level)
-    for cell in cells:
-        cells.extend(cell.children)
-    return cells
 
 
 def check_at_rest(world, harness):

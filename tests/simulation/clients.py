@@ -8,13 +8,15 @@ from repertory.actors import (
     Budget,
     ConversationBusy,
     InboxStalled,
+    InvalidInput,
     NotFound,
     RepertoryError,
     RequestConflict,
     StorageRejected,
 )
+from support.internals import actor_cells
 
-from .audit import PERMANENT_ACTORS, actor_cells
+from .audit import PERMANENT_ACTORS
 from .screens import Screen
 from .trees import Planned, deliver, node, random_tree
 from .world import SIGNAL, STARTED, tally
@@ -63,7 +65,10 @@ class Client:
         if name == "fork":
             source = await self._chat(harness, 0)
             entries = [each async for each in source.entries()]
-            chat = await harness.conversation(name, fork=source, at=self.world.luck.choice([None, *entries]))
+            try:
+                chat = await harness.conversation(name, fork=source, at=self.world.luck.choice([None, *entries]))
+            except InvalidInput:  # It is a fork of an earlier conversation of that name, which was deleted.
+                chat = await harness.conversation(name, create=False)
             self.world.forks.add(chat.id)
         else:
             chat = await harness.conversation(name, agent=Agent(budget=Budget(turns=3)) if name == "thrifty" else None)

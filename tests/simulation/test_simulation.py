@@ -5,11 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from repertory.actors.agent.tool_call import ToolCalls
-from repertory.actors.ledger import group
-from repertory.actors.ledger.feed import Feed
-from repertory.actors.supervision.tree import Tree
 from repertory.extensions.testing import BrokenPromise, TrialFailed, crash_everywhere, crash_randomly
+from support.internals import CallState, Feed, ToolCalls, Tree, group
 
 from .clients import ACTIONS
 from .scenario import EXERCISED, RATES, simulation
@@ -62,13 +59,12 @@ def test_a_seed_repeats_exactly():
 def effect_before_intent(monkeypatch):
     check = ToolCalls._check
 
-    async def check_and_run(self, scope, call, output):
-        decision = await check(self, scope, call, output)
+    async def check_and_run(self, attempt, call, state, output):
+        decision = await check(self, attempt, call, state, output)
         if decision.__name__ != "commit_intent":
             return decision
-        uncommitted = {"replay": scope.setup.tools[call.name].replay}
-        scope.turn.task = replace(scope.turn.task, state=uncommitted, interrupted=False, wake=None)
-        return await self._execute(scope, call, output)
+        attempt.task = replace(attempt.task, interrupted=False, wake=None)
+        return await self._execute(attempt, call, CallState(replay=attempt.code.tools[call.name].replay), output)
 
     monkeypatch.setattr(ToolCalls, "_check", check_and_run)
 

@@ -109,7 +109,7 @@ async def test_a_commit_that_waits_for_the_disk_is_unseen_and_stalls_nothing(dis
 ON_A_SMALL_DISK = """
 import asyncio, itertools, json, subprocess, sys
 from repertory.actors import RepertoryError
-from repertory.actors.ledger import actor
+from support.internals import ledger_actor as actor
 from repertory.storage import opened, storage_for, verify
 from support.office import office
 

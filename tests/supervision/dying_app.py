@@ -9,8 +9,8 @@ from collections import Counter
 from pathlib import Path
 
 from repertory.actors import Agent, Call, Extension, Harness, ToolContext, tool
-from repertory.actors.supervision import recovery
 from repertory.extensions import Scripted
+from support.internals import recovery
 
 LOG = Path("starts.log")
 MOST_LIVES = 40

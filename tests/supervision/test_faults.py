@@ -7,12 +7,10 @@ import threading
 import pytest
 
 from repertory.actors import HarnessClosed, Task, ToolContext, task, tool
-from repertory.actors.supervision.conversation_actor import ConversationActor
-from repertory.actors.supervision.task_actor import TaskActor
-from repertory.actors.system.effects import EffectEnded
 from repertory.extensions.testing import FakeClock
 from repertory.storage.records import TaskRecord
 from support.agents import Gate, calls_named_tools, make_harness, transcript
+from support.internals import ConversationActor, EffectEnded, TaskActor, task_actor
 from support.watching import Reports, until
 
 
@@ -73,7 +71,7 @@ async def test_a_report_callback_that_raises_stops_nothing(caplog):
 
 
 async def test_an_abort_does_not_wait_for_code_that_ignores_it(monkeypatch):
-    monkeypatch.setattr("repertory.actors.supervision.task_actor.CANCEL_GRACE", 0.01)
+    monkeypatch.setattr(task_actor, "CANCEL_GRACE", 0.01)
     gate, reports = Gate(), Reports()
 
     @task

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,14 @@ APP = Path(__file__).with_name("dying_app.py")
 
 def run_app(folder, *inputs, probation=30):
     command = [sys.executable, APP, str(probation), *inputs]
-    finished = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    finished = subprocess.run(
+        command,
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": str(Path(APP).parents[1])},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
     assert finished.returncode == 0, finished.stderr
     summary = json.loads(finished.stdout)
     return summary["results"], summary["starts"]

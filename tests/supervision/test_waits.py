@@ -7,10 +7,9 @@ from datetime import timedelta
 import pytest
 
 from repertory.actors import Block, Extension, LimitExceeded, NotFound, Sleep, ToolContext, task, tool
-from repertory.actors.supervision.conversation_actor import ConversationActor
-from repertory.actors.supervision.task_actor import TaskActor
 from repertory.extensions.testing import FakeClock
 from support.agents import Gate, make_harness, transcript
+from support.internals import ConversationActor, TaskActor, engine_of
 from support.watching import at_rest, in_status, sleepers
 
 DAY = 86_400
@@ -122,7 +121,7 @@ async def test_parked_work_holds_no_actor(sleeper):
         return [each for each in gc.get_objects() if type(each) in (TaskActor, ConversationActor) and is_ours(each)]
 
     def is_ours(actor):
-        return actor._runtime is harness._kernel().runtime
+        return actor._engine is engine_of(harness)
 
     async with sleeper.harness as harness:
         await sleeper.start(parked=False)

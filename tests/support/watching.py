@@ -2,11 +2,13 @@
 
 import asyncio
 
+from support.internals import engine_of
+
 
 async def until(harness, look):
     """Asks `look` again after each commit, and returns its first true answer."""
     committed = asyncio.Event()
-    unsubscribe = harness._kernel().line.feed.subscribe(lambda commit: committed.set())
+    unsubscribe = engine_of(harness).ledger.feed.subscribe(lambda commit: committed.set())
     try:
         async with asyncio.timeout(60):
             while True:

@@ -12,9 +12,8 @@ from types import SimpleNamespace
 import pytest
 from thespian.actors import ActorExitRequest, ActorSystem, ChildActorExited, WakeupMessage
 
-from repertory.actors.system.base import MESSAGES_PER_SLICE, Actor, AsyncioBase, ChildActorFailed
-from repertory.actors.system.effects import Effect, EffectEnded
-from repertory.actors.system.parent import Children, Idle
+from support.internals import MESSAGES_PER_SLICE, AsyncioBase, ChildActorFailed, Children, Effect, EffectEnded, Idle
+from support.internals import KernelActor as Actor
 
 USER = contextvars.ContextVar("user", default=None)
 

@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 from thespian.actors import Actor, ActorExitRequest, ActorSystem, ActorTypeDispatcher, ChildActorExited, WakeupMessage
 
-from repertory.actors.system.base import AsyncioBase
+from support.internals import AsyncioBase
 
 HEARD = []
 

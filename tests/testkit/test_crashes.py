@@ -26,11 +26,11 @@ from repertory.actors import (
     task,
     tool,
 )
-from repertory.actors.agent.tool_call import ToolCalls
 from repertory.extensions import Scripted
 from repertory.extensions.testing import BrokenPromise, Hang, TrialFailed, crash_everywhere, crash_randomly
 from repertory.extensions.testing.requests import request_problems
 from support.agents import calls_named_tools
+from support.internals import ToolCalls
 
 
 def setup(**extension):
@@ -240,9 +240,9 @@ def test_threads_and_sockets_get_real_time():
 def test_a_kernel_that_reruns_an_unsafe_tool_is_caught_with_no_assertion_of_the_users(monkeypatch):
     execute = ToolCalls._execute
 
-    def forgetful(self, scope, *arguments):
-        scope.turn.task = replace(scope.turn.task, interrupted=False)
-        return execute(self, scope, *arguments)
+    def forgetful(self, attempt, *arguments):
+        attempt.task = replace(attempt.task, interrupted=False)
+        return execute(self, attempt, *arguments)
 
     @tool
     async def charge() -> str:

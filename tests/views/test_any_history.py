@@ -19,15 +19,11 @@ from repertory.actors import (
     task,
     tool,
 )
-from repertory.actors.agent import progress
-from repertory.actors.views import hub
-from repertory.actors.views.conversation import ConversationView
-from repertory.actors.views.document import DocumentView
-from repertory.actors.views.tasks import TasksView
-from repertory.actors.views.watch import view_of
 from repertory.extensions import Approvals
 from repertory.storage import MemoryStorage
 from support.agents import make_harness
+from support.internals import ConversationView, DocumentView, TasksView, engine_of, hub, view_of
+from support.internals import streaming as progress
 
 
 @dataclass
@@ -129,7 +125,7 @@ class Follower:
 
 
 async def settle(harness):
-    line, seq = harness._kernel().line, None
+    line, seq = engine_of(harness).ledger, None
     while seq != line.seq:
         seq = line.seq
         await turns(60)
@@ -138,7 +134,7 @@ async def settle(harness):
 async def play(steps):
     world = World()
     async with make_harness(SlowStorage(), world.reply, **world.parts, cache_bytes=20_000) as harness:
-        kernel, chat = harness._kernel(), await harness.conversation("first")
+        kernel, chat = engine_of(harness), await harness.conversation("first")
         followers = []
 
         def attach(chat, window):
@@ -210,7 +206,7 @@ async def play(steps):
         for follower in followers:
             follower.task.cancel()
         await asyncio.wait([each.task for each in followers])
-        assert kernel.line not in hub._hubs
+        assert kernel.ledger not in hub._hubs
 
 
 TEXTS = st.sampled_from(["plain", "fail", "noisy", "delegate", "nap pay", "noisy delegate missing"])

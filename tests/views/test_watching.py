@@ -27,6 +27,7 @@ from repertory.actors import (
     tool,
 )
 from support.agents import Gate, make_harness
+from support.internals import engine_of
 
 
 @dataclass
@@ -157,7 +158,7 @@ async def test_the_window_reaches_into_what_a_fork_inherited():
 
 async def test_nothing_follows_commits_once_the_last_watcher_has_left():
     async with make_harness() as harness:
-        chat, feed = await harness.root(), harness._kernel().line.feed
+        chat, feed = await harness.root(), engine_of(harness).ledger.feed
         before = feed._subscribers
         async with chat.watch(), chat.watch_tasks():
             assert len(feed._subscribers) == len(before) + 1

@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from repertory.actors.workers.link import BadSignature, Kind, Link
+from support.internals import BadSignature, Kind, Link
 
 
 class Tapped:

@@ -14,6 +14,7 @@ import pytest
 
 from repertory.actors import InvalidInput, RepertoryError, ToolContext, Workers, tool
 from support.agents import make_harness
+from support.internals import listener
 from support.isolation import Printed, last_result, result_of, until_shown
 from support.process_groups import alive, until_ended
 
@@ -213,7 +214,7 @@ async def test_a_frame_without_the_secret_is_dropped_before_it_is_unpickled(
 
 
 async def test_a_worker_on_another_python_is_refused(home, start_worker, monkeypatch):
-    monkeypatch.setattr("repertory.actors.workers.listener.VERSION", "cpython 3.99")
+    monkeypatch.setattr(listener, "VERSION", "cpython 3.99")
     async with make_harness(workers=home.workers):
         await until_said(start_worker("far"), "The host runs cpython 3.99, and this is")
 

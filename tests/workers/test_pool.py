@@ -175,7 +175,7 @@ asyncio.run(main())
 print(*(name for name in sys.modules if ".workers." in name or "cloudpickle" in name or "multiproc" in name))
 """
     shown = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
-    assert shown.split() == ["repertory.actors.workers.config"]
+    assert shown.split() == []
 
 
 async def test_a_worker_that_cannot_start_is_a_clear_result_and_the_next_call_tries_again(monkeypatch):

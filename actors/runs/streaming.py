@@ -8,13 +8,12 @@ from collections.abc import Sequence
 from typing import Final, Literal, TypeAlias
 
 from ...storage import keys
-from ...storage.records import TaskRecord
 from ...storage.values import MAX_VALUE_BYTES, clean_text
+from ..conversations.events import Streamed
+from ..conversations.progress import Channel, clear_streamed
+from ..engine import Attempt
 from ..ledger.draft import Draft
-from ..supervision.turn import Turn
-from .events import Streamed
 
-Channel: TypeAlias = Literal["text", "thinking", "output"]
 Piece: TypeAlias = tuple[Channel, str]
 
 MAX_OUTPUT_LINES: Final = 2000
@@ -45,28 +44,13 @@ def keep_tail(text: str) -> str:
     return kept if kept == whole else f"[Output cut: only its last {_LIMITS} are kept.]\n{kept}"
 
 
-def streamed(tx: Draft, task: TaskRecord) -> dict[Channel, str]:
-    """What a task has streamed, by channel."""
-    pieces = tx.get_many([keys.piece(task.id, number) for number in range(task.pieces)])
-    channels = dict.fromkeys(channel for channel, _ in pieces)
-    return {channel: "".join(text for each, text in pieces if each == channel) for channel in channels}
-
-
-def clear_streamed(tx: Draft, task: TaskRecord) -> None:
-    if task.pieces:
-        for number in range(task.pieces):
-            tx.delete(keys.piece(task.id, number))
-        task.pieces = 0
-        tx.events.append(Streamed(task.conversation, task.id, "output", "", replaces=True))
-
-
 class _Streamer(ABC):
     """Commits what has come in, with one commit in flight and a pause after each."""
 
-    __slots__ = ("_busy", "_closed", "_half", "_turn")
+    __slots__ = ("_attempt", "_busy", "_closed", "_half")
 
-    def __init__(self, turn: Turn) -> None:
-        self._turn = turn
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
         self._busy = False
         self._closed = False
         self._half = ""
@@ -87,17 +71,17 @@ class _Streamer(ABC):
         return clean_text(text)
 
     def _flush(self) -> None:
-        turn, line = self._turn, self._turn.runtime.line
-        if self._closed or turn.over or line.error is not None:
+        attempt, ledger = self._attempt, self._attempt.engine.ledger
+        if self._closed or attempt.ended or ledger.error is not None:
             return
         pieces, replaces, pause = self._take()
         if not pieces:
             return
 
         def store(tx: Draft) -> None:
-            if self._closed or not turn.is_current(tx):
+            if self._closed or not attempt.is_current(tx):
                 return
-            task = tx.edit_task(turn.task.id)
+            task = tx.edit_task(attempt.task.id)
             if replaces:
                 clear_streamed(tx, task)
             for channel, text in pieces:
@@ -107,16 +91,16 @@ class _Streamer(ABC):
 
         def stored(future: "asyncio.Future[None]") -> None:
             if future.exception() is None:
-                line.loop.call_later(pause, self._flush)
+                ledger.loop.call_later(pause, self._flush)
 
-        line.commit(store, needs=[keys.task(turn.task.id)], kernel=True).add_done_callback(stored)
+        ledger.commit(store, needs=[keys.task(attempt.task.id)], kernel=True).add_done_callback(stored)
 
 
 class PartialAnswer(_Streamer):
     __slots__ = ("_unsent",)
 
-    def __init__(self, turn: Turn) -> None:
-        super().__init__(turn)
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
         self._unsent: dict[Channel, list[str]] = {}
 
     def emit(self, channel: Literal["text", "thinking"], text: str) -> None:
@@ -124,7 +108,7 @@ class PartialAnswer(_Streamer):
             self._unsent.setdefault(channel, []).append(text)
             if not self._busy:
                 self._busy = True
-                self._turn.runtime.line.loop.call_soon(self._flush)
+                self._attempt.engine.ledger.loop.call_soon(self._flush)
 
     def _take(self) -> tuple[Sequence[Piece], bool, float]:
         unsent, self._unsent = self._unsent, {}
@@ -137,8 +121,8 @@ class ToolOutput(_Streamer):
 
     __slots__ = ("_cut", "_length", "_lock", "_parts", "_sent", "_whole")
 
-    def __init__(self, turn: Turn, *, whole: bool) -> None:
-        super().__init__(turn)
+    def __init__(self, attempt: Attempt, *, whole: bool) -> None:
+        super().__init__(attempt)
         self._whole = io.StringIO() if whole else None
         self._lock = threading.Lock()
         self._parts: list[str] = []
@@ -148,7 +132,7 @@ class ToolOutput(_Streamer):
 
     def print(self, text: str) -> None:
         with self._lock:
-            if self._closed or self._turn.over or not (text := self._whole_characters(text)):
+            if self._closed or self._attempt.ended or not (text := self._whole_characters(text)):
                 return
             if self._whole is not None and self._whole.tell() <= MAX_VALUE_BYTES:  # Past that, it is refused.
                 self._whole.write(text)
@@ -160,7 +144,7 @@ class ToolOutput(_Streamer):
                 self._parts, self._length, self._sent, self._cut = [tail], len(tail), 0, True
             if not self._busy:
                 self._busy = True
-                self._turn.runtime.line.loop.call_soon_threadsafe(self._flush)
+                self._attempt.engine.ledger.loop.call_soon_threadsafe(self._flush)
 
     def text(self) -> str:
         with self._lock:

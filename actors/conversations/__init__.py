@@ -1,0 +1,1 @@
+"""The stored side of conversations: the inbox, the transcript, the model's context, deleting and pruning."""
