@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import fcntl
 import os
 import pickle
 import signal
@@ -130,27 +131,33 @@ async def test_lost_machines_follow_the_replay_rule_and_a_healthy_one_goes_on(ho
     assert sorted(marks.read_text().splitlines()) == sorted(starts + reruns)
 
 
-async def test_long_calls_are_not_taken_for_dead_even_while_the_host_stalls(home, start_worker):
+async def test_long_calls_are_not_taken_for_dead_even_while_the_host_stalls(home, start_worker, tmp_path):
+    lock = tmp_path / "lock"
+
     def long_tool(function, **options):
         return tool(function, name=function.__name__ + "".join(options), isolation="process", replay="safe", **options)
 
     def blocks(ctx: ToolContext):
         ctx.print("started")
-        ctypes.PyDLL(None).sleep(9)  # Longer than every limit on silence, and with the interpreter's lock held.
+        with lock.open() as file:
+            ctypes.PyDLL(None).flock(file.fileno(), fcntl.LOCK_SH)  # It waits with the interpreter's lock held.
 
     async def awaits(ctx: ToolContext):
         ctx.print("started")
-        await asyncio.sleep(9)
+        with lock.open() as file:
+            await asyncio.to_thread(fcntl.flock, file, fcntl.LOCK_SH)
 
     tools = [long_tool(each, **options) for each in (blocks, awaits) for options in ({}, {"requires": ["gpu"]})]
     reports = []
     async with make_harness(tools=tools, workers=home.workers, on_report=reports.append) as harness:
         printed = Printed(harness)
         start_worker("far", "--capability", "gpu", "--processes", "2")
-        calls = asyncio.gather(*(result_of(harness, each.name) for each in tools))
-        for _ in tools:
-            await printed.next()
-        time.sleep(7)
+        with lock.open("w") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            calls = asyncio.gather(*(result_of(harness, each.name) for each in tools))
+            for _ in tools:
+                await printed.next()
+            time.sleep(9)  # Longer than every limit on silence. The kernel and Thespian count those in real time.
         assert [(each.text, each.error) for each in await calls] == [("started", None)] * 4
     assert reports == []
 
