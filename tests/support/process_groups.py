@@ -4,7 +4,8 @@ import subprocess
 
 def alive(pid):
     state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
-    return bool(state) and not state.startswith("Z")
+    # "Zl" is a process whose first thread has ended before its others. It still holds its files, and cannot be reaped.
+    return bool(state) and (not state.startswith("Z") or "l" in state)
 
 
 async def until_ended(pids):
