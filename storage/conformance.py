@@ -20,7 +20,7 @@ from .records import Entry, encode
 from .search import search_entries
 from .values import Json, pack
 
-__all__ = ["CHECKS", "Check", "Connect"]
+__all__ = ["CHECKS", "Check"]
 
 Connect: TypeAlias = Callable[[], Storage]
 Check: TypeAlias = Callable[[Connect], Awaitable[None]]

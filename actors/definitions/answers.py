@@ -31,7 +31,8 @@ def _unmarked(schema: Mapping[str, Json]) -> Mapping[str, Json]:
     return {key: value for key, value in schema.items() if key != _MARK}
 
 
-def schema_of(output: type[Any] | Mapping[str, Json]) -> Mapping[str, Json]:
+def schema_of(output: Any) -> Mapping[str, Json]:
+    """What is stored for a class, or for a JSON Schema."""
     if isinstance(output, Mapping):
         schema_checker(output, "Agent.output")
         return output

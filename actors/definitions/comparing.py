@@ -34,7 +34,7 @@ class Change:
 
 def change_between(given: Any, back: Any) -> Change | None:
     """The first place where `back` is not equal to `given`, or not of its type."""
-    kind = type(given)
+    kind: Any = type(given)
     if kind in _SCALARS and given == back:  # A declared type may widen it, as float does 0.
         return None
     if kind is not type(back) and _class_of(given) is not _class_of(back):

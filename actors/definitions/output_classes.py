@@ -161,9 +161,10 @@ def _text(value: Any, depth: int) -> str:
         return str(sorted(_text(each, depth - 1) for each in (value.items() if isinstance(value, dict) else value)))
     if isinstance(value, list | tuple):
         return str([_text(each, depth - 1) for each in value])
-    if type(value).__repr__ is object.__repr__:
+    kind: Any = type(value)
+    if kind.__repr__ is object.__repr__:
         settings = {name: each for name, each in getattr(value, "__dict__", {}).items() if _is_constant(each)}
-        return f"{type(value).__qualname__}{settings}"
+        return f"{kind.__qualname__}{settings}"
     return _ADDRESS.sub("", repr(value))
 
 

@@ -2,14 +2,13 @@
 
 from .clock import FakeClock
 from .crashes import Coverage, TrialFailed, crash_everywhere, crash_randomly
-from .storage import Fault, FaultyStorage
+from .storage import FaultyStorage
 from .trial import BrokenPromise, Hang, Trial
 
 __all__ = [
     "BrokenPromise",
     "Coverage",
     "FakeClock",
-    "Fault",
     "FaultyStorage",
     "Hang",
     "Trial",

@@ -1,11 +1,11 @@
-"""A program written against a release keeps working: surface.txt lists what it may rely on."""
+"""A program that follows a release's user docs keeps working: surface.txt lists what they show."""
 
 import os
 from pathlib import Path
 
 import pytest
 
-from support.surface import surface
+from support.surface import is_shown, public_modules, surface
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 REGENERATE = "UPDATE_SURFACE=1 pytest tests/project/test_surface.py"
@@ -45,12 +45,17 @@ def test_the_public_surface_is_the_promised_one():
     broken, added = differences(facts_in(SNAPSHOT.read_text()), present)
     report = []
     if broken:
-        report += ["Removed, changed or newly required. This BREAKS programs written against a release:", *broken]
-        report += ["Keep the old form working. Only a type that takes more, or gives less, breaks nothing.", ""]
+        report += ["Removed, changed or newly required. This BREAKS programs that follow the manual:", *broken]
+        report += ["Break them only where users gain, and give the upgrade step in CHANGELOG.md.", ""]
     if added:
         report += ["Added. This breaks nothing, and is promised from the next release on:", *added, ""]
     if report:
         pytest.fail("\n".join([*report, f"To accept it, run this and commit {SNAPSHOT.name}: {REGENERATE}"]), False)
+
+
+def test_every_exported_name_is_shown_in_the_manual():
+    hidden = [f"{each.__name__}.{name}" for each in public_modules() for name in each.__all__ if not is_shown(name)]
+    assert hidden == [], "Document these where users need them, or take them out of __all__."
 
 
 @pytest.mark.parametrize(

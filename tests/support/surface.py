@@ -1,11 +1,13 @@
-"""All that programs outside can rely on, as a tree of one-line facts.
+"""What the user docs show, and programs can so rely on, as a tree of one-line facts.
 
-A fact that starts with "required" is one that a caller or an implementer has to supply.
+A fact that starts with "required" is one that a caller or an implementer has to supply. A type that is not exported
+is written `_`, so that it can be renamed or moved.
 """
 
 import ast
 import dataclasses
 import enum
+import functools
 import importlib
 import inspect
 import json
@@ -26,6 +28,36 @@ from repertory.hosts.server import Server
 
 ROOT = Path(__file__).parents[2]
 DUNDERS = re.compile(r"__(init|call|await|a?enter|a?exit|a?iter|a?next|len|getitem)__")
+
+
+FOR_CONTRIBUTORS = ("architecture.md", "contributing.md")
+
+
+@functools.cache
+def manual():
+    """The code in the user docs: their blocks, and their spans."""
+    pages = [ROOT / "README.md", *(each for each in (ROOT / "docs").glob("*.md") if each.name not in FOR_CONTRIBUTORS)]
+    return "\n".join(code for each in pages for code in re.findall(r"```.*?```|`[^`]+`", each.read_text(), re.S))
+
+
+@functools.cache
+def is_shown(name):
+    return re.search(rf"(?<!\w){re.escape(str(name))}(?!\w)", manual()) is not None
+
+
+def is_constructed(kind):
+    """Users only read the other classes."""
+    return re.search(rf"\b{kind.__name__}\(", manual()) is not None
+
+
+@functools.cache
+def exported():
+    return {id(getattr(module, name)) for module in public_modules() for name in module.__all__}
+
+
+@functools.cache
+def exported_names():
+    return {name for module in public_modules() for name in module.__all__}
 
 
 def public_modules():
@@ -49,8 +81,6 @@ def is_ours(kind):
 class Names:
     def __init__(self, modules):
         self.modules = modules
-        self.exported = {id(getattr(module, name)) for module in modules for name in module.__all__}
-        self.reached = []
 
     def facts(self):
         facts, homes = {}, {}
@@ -60,10 +90,7 @@ class Names:
                 value = getattr(module, name)
                 home = homes.setdefault((name, id(value)), module.__name__)
                 below |= self.named(name, value, module) if home == module.__name__ else {f"{name}, as in {home}": {}}
-        reached = {}
-        for kind in self.reached:  # It grows meanwhile.
-            reached |= self.named(kind.__name__, kind, None)
-        return facts | {"types that the names above take or give": dict(sorted(reached.items()))}
+        return facts
 
     def named(self, name, value, module):
         if inspect.isclass(value) and not typing.get_origin(value) and value is not typing.Any:
@@ -78,7 +105,7 @@ class Names:
 
     def members(self, kind):
         bases = [each for each in kind.__mro__[1:] if each not in (object, typing.Generic, typing.Protocol)]
-        shown = [each for each in bases if id(each) in self.exported or not is_ours(each)]
+        shown = [each for each in bases if id(each) in exported() or not is_ours(each)]
         facts = {f"base {each.__name__}": {} for each in shown if each not in (BaseException, ABC)}
         if issubclass(kind, enum.Enum):
             return facts | {f"{each.name} = {each.value!r}": {} for each in kind}
@@ -87,19 +114,20 @@ class Names:
         seen = {each.name for each in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
         for owner in (kind, *bases):
             for name, member in (attributes(owner) if is_ours(owner) else {}).items():
-                if name not in seen and owner not in shown and (DUNDERS.fullmatch(name) or not name.startswith("_")):
+                if name not in seen and owner not in shown and self.is_promised(kind, name, member):
                     members[name] = self.member(kind, owner, name, member)
                 seen.add(name)
         return facts | {fact: below for name in sorted(members) for fact, below in members[name].items()}
+
+    def is_promised(self, kind, name, member):
+        required = typing.Protocol in kind.__bases__ or is_abstract(member)
+        return DUNDERS.fullmatch(name) or (not name.startswith("_") and (required or is_shown(name)))
 
     def fields(self, kind):
         if not dataclasses.is_dataclass(kind):
             return {}
         facts, parameters = {}, inspect.signature(kind).parameters
-        # A class with a private field is one that only we construct.
-        made_by_users = not any(
-            name.startswith("_") and each.default is each.empty for name, each in parameters.items()
-        )
+        made_by_users = is_constructed(kind)
         for field in dataclasses.fields(kind):
             if field.name.startswith("_"):
                 continue
@@ -108,13 +136,18 @@ class Names:
                 label, default = passed(parameters, field.name, "field")
                 if field.default_factory is not dataclasses.MISSING:
                     default = " = {}" if default_of(field) == {} else " = (computed)"
-            facts |= self.typed(label, field.type, namespace_of(kind), default)
+            if label.startswith("required ") or is_shown(field.name):
+                facts |= self.typed(label, field.type, namespace_of(kind), default)
         return facts
 
     def member(self, kind, owner, name, member):
         required = "required " if typing.Protocol in kind.__bases__ or is_abstract(member) else ""
         if name == "__init__" and (dataclasses.is_dataclass(kind) or required or self.takes_internals(member)):
             return {}
+        if name == "__init__" and not is_constructed(kind):
+            return {}
+        if name in ("__aexit__", "__exit__"):  # Python alone calls them.
+            return {f"def {name}": {}}
         if isinstance(member, property):
             label = f"{required}{'settable ' if member.fset else ''}property {name}"
             return self.typed(label, inspect.signature(member.fget).return_annotation, member.fget.__globals__)
@@ -129,7 +162,7 @@ class Names:
     def takes_internals(self, constructor):
         hints = [resolved(each, constructor.__globals__) for each in inspect.get_annotations(constructor).values()]
         return any(
-            is_ours(each) and id(each) not in self.exported and typing.Protocol not in each.__bases__ for each in hints
+            is_ours(each) and id(each) not in exported() and typing.Protocol not in each.__bases__ for each in hints
         )
 
     def function(self, name, function, prefix=""):
@@ -137,20 +170,28 @@ class Names:
         facts = {}
         for each in signature.parameters.values():
             label, default = passed(signature.parameters, each.name, "parameter")
-            if not each.name.startswith("_"):
-                facts |= self.typed(label, each.annotation, namespace, default)
+            hint = resolved(each.annotation, namespace)
+            if typing.get_origin(hint) is typing.Unpack:
+                for option, kind in typing.get_args(hint)[0].__annotations__.items():
+                    facts |= self.typed(f"parameter {option}", kind, namespace) if is_shown(option) else {}
+            elif (
+                label.startswith("required ")
+                or each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+                or is_shown(each.name)
+            ):
+                facts |= {} if each.name.startswith("_") else self.typed(label, hint, namespace, default)
         if name != "__init__":
             facts |= self.typed("returns", signature.return_annotation, namespace)
         return {f"{prefix}{'async ' if inspect.iscoroutinefunction(function) else ''}def {name}": facts}
 
     def typed(self, label, hint, namespace, default=""):
         choices = []
-        text = type_text(hint, namespace, choices, self.reach)
-        return {f"{label}: {text}{default}": {f"choice {each!r}": {} for each in sorted(choices, key=repr)}}
+        text = type_text(hint, namespace, choices)
+        return {f"{label}: {text}{default}": {f"choice {each!r}": {} for each in shown_of(choices)}}
 
-    def reach(self, kind):
-        if is_ours(kind) and id(kind) not in self.exported and kind not in self.reached:
-            self.reached.append(kind)
+
+def shown_of(choices):
+    return sorted(set(filter(is_shown, choices)), key=repr)
 
 
 def attributes(kind):
@@ -196,11 +237,11 @@ def resolved(hint, namespace):
         return hint
 
 
-def type_text(hint, namespace, choices, reach):
+def type_text(hint, namespace, choices):
     """Without modules' names, and with aliases spelled out. Fills `choices` with the values of literals."""
 
     def text(each):
-        return type_text(each, namespace, choices, reach)
+        return type_text(each, namespace, choices)
 
     hint = resolved(hint, namespace)
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
@@ -215,17 +256,27 @@ def type_text(hint, namespace, choices, reach):
         return " | ".join(sorted(set(map(text, arguments)), key=lambda each: (each == "None", each)))
     if origin is not None:
         return f"{text(origin)}[{', '.join(map(text, arguments))}]"
-    reach(hint)
     for value, name in ((None, "None"), (types.NoneType, "None"), (..., "..."), (inspect.Parameter.empty, "Any")):
         if hint is value:
             return name
-    return hint if isinstance(hint, str) else hint.__name__
+    if isinstance(hint, str):
+        return re.sub(
+            r"\b[A-Z]\w*", lambda word: word[0] if word[0] in {"None", "Any", *exported_names()} else "_", hint
+        )
+    return name_of(hint)
+
+
+def name_of(thing):
+    is_private = getattr(thing, "__module__", "").startswith("repertory.") and id(thing) not in exported()
+    return "_" if is_private or isinstance(thing, typing.TypeVar) else thing.__name__
 
 
 def literal(value):
     """Free of addresses, of the order of sets, and of defaults that stand elsewhere."""
     if inspect.isclass(value) or inspect.isroutine(value):
-        return value.__name__
+        return name_of(value)
+    if is_ours(type(value)) and id(type(value)) not in exported() and not isinstance(value, dict | list):
+        return "_"
     if dataclasses.is_dataclass(value):
         usual = {each.name: default_of(each) for each in dataclasses.fields(value)}
         changed = [f"{name}={literal(getattr(value, name))}" for name in usual if getattr(value, name) != usual[name]]
@@ -241,7 +292,10 @@ def default_of(field):
 
 def commands():
     group = typer.main.get_command(cli.app)
-    named = {"repertory": group, **{f"repertory {name}": each for name, each in sorted(group.commands.items())}}
+    named = {
+        "repertory": group,
+        **{f"repertory {name}": each for name, each in sorted(group.commands.items()) if is_shown(name)},
+    }
     return {name: command_facts(each) for name, each in named.items()}
 
 
@@ -250,14 +304,18 @@ def command_facts(command):
     parameters, facts, position = inspect.signature(inspect.unwrap(command.callback)).parameters, {}, 0
     for each in command.params:
         choices, declared = [], parameters[each.name]
-        kind = type_text(declared.annotation, {}, choices, lambda kind: None)
+        kind = type_text(declared.annotation, {}, choices)
         default = "" if each.required else f" = {literal(declared.default)}"
         if each.param_type_name == "argument":
             position += 1
             label, aliases = f"argument #{position}", []
         else:
             label, *aliases = sorted([*each.opts, *each.secondary_opts])
-        below = [f"also {alias}" for alias in aliases] + [f"choice {choice!r}" for choice in choices]
+            if not (each.required or any(map(is_shown, [label, *aliases]))):
+                continue
+        below = [f"also {alias}" for alias in shown_of(aliases)] + [
+            f"choice {choice!r}" for choice in shown_of(choices)
+        ]
         below += [f"from ${each.envvar}"] if each.envvar else []
         facts[f"{'required ' * each.required}{label}: {kind}{default}"] = {fact: {} for fact in below}
     return facts
@@ -266,60 +324,67 @@ def command_facts(command):
 def http(server):
     document = server._api.openapi()
     routes = {
-        f"{method.upper()} {path}": route_facts(operation)
+        f"{method.upper()} {path}": route_facts(operation, document["components"]["schemas"])
         for path, methods in sorted(document["paths"].items())
         for method, operation in sorted(methods.items())
+        if is_shown(re.findall(r"/([\w.-]+)", path)[-1])
     }
-    schemas = document["components"]["schemas"]
-    sent = schemas_below(
-        [each.get("requestBody") for path in document["paths"].values() for each in path.values()], schemas
-    )
+    first_with = {}
+    for route, facts in routes.items():
+        for label, fields in facts.items():
+            first = first_with.setdefault(json.dumps(fields), f"{route} {label}")
+            if len(fields) > 2 and first != f"{route} {label}":
+                facts[label] = {f"as in {first}": {}}
     metrics = [each for each in server._metrics.registry.collect() if each.name.startswith("repertory_")]
     return {
         "routes": routes,
-        "bodies": {name: body_facts(each, name in sent) for name, each in sorted(schemas.items())},
-        "stream events": {f"{name}: {kind.__name__}": {} for name, kind in sorted(wire.EVENTS.items())},
-        "metrics": {f"{each.name}: {each.type}": {} for each in sorted(metrics, key=lambda each: each.name)},
+        "stream events": {name: {} for name in shown_of(wire.EVENTS)},
+        "metrics": {
+            f"{each.name}: {each.type}": {}
+            for each in sorted(metrics, key=lambda each: each.name)
+            if each.name in manual()
+        },
     }
 
 
-def schemas_below(part, schemas):
-    names = set(re.findall(r"#/components/schemas/([^\"]+)", json.dumps(part)))
-    return names.union(*(schemas_below(schemas[each], schemas) for each in names))
-
-
-def route_facts(operation):
-    facts = {f"operation {operation['operationId']}": {}}
+def route_facts(operation, schemas):
+    facts = {}
     for each in operation.get("parameters", ()):
-        facts |= schema_fact(f"{'required ' * each['required']}{each['in']} {each['name']}", each["schema"])
+        if each["in"] != "path" and (each["required"] or is_shown(each["name"])):
+            facts |= schema_fact(f"{'required ' * each['required']}{each['in']} {each['name']}", each["schema"])
     if body := operation.get("requestBody"):
-        facts |= schema_fact(
-            f"{'required ' * body.get('required', False)}body", body["content"]["application/json"]["schema"]
-        )
+        for content in body["content"].values():
+            facts[f"{'required ' * body.get('required', False)}body"] = body_facts(content["schema"], schemas, True)
     for status, response in operation["responses"].items():
         for media_type, content in response.get("content", {"empty": {}}).items():
             if status.isdigit():  # Every route has the same errors.
-                facts |= schema_fact(f"{status} {media_type}", content.get("schema", {}))
+                facts[f"{status} {media_type}"] = body_facts(content.get("schema", {}), schemas, False)
     return facts
 
 
-def body_facts(schema, is_sent):
+def body_facts(schema, schemas, is_sent):
+    """A body's fields stand under its route, since the name of its class is private."""
     facts = {}
+    for each in schema.get("anyOf", ()):
+        facts |= body_facts(each, schemas, is_sent)
+    schema = schemas[schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
     for name, each in sorted(schema.get("properties", {}).items()):
-        facts |= schema_fact(f"{'required ' * (is_sent and name in schema.get('required', ()))}field {name}", each)
+        required = is_sent and name in schema.get("required", ())
+        if required or is_shown(name):
+            facts |= schema_fact(f"{'required ' * required}field {name}", each)
     return facts
 
 
 def schema_fact(label, schema):
     choices = []
     text = schema_text(schema, choices) + (f" = {json.dumps(schema['default'])}" if "default" in schema else "")
-    return {f"{label}: {text}": {f"choice {json.dumps(each)}": {} for each in sorted(choices)}}
+    return {f"{label}: {text}": {f"choice {json.dumps(each)}": {} for each in shown_of(choices)}}
 
 
 def schema_text(schema, choices):
     choices += schema.get("enum", [schema["const"]] if "const" in schema else [])
     if "$ref" in schema:
-        return schema["$ref"].rpartition("/")[2]
+        return "object"
     if "anyOf" in schema:
         return " | ".join(schema_text(each, choices) for each in schema["anyOf"])
     inner = schema.get("items", schema.get("additionalProperties"))
