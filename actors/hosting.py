@@ -7,14 +7,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..storage import Json, Storage, keys
+from .api.conversation import Conversation
 from .api.inputs import Content, WhenBusy, agent_data, input_content
-from .conversations.records import images_data
+from .conversations.records import AGENT, ancestors, images_data, in_transcript, stored_agent
 from .conversations.states import TOOL_CALL
+from .definitions.agents import Budget
 from .definitions.checks import HasId, checked_id, checked_metadata, checked_name, id_of, require_number
 from .definitions.documents import HARNESS
 from .errors import InvalidInput
 from .harness import ROOT, Harness
-from .ledger.documents import read_document
+from .ledger.documents import read_document, read_document_as_of
+from .ledger.draft import Draft
 from .opening import close_all
 from .runs.invocation import Invoker
 from .tasks.waits import SignalResult
@@ -77,6 +80,27 @@ def require_provider(harness: Harness[Any], model: str | None) -> None:
             f"The app has no provider for {model:.200}. Write provider/model, with one that it has: "
             f"{', '.join(providers) or 'none'}."
         )
+
+
+def conceal(harness: Harness[Any], error: BaseException, reference: str) -> str:
+    """An unexpected error as a caller may see it. Even the kernel's own may then tell of another tenant."""
+    return harness._config.conceal(error, reference, shown=())
+
+
+async def fork_reconfigures(source: Conversation, at: str | None) -> bool:
+    """Whether the fork could use what its source cannot: the agent of an earlier time, or a budget afresh."""
+
+    def read(tx: Draft) -> bool:
+        record = tx.conversation(source.id)
+        budgets = [source._engine.code_of(tx, each.id).agent.budget for each in (record, *ancestors(tx, record))]
+        if any(each not in (None, Budget()) for each in budgets):
+            return True
+        if at is None or not in_transcript(tx, record, checked_id(at, "e")):
+            return False
+        past = read_document_as_of(tx, keys.conversation_of(at), AGENT, tx.entry(at).seq)
+        return bool((past.value if past else {}) != stored_agent(tx, source.id))
+
+    return await source._read(read)
 
 
 async def stored_document(harness: Harness[Any], conversation_id: str | None, name: str) -> dict[str, Json]:

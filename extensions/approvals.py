@@ -257,12 +257,14 @@ def _record(tx: Transaction, task: TaskInfo, decision: Decision) -> None:
 
 async def _check_arguments(harness: Harness[Any], held: Approval, arguments: Mapping[str, Json]) -> None:
     agent, installed = await (await harness.conversation(held.conversation_id)).agent(), harness.extensions
-    selected = [installed[name] for name in map(str, agent.extensions or installed) if name in installed]
+    names = installed if agent.extensions is None else map(str, agent.extensions)
+    selected = [installed[name] for name in names if name in installed and not installed[name].mandatory]
+    selected += [each for each in installed.values() if each.mandatory]
     tool = {each.name: each for extension in selected for each in extension.tools}.get(held.tool)
     if tool is not None:
         try:
             tool.bind(None, arguments)
-        except Exception as error:
+        except InvalidInput as error:  # Any other is a fault of the app's, whose text is not for an approver.
             raise InvalidInput(
                 f"The edited arguments do not fit {held.tool}, and the call is still pending: {error}"
             ) from None

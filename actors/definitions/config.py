@@ -88,8 +88,8 @@ class Config:
             except Exception:
                 log.exception("The report callback raised")
 
-    def conceal(self, error: BaseException, task_id: str) -> str:
+    def conceal(self, error: BaseException, reference: str, shown: tuple[type, ...] = (RepertoryError,)) -> str:
         """An error as a model, a store or a caller may see it. Its text may hold a key, and is for reports alone."""
-        if isinstance(error, (RepertoryError, *self.shown_errors)):
+        if isinstance(error, (*shown, *self.shown_errors)):
             return describe(error)
-        return f"{type(error).__name__} (reference {task_id})"
+        return f"{type(error).__name__} (reference {reference})"

@@ -8,7 +8,7 @@ from typing import Any, Final, Literal, TypeAlias, TypeVar
 
 from ...storage import Json
 from ...storage.values import freeze, thaw
-from ..errors import DefinitionError
+from ..errors import DefinitionError, InvalidInput
 from .checks import listed, require_number
 from .model import Image, Message
 from .schemas import schema_checker
@@ -29,7 +29,7 @@ HOOKS: Final = (
 )
 
 
-class InvalidArguments(Exception):
+class InvalidArguments(InvalidInput):
     """A call's arguments do not fit its tool."""
 
 

@@ -112,7 +112,8 @@ class Member(Server):
                 await self._answer(harness, call, send)
                 return
             else:
-                response = error_response(HarnessClosed(f"Partition {forwarded} is not on this host."), MISDIRECTED)
+                elsewhere = HarnessClosed(f"Partition {forwarded} is not on this host.")
+                response = error_response(self.harness, elsewhere, MISDIRECTED)
         except _Refused as refusal:
             response = refusal.response
         if response is not None:
@@ -209,7 +210,8 @@ class Member(Server):
         try:
             return await self._ownership.roster.find(name)
         except StorageError as error:
-            raise HarnessClosed(f"This host cannot look names up just now. Try again. {reported(error)}") from error
+            why = reported(self.harness, error)
+            raise HarnessClosed(f"This host cannot look names up just now. Try again. {why}") from error
 
     def _of_id(self, text: str) -> int | None:
         if any(keys.is_id(text, kind) for kind in ("c", "s", "t")) and keys.partition_of(text) < self.partitions:

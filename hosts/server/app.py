@@ -80,11 +80,11 @@ class Server:
         self._authorize = authorize
         self._sites = Sites(allowed_hosts, allowed_origins)
         self._max_body_bytes = max_body_bytes
-        self._streams = Streams(max_watchers)
+        self._streams = Streams(harness, max_watchers)
         self._metrics = Metrics(self._streams)
         self._metrics.follow(harness)
         self._api = self._build_api()
-        self._entrance = errors.answering_errors(self._admit)
+        self._entrance = errors.answering_errors(self._admit, harness)
         if self._sites.origins:
             self._entrance = CORSMiddleware(
                 self._entrance, self._sites.origins, ["*"], ["Authorization", "Content-Type", "Last-Event-ID"]
@@ -171,9 +171,11 @@ class Server:
             lifespan=self.lifespan,
             responses={status: {"model": Error, "description": "An error"} for status in ("4XX", "5XX")},
             generate_unique_id_function=lambda route: route.name,
-            exception_handlers=dict.fromkeys((RequestValidationError, HTTPException), errors.handle),
+            exception_handlers=dict.fromkeys(
+                (RequestValidationError, HTTPException), partial(errors.handle, self.harness)
+            ),
         )
-        api.add_middleware(errors.answering_errors)
+        api.add_middleware(errors.answering_errors, self.harness)
         for module in (conversations, views, work):
             api.include_router(module.router)
 

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Depends, Query, Request
 from pydantic import TypeAdapter, ValidationError
 
 from ...actors import Conversation, ConversationInfo, Entry, InvalidInput, NotFound, TaskInfo
-from ...actors.hosting import checked_metadata, input_content, require_provider
+from ...actors.hosting import checked_metadata, fork_reconfigures, input_content, require_provider
 from ...storage import keys
 from . import bodies
 from .bodies import Limit, Page, Seconds, SubmissionState, state_of
@@ -210,6 +210,9 @@ async def fork(visit: Visiting, name: Name, body: bodies.NewFork | None = None) 
     if body.agent is not None:
         await visit.require("configure", source)
         require_provider(visit.harness, body.agent.model)
+    elif await fork_reconfigures(source, body.at):
+        visit.require_right("configure", "fork under a budget, or from before a change of the agent")
+        await visit.require("configure", source)
     return await (await visit.fork(source, body.name, at=body.at, **body.options())).info()
 
 

@@ -3,7 +3,7 @@
 import json
 import logging
 import secrets
-from typing import Final
+from typing import Any, Final
 
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ...actors import (
     ConversationBusy,
     DefinitionError,
+    Harness,
     HarnessClosed,
     HarnessPoisoned,
     InboxStalled,
@@ -25,6 +26,7 @@ from ...actors import (
     StorageRejected,
     Superseded,
 )
+from ...actors.hosting import conceal
 from ..wire import BodyTooLarge, Forbidden, TooManyWatchers, Unauthorized
 
 log = logging.getLogger("repertory")
@@ -46,34 +48,30 @@ class HookFailed(Exception):
     """`authenticate` or `authorize` raised its cause."""
 
 
-def reported(error: BaseException) -> str:
+def reported(harness: Harness[Any], error: BaseException) -> str:
     """Logs the error, whose text may hold a secret, and gives what a caller may know of it."""
     reference = secrets.token_hex(6)
     log.error("A request failed (reference %s).", reference, exc_info=error)
-    return f"The server met {type(error).__name__}. Its log has the details, under the reference {reference}."
+    return f"The server met {conceal(harness, error, reference)}. Its log has the details."
 
 
-def _shown(error: Exception) -> tuple[int, str]:
-    """The status and the body. Only the errors that are written for callers keep their text."""
+def status_and_body(harness: Harness[Any], error: Exception) -> tuple[int, str]:
+    """Only the errors that are written for callers keep their text."""
     cause = error.__cause__ if isinstance(error, HookFailed) and error.__cause__ else error
     status = next((_STATUS[each] for each in type(cause).__mro__ if each in _STATUS), 500)
     if cause is not error and status < 500:
         status = 500
     is_for_callers = status < 500 or isinstance(error, HarnessClosed)
-    message = str(error) if is_for_callers else reported(cause)
+    message = str(error) if is_for_callers else reported(harness, cause)
     return status, json.dumps({"error": {"type": type(cause).__name__, "message": message}})
 
 
-def error_json(error: Exception) -> str:
-    return _shown(error)[1]
-
-
-def error_response(error: Exception, status: int | None = None) -> Response:
-    usual, body = _shown(error)
+def error_response(harness: Harness[Any], error: Exception, status: int | None = None) -> Response:
+    usual, body = status_and_body(harness, error)
     return Response(body, status or usual, _HEADERS.get(status or usual), "application/json")
 
 
-def answering_errors(app: ASGIApp) -> ASGIApp:
+def answering_errors(app: ASGIApp, harness: Harness[Any]) -> ASGIApp:
     """No exception gets past this to a framework, which might show it."""
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
@@ -91,22 +89,22 @@ def answering_errors(app: ASGIApp) -> ASGIApp:
         except ClientDisconnect:
             pass
         except Exception as error:
-            response = error_response(error)
+            response = error_response(harness, error)
             if not begun:
                 await response(scope, receive, send)
 
     return guarded
 
 
-async def handle(request: Request, error: Exception) -> Response:
+async def handle(harness: Harness[Any], request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
-        return error_response(InvalidInput(" ".join(dict.fromkeys(map(_explain, error.errors()[:5])))))
+        return error_response(harness, InvalidInput(" ".join(dict.fromkeys(map(_explain, error.errors()[:5])))))
     if not isinstance(error, HTTPException):
-        return error_response(error)
+        return error_response(harness, error)
     if error.status_code == 400:
-        return error_response(InvalidInput("The body cannot be read as JSON in UTF-8."), 400)
+        return error_response(harness, InvalidInput("The body cannot be read as JSON in UTF-8."), 400)
     message = f"There is no route {request.method} {request.url.path:.200}. /openapi.json lists them all."
-    response = error_response(NotFound(message), error.status_code)
+    response = error_response(harness, NotFound(message), error.status_code)
     response.headers.update(error.headers or {})
     return response
 

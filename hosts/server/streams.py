@@ -7,9 +7,9 @@ from typing import Any, Final, TypeAlias
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ...actors import ConversationEvent, Frame, Watch
+from ...actors import ConversationEvent, Frame, Harness, Watch
 from ..wire import HEARTBEAT, TooManyWatchers, event_parts
-from .errors import error_json
+from .errors import status_and_body
 
 Check: TypeAlias = Callable[[], Awaitable[None]]
 """Raises if the reader may no longer read."""
@@ -24,8 +24,8 @@ _HEADERS: Final = [
 class Streams:
     """Counts the open streams."""
 
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
+    def __init__(self, harness: Harness[Any], limit: int) -> None:
+        self.harness, self.limit = harness, limit
         self.open = 0
 
     def of_frames(self, watch: Watch[Frame], check: Check) -> "EventStream":
@@ -63,7 +63,8 @@ class EventStream(Response):
                         for part in parts:
                             part.cancel()
                 except ExceptionGroup as failures:
-                    last = f"event: error\ndata: {error_json(failures.exceptions[0])}\n\n".encode()
+                    _, body = status_and_body(self._streams.harness, failures.exceptions[0])
+                    last = f"event: error\ndata: {body}\n\n".encode()
             await send({"type": "http.response.body", "body": last})
         finally:
             self._streams.open -= 1

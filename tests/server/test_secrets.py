@@ -1,16 +1,20 @@
 """What an unexpected exception tells a caller, and what it tells the operator."""
 
 import re
+from typing import Annotated
 
 import pytest
 from httpx_sse import aconnect_sse
+from pydantic import AfterValidator
 
-from repertory.actors import Conversation, Harness, InvalidInput, NotFound
+from repertory.actors import Agent, Call, Conversation, Extension, Harness, InvalidInput, NotFound, tool
+from repertory.extensions.approvals import Approvals
 from repertory.hosts.client import Forbidden
 from repertory.hosts.server import Caller, streams
 from repertory.storage import MemoryStorage
 from support.agents import make_harness
 from support.servers import bearer, serving
+from support.watching import until
 
 SECRET = "key-0123456789"
 USERS = {name: Caller(name, metadata={"tenant": name}) for name in ("acme", "beta")}
@@ -84,3 +88,39 @@ async def test_no_tenant_learns_why_the_harness_was_poisoned(caplog, monkeypatch
             assert failed.status_code == 503
             for body in (failed.json(), (await anext(events)).json()):
                 check_hidden(body, "HarnessPoisoned", caplog)
+
+
+async def test_the_errors_that_the_app_lists_are_shown_in_responses_and_streams(caplog, monkeypatch):
+    monkeypatch.setattr(streams, "event_parts", raising(KeyError))
+    async with serving(make_harness(shown_errors=[LookupError]), authenticate=raising(KeyError)) as served:
+        await served.harness.conversation("a")
+        failed = await served.http.get("/v1/me", headers=bearer("acme"))
+        assert failed.status_code == 500 and SECRET in failed.json()["error"]["message"]
+        async with aconnect_sse(served.http, "GET", "/v1/conversations/a/events") as source:
+            [event] = [each async for each in source.aiter_sse()]
+        assert SECRET in event.json()["error"]["message"]
+        monkeypatch.setattr(Conversation, "agent", raising(OSError))
+        check_hidden((await served.http.get("/v1/conversations/a/agent")).json(), "OSError", caplog)
+
+
+@pytest.mark.parametrize("mandatory", [False, True])
+async def test_an_approver_learns_only_why_edited_arguments_do_not_fit(caplog, mandatory):
+    @tool
+    def pay(amount: Annotated[int, AfterValidator(lambda n: n or raising(OSError)())]) -> str:
+        """Pay."""
+        return "paid"
+
+    extensions = [Extension("bank", tools=[pay], mandatory=mandatory), Approvals([pay])]
+    harness = make_harness("memory:", lambda request: [Call("pay", {"amount": 1})], extensions=extensions)
+    async with serving(harness) as served:
+        chat = await harness.conversation(agent=Agent(extensions=["approvals" if mandatory else "bank"]))
+        await chat.submit("Pay")
+        (held,) = await until(harness, lambda: Approvals.pending(harness))
+        unfit, failed = [
+            await served.http.post(f"/v1/approvals/{held.id}", json={"allow": True, "arguments": {"amount": amount}})
+            for amount in ("all", 0)
+        ]
+        assert (unfit.status_code, failed.status_code) == (422, 500)
+        assert "amount" in unfit.json()["error"]["message"]
+        check_hidden(failed.json(), "OSError", caplog)
+        assert await Approvals.pending(harness) == [held]

@@ -6,7 +6,7 @@ from typing import get_args
 
 import pytest
 
-from repertory.actors import Agent, InvalidInput, ModelError, ToolContext, tool
+from repertory.actors import Agent, Budget, InvalidInput, ModelError, ToolContext, tool
 from repertory.hosts.client import Client, Forbidden, Unauthorized
 from repertory.hosts.server import Caller, Right, streams
 from support.agents import Gate, calls_named_tools, make_harness
@@ -260,3 +260,38 @@ async def test_a_stream_ends_when_its_reader_loses_access(monkeypatch, later, er
 def test_a_caller_that_could_be_misread_is_refused(options, message):
     with pytest.raises(InvalidInput, match=message):
         Caller("ada", **options)
+
+
+@pytest.mark.parametrize("taken_away", [{"tools": []}, {"instructions": None}])
+async def test_a_fork_brings_back_an_earlier_agent_only_for_those_who_may_configure(taken_away):
+    async with tenants() as (served, users):
+        local = await served.harness.conversation("a", agent=Agent(instructions="Be generous."), metadata=ACME)
+        earlier_agent, early = await local.agent(), (await local.ask("Hi")).input_id
+        await local.configure(**taken_away)
+        late = (await local.ask("Hi")).input_id
+        chat = await users.ada.conversation("a")
+        forks = [await chat.fork(), await chat.fork(at=late)]
+        assert [await each.agent() for each in forks] == [await local.agent()] * 2
+        for source in (chat, *forks):
+            with pytest.raises(Forbidden, match=r"change of the agent.*configure"):
+                await source.fork("back", at=early)
+        assert await names(users.ada) == ["a"]
+        assert await (await users.max.conversation(fork="a", at=early)).agent() == earlier_agent
+
+
+async def test_a_fork_leaves_a_budget_behind_only_for_those_who_may_configure():
+    @tool
+    async def delegate(ctx: ToolContext) -> str:
+        """Makes a subagent."""
+        return (await ctx.conversation(agent=Agent(budget=Budget()))).id
+
+    async with tenants(make_harness(tools=[delegate])) as (served, users):
+        local = await served.harness.conversation("a", agent=Agent(budget=Budget(turns=9)), metadata=ACME)
+        await local.ask("delegate")
+        [subagent] = [each async for each in users.ada.conversations(parent=local)]
+        for source in (local, subagent):
+            with pytest.raises(Forbidden, match=r"under a budget.*configure"):
+                await users.ada.conversation(fork=source.id)
+        assert (await (await users.max.conversation(fork="a")).info()).usage.turns == 0
+        await local.configure(budget=Budget())
+        assert (await users.ada.conversation("free", fork="a")).name == "free"
