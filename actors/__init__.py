@@ -15,6 +15,7 @@ from ..storage import (
 from .api.contexts import Context, TaskContext, ToolContext
 from .api.conversation import Conversation
 from .api.handles import Submission, TaskHandle
+from .api.protocols import ConversationLike, HarnessLike, SubmissionLike, TaskLike
 from .api.tools import tool
 from .api.transaction import Transaction
 from .conversations.events import ConversationCreated, ConversationDeleted, RunEnded, RunStarted, Streamed, ToolStarted
@@ -88,6 +89,7 @@ __all__ = [
     "ConversationDeleted",
     "ConversationEvent",
     "ConversationInfo",
+    "ConversationLike",
     "Deferred",
     "DefinitionError",
     "Document",
@@ -103,6 +105,7 @@ __all__ = [
     "Goto",
     "Harness",
     "HarnessClosed",
+    "HarnessLike",
     "HarnessPoisoned",
     "Image",
     "InboxStalled",
@@ -138,11 +141,13 @@ __all__ = [
     "StorageRejected",
     "Streamed",
     "Submission",
+    "SubmissionLike",
     "Superseded",
     "Task",
     "TaskContext",
     "TaskHandle",
     "TaskInfo",
+    "TaskLike",
     "TaskNode",
     "TextDelta",
     "ThinkingDelta",

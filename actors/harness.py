@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Mapping
 from types import TracebackType
-from typing import Any, Final, Generic, NamedTuple, NoReturn, Self, TypeAlias
+from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeAlias
 
 from typing_extensions import TypeVar
 
@@ -14,6 +14,7 @@ from .api import inputs
 from .api.conversation import Conversation, find, find_or_create
 from .api.handles import Submission, TaskHandle
 from .api.origin import commit_from
+from .api.protocols import HarnessLike
 from .api.transaction import Transaction, as_change
 from .conversations import pruning
 from .conversations.events import ConversationCreated, ConversationDeleted, RunEnded, RunStarted, Streamed, ToolStarted
@@ -41,7 +42,6 @@ from .ledger.documents import DocumentChanged
 from .ledger.feed import Publication, log
 from .opening import Opening, close_all
 from .system.clock import Clock, SystemClock
-from .tasks.waits import SignalResult
 from .views import listing
 from .views.document import DocumentView
 from .views.frames import Frame
@@ -56,10 +56,8 @@ Event: TypeAlias = (
     Entry | Streamed | ToolStarted | RunStarted | RunEnded | ConversationCreated | ConversationDeleted | DocumentChanged
 )
 
-ROOT: Final = "root"
 
-
-class Harness(Generic[Deps]):
+class Harness(HarnessLike[Conversation, Submission, TaskHandle], Generic[Deps]):
     """Owns a store while it is open, and runs its conversations and tasks. Making one does no I/O.
 
     Args:
@@ -282,10 +280,6 @@ class Harness(Generic[Deps]):
             source = (await find(self._engine, fork)).id if isinstance(fork, str) else checked_id(fork, "c")
         return await find_or_create(self._engine, name, agent, metadata, (source, entry_id) if source else None)
 
-    async def root(self) -> Conversation:
-        """The conversation named "root", for programs that need just one."""
-        return await self.conversation(ROOT)
-
     def conversations(
         self,
         *,
@@ -297,24 +291,6 @@ class Harness(Generic[Deps]):
         """Conversations from the oldest on: all, those with these `metadata` values, or the subagents of `parent`."""
         after, tags = None if after is None else checked_id(after, "c"), checked_metadata(metadata)
         return listing.conversations(self._engine().ledger, tags, parent, after, reverse=reverse)
-
-    async def submission(self, submission_id: str) -> Submission:
-        """Raises `NotFound` if there is none."""
-        found = Submission(self._engine, checked_id(submission_id, "s"))
-        await found.info()
-        return found
-
-    async def task(self, task_id: str) -> TaskHandle:
-        """Raises `NotFound` if there is none."""
-        found = TaskHandle(self._engine, checked_id(task_id, "t"))
-        await found.info()
-        return found
-
-    async def signal(
-        self, task: HasId | str, name: str, value: Json = None, *, request_id: str | None = None
-    ) -> SignalResult:
-        """Sends a signal to a task or a tool call. See `TaskHandle.signal`."""
-        return await TaskHandle(self._engine, checked_id(task, "t")).signal(name, value, request_id=request_id)
 
     def sleeping(self, signal: str, *, below: HasId | str | None = None) -> AsyncIterator[TaskInfo]:
         """The tasks that sleep on a signal: all, or those in a conversation and its subagents."""
@@ -368,6 +344,12 @@ class Harness(Generic[Deps]):
 
         self._subscribers += (callback,)
         return unsubscribe
+
+    def _submission(self, checked: str) -> Submission:
+        return Submission(self._engine, checked)
+
+    def _task(self, checked: str) -> TaskHandle:
+        return TaskHandle(self._engine, checked)
 
     async def _begin(self) -> None:
         if self._opening is not None:

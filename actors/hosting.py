@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, Literal
 from ..storage import Json, Storage, keys
 from .api.conversation import Conversation
 from .api.inputs import Content, WhenBusy, agent_data, input_content
-from .conversations.records import AGENT, ancestors, images_data, in_transcript, stored_agent
+from .api.protocols import ROOT
+from .conversations.records import AGENT, ancestors, in_transcript, stored_agent
 from .conversations.states import TOOL_CALL
 from .definitions.agents import Budget
 from .definitions.checks import HasId, checked_id, checked_metadata, checked_name, id_of, require_number
 from .definitions.documents import HARNESS
 from .errors import InvalidInput
-from .harness import ROOT, Harness
+from .harness import Harness
 from .ledger.documents import read_document, read_document_as_of
 from .ledger.draft import Draft
 from .opening import close_all
@@ -54,7 +55,6 @@ __all__ = [  # The client takes the same arguments as the local handles, and che
     "checked_name",
     "die_with_parent",
     "id_of",
-    "images_data",
     "input_content",
     "kill_group",
     "require_number",

@@ -2,19 +2,21 @@
 
 import inspect
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from datetime import timedelta
-from typing import Any, Final, Literal
+from typing import Any, Final, Literal, cast
 
 from ..actors import (
     Block,
     Call,
-    Conversation,
+    ConversationLike,
     DefinitionError,
     Document,
     Extension,
     Harness,
+    HarnessLike,
     InvalidInput,
     Json,
     NotFound,
@@ -71,8 +73,17 @@ class _Record:
 _RECORD: Final = Document("approvals.record", _Record, scope="task")
 
 
+class ApprovalRelay(ABC):
+    """Stands for a harness elsewhere, which lists and answers the approvals. A `Client` is one."""
+
+    @abstractmethod
+    async def _pending_approvals(self, below: ConversationLike | str | None) -> list[Approval]: ...
+    @abstractmethod
+    async def _answer_approval(self, approval_id: str, decision: Decision) -> Receipt: ...
+
+
 class Approvals(Extension):
-    """Holds each call of `tools` ("*" for all) until `allow` or `deny`. These, and `pending`, need only the harness.
+    """Holds each call of `tools` ("*" for all) until `allow` or `deny`. These and `pending` take a harness or a client.
 
     Args:
         when: `when(ctx, call)`, plain or async, narrows which of those calls are held. A plain one must not block.
@@ -121,14 +132,17 @@ class Approvals(Extension):
             )
 
     @staticmethod
-    async def pending(harness: Harness[Any], below: Conversation | str | None = None) -> list[Approval]:
+    async def pending(harness: HarnessLike, below: ConversationLike | str | None = None) -> list[Approval]:
         """What waits, oldest first: in the whole harness, or in a conversation and all its subagents."""
-        found = [approval async for task in harness.sleeping(_SIGNAL, below=below) if (approval := _approval_of(task))]
+        if isinstance(harness, ApprovalRelay):
+            return await harness._pending_approvals(below)
+        sleeping = cast(Harness[Any], harness).sleeping(_SIGNAL, below=below)
+        found = [approval async for task in sleeping if (approval := _approval_of(task))]
         return sorted(found, key=lambda each: each.requested)
 
     @staticmethod
     async def allow(
-        harness: Harness[Any],
+        harness: HarnessLike,
         approval: Approval | str,
         *,
         arguments: Mapping[str, Json] | None = None,
@@ -143,7 +157,7 @@ class Approvals(Extension):
 
     @staticmethod
     async def deny(
-        harness: Harness[Any], approval: Approval | str, *, by: str | None = None, reason: str = ""
+        harness: HarnessLike, approval: Approval | str, *, by: str | None = None, reason: str = ""
     ) -> Receipt:
         """Blocks the call. The model is told the reason."""
         return await _answer(harness, approval, Decision("denied", by, reason))
@@ -224,10 +238,14 @@ def _approval_of(task: TaskInfo) -> Approval | None:
     )
 
 
-async def _answer(harness: Harness[Any], approval: Approval | str, decision: Decision) -> Receipt:
+async def _answer(harness: HarnessLike, approval: Approval | str, decision: Decision) -> Receipt:
     if not isinstance(decision.by, str | None) or not isinstance(decision.reason, str):
         raise InvalidInput("`by` and `reason` are strings.")
-    handle = await harness.task(approval.id if isinstance(approval, Approval) else approval)
+    approval_id = approval.id if isinstance(approval, Approval) else approval
+    if isinstance(harness, ApprovalRelay):
+        return await harness._answer_approval(approval_id, decision)
+    harness = cast(Harness[Any], harness)
+    handle = await harness.task(approval_id)
     if decision.arguments is not None and (held := _approval_of(await handle.info())):
         await _check_arguments(harness, held, decision.arguments)
 

@@ -14,7 +14,7 @@ from ..conversations.records import agent_key, create_conversation, in_transcrip
 from ..conversations.states import new_compaction
 from ..conversations.transcripts import entry_ranges, read_entries
 from ..definitions.agents import Agent
-from ..definitions.checks import HasId, checked_id, checked_metadata, checked_name, checked_request_id, require_number
+from ..definitions.checks import HasId, checked_id, checked_metadata, checked_name, checked_request_id
 from ..definitions.documents import Document
 from ..definitions.tasks import Task
 from ..engine import Attempt
@@ -26,7 +26,7 @@ from ..views.conversation import WINDOW, ConversationView
 from ..views.document import DocumentView
 from ..views.events import ConversationEvent
 from ..views.frames import Frame
-from ..views.infos import Answer, ConversationInfo, conversation_info, require_answered
+from ..views.infos import ConversationInfo, conversation_info
 from ..views.tasks import TasksView
 from ..views.watch import Watch, events_of, frames_of, view_of
 from . import inputs, removal
@@ -34,13 +34,14 @@ from .handles import Submission, TaskHandle
 from .inputs import Content, Delivery, WhenBusy
 from .once import code_digest, digest, once_by_content
 from .origin import Handle, Origin, calling_attempt, commit_from, engine_of
+from .protocols import ConversationLike
 from .transaction import Transaction, as_change, kept, on_behalf, restored
 
 Value = TypeVar("Value")
 
 
 @dataclass(frozen=True, slots=True)
-class Conversation(Handle):
+class Conversation(Handle, ConversationLike):
     name: str | None = None
 
     async def submit(
@@ -66,23 +67,6 @@ class Conversation(Handle):
             reject=when_busy == "reject",
             delivery=inputs.delivery_fields(self._engine, deliver),
         )
-
-    async def ask(
-        self,
-        content: Content,
-        *,
-        request_id: str | None = None,
-        when_busy: WhenBusy = "follow_up",
-        metadata: Mapping[str, Json] | None = None,
-        timeout: float | None = None,
-    ) -> Answer:
-        """Submits and waits. Raises `Unanswered` if there is no answer."""
-        require_number("A timeout", timeout, 0, optional=True)
-        if (attempt := calling_attempt(self._engine)) is not None:
-            await self._engine.ledger.read(lambda tx: refuse_self_wait(tx, attempt.task.id, self.id))
-        submission = await self.submit(content, request_id=request_id, when_busy=when_busy, metadata=metadata)
-        answer = await submission.wait(timeout)
-        return require_answered(answer)
 
     async def write(
         self,
@@ -274,6 +258,10 @@ class Conversation(Handle):
     def watch_tasks(self) -> Watch[Frame]:
         """Its live tasks and those of its subagents, and then each change."""
         return frames_of(TasksView(self._engine, self.id))
+
+    async def _refuse_self_wait(self) -> None:
+        if (attempt := calling_attempt(self._engine)) is not None:
+            await self._engine.ledger.read(lambda tx: refuse_self_wait(tx, attempt.task.id, self.id))
 
     def _start_once(self, tx: Draft, start: Callable[[Draft], str], key: str, kind: object) -> str:
         row = keys.memo(tx.conversation(self.id).id, "task", key)

@@ -16,17 +16,14 @@ from ..views.frames import Frame
 from ..views.infos import Answer, TaskInfo, answer_of, task_info
 from ..views.watch import Watch, frames_of
 from .origin import Handle, calling_attempt, commit_from
+from .protocols import SubmissionLike, TaskLike
 
 Value = TypeVar("Value")
 
 
 @dataclass(frozen=True, slots=True)
-class Submission(Handle):
+class Submission(Handle, SubmissionLike):
     """An admitted input or write."""
-
-    @property
-    def conversation_id(self) -> str:
-        return keys.conversation_of(self.id)
 
     async def info(self) -> Answer:
         """Where it stands now."""
@@ -70,11 +67,7 @@ class Submission(Handle):
 
 
 @dataclass(frozen=True, slots=True)
-class TaskHandle(Handle):
-    @property
-    def conversation_id(self) -> str:
-        return keys.conversation_of(self.id)
-
+class TaskHandle(Handle, TaskLike):
     async def info(self) -> TaskInfo:
         engine = self._engine
 

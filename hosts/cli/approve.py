@@ -1,14 +1,15 @@
 """The command that answers the calls which wait for a person."""
 
 import json
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
 from ...actors import InvalidInput, StorageLocked
-from ...extensions.approvals import Receipt
+from ...extensions.approvals import Approvals, Receipt
 from .addresses import Partition, offline
-from .sources import Source, connected, decide, is_url, pending, reading
+from .sources import Source, connected, is_url, reading
 from .terminal import AsJson, complain, execute, print_json, print_table
 from .transcript import call_text
 
@@ -32,7 +33,7 @@ def approve_command(
         if deny or reason or arguments is not None:
             raise InvalidInput("Name the call to answer. Without these options, the command lists the ids.")
         async with reading(source, partition) as host:
-            waiting = await pending(host)
+            waiting = await Approvals.pending(host)
             if as_json:
                 for each in waiting:
                     print_json(each)
@@ -48,12 +49,13 @@ def approve_command(
 
     async def answer(call: str) -> Receipt:
         edited = _edited(arguments, deny)
+        decide = Approvals.deny if deny else partial(Approvals.allow, arguments=edited)
         if is_url(source):
             async with connected(source) as client:
-                return await decide(client, call, allow=not deny, reason=reason, arguments=edited)
+                return await decide(client, call, reason=reason)
         try:
             async with offline(source, partition, "edit") as harness:
-                return await decide(harness, call, allow=not deny, reason=reason, arguments=edited)
+                return await decide(harness, call, reason=reason)
         except StorageLocked:
             raise InvalidInput(
                 "The store is in use, and only its owner can answer. Give its server's URL in place of the store, "

@@ -18,8 +18,8 @@ from rich.text import Text
 from ...actors import Entry, RepertoryError
 from ...extensions import provider_for
 from ..demo.audit import Audit, Order, audit
-from ..demo.lives import live
 from ..demo.shop import STORE, Settings
+from ..demo.shop_process import run_shop
 from .terminal import explained, one_line
 
 _PLACES: Final = {
@@ -74,13 +74,13 @@ def _perform(console: Console, settings: Settings) -> Audit:
     else:
         console.print("The model is scripted: no key, no network. For a real one, pass --model.", style="dim")
     with console.status("The first process is at work"):
-        killed = live(settings)
+        killed = run_shop(settings)
     console.print(Text.assemble("\n", (f"kill -9 {killed.pid}", "bold red"), " found the orders here:"))
     places = Counter(killed.stopped.get(each, (None, ""))[0] for each in killed.submissions)
     _rows(console, [(places[stop], place) for stop, place in _PLACES.items() if places[stop]])
     began = time.monotonic()
     with console.status("The second process is at work"):
-        second = live(replace(settings, first_life=False))
+        second = run_shop(replace(settings, first_process=False))
     seconds = time.monotonic() - began
     console.print(f"\nProcess {second.pid} opened the same store, and was done {seconds:.1f} s after its start.")
     return asyncio.run(audit(Path(settings.folder), killed))

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from ...actors import ConversationInfo, Entry, Harness, TaskNode
+from ...actors import ConversationInfo, Entry, Harness, HarnessLike, TaskNode
 from .addresses import Partition
-from .sources import Host, Source, existing, reading
+from .sources import Source, existing, reading
 from .terminal import QUIET, AsJson, complain, execute, harmless, one_line, print_json, print_table, styled
 from .transcript import call_text, lines_of
 
@@ -131,7 +131,7 @@ def _without_code(node: TaskNode) -> TaskNode:
     return replace(node, task=replace(task, blocked=None), activity=activity)
 
 
-async def tree_lines(host: Host, nodes: list[TaskNode]) -> list[str]:
+async def tree_lines(host: HarnessLike, nodes: list[TaskNode]) -> list[str]:
     last_below = {node.parent_id: node.task.id for node in nodes}
     homes = {node.task.id: node.task.conversation_id for node in nodes}
     indents: dict[str | None, str] = {}

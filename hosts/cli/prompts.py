@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 
 import typer
 
-from ...actors import Answer, Harness, Json
-from .sources import Chat, Host, pending
+from ...actors import Answer, ConversationLike, Harness, HarnessLike, Json
+from ...extensions.approvals import Approvals
 from .terminal import Result, complain
 from .transcript import Follower, call_text
 
@@ -16,7 +16,9 @@ class NeedsApproval(Exception):
     """The work waits for a person, who cannot answer while this process holds the store."""
 
 
-async def answer_to(host: Host, chat: Chat, prompt: str, *, live: bool, request_id: str | None = None) -> Answer:
+async def answer_to(
+    host: HarnessLike, chat: ConversationLike, prompt: str, *, live: bool, request_id: str | None = None
+) -> Answer:
     """With `live`, the transcript is printed meanwhile. Ctrl-C aborts the run."""
     before = await _newest_entry(chat)
     submission = await chat.submit(prompt, request_id=request_id)
@@ -31,7 +33,7 @@ async def answer_to(host: Host, chat: Chat, prompt: str, *, live: bool, request_
         raise
 
 
-async def until_idle(host: Host, chat: Chat) -> None:
+async def until_idle(host: HarnessLike, chat: ConversationLike) -> None:
     """Prints the rest of whatever is under way."""
     await _attend(host, chat, chat.idle(), Follower(chat, typer.echo, await _newest_entry(chat)))
 
@@ -44,11 +46,13 @@ def awaits_approval(tasks: Json) -> list[str]:
     return [each["id"] for each in tasks["tasks"] if (each["sleep"] or {}).get("signal") == "approval"]
 
 
-async def _newest_entry(chat: Chat) -> str | None:
+async def _newest_entry(chat: ConversationLike) -> str | None:
     return next((each["id"] for each in (await chat.view(window=1))["entries"]), None)
 
 
-async def _attend(host: Host, chat: Chat, end: Coroutine[Any, Any, Result], follower: Follower | None) -> Result:
+async def _attend(
+    host: HarnessLike, chat: ConversationLike, end: Coroutine[Any, Any, Result], follower: Follower | None
+) -> Result:
     ending = asyncio.create_task(end)
     watchers = [asyncio.create_task(_notice_approvals(host, chat))]
     if follower is not None:
@@ -64,19 +68,19 @@ async def _attend(host: Host, chat: Chat, end: Coroutine[Any, Any, Result], foll
     return (ending if ending in done else done.pop()).result()
 
 
-async def _follow(chat: Chat, follower: Follower) -> NoReturn:
+async def _follow(chat: ConversationLike, follower: Follower) -> NoReturn:
     async with chat.watch() as frames:
         while True:
             await follower.show((await anext(frames)).view)
 
 
-async def _notice_approvals(host: Host, chat: Chat) -> NoReturn:
+async def _notice_approvals(host: HarnessLike, chat: ConversationLike) -> NoReturn:
     told: set[str] = set()
     async with chat.watch_tasks() as frames:
         while True:
             if told.issuperset(waiting := awaits_approval((await anext(frames)).view)):
                 continue
-            for approval in await pending(host, chat.id):
+            for approval in await Approvals.pending(host, chat.id):
                 notice = (
                     f"{call_text(approval.tool, approval.arguments)} in {chat.name or chat.id} waits for approval. "
                     f"Answer it with `repertory approve SOURCE {approval.id}`, or in `repertory chat`."

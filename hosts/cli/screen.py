@@ -13,13 +13,12 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.layout import ConditionalContainer, FormattedTextControl, HSplit, Layout, Window
 from prompt_toolkit.widgets import TextArea
 
-from ...actors import Harness, InvalidInput, Json, RepertoryError, Submission
-from ...extensions.approvals import Approval
-from ..client import Client, RemoteSubmission
+from ...actors import ConversationLike, Harness, HarnessLike, InvalidInput, Json, RepertoryError, SubmissionLike
+from ...extensions.approvals import Approval, Approvals
+from ..client import Client
 from .approve import outcome
 from .look import tree_lines
 from .prompts import awaits_approval, why_unanswered
-from .sources import Chat, Host, decide, pending
 from .terminal import QUIET, one_line, styled
 from .transcript import Follower, call_text
 
@@ -41,7 +40,7 @@ Ctrl-D, /quit  Leave. Unfinished work is kept.
 class Screen(logging.Handler):
     """It also takes the log meanwhile, whose lines would otherwise tear the prompt."""
 
-    def __init__(self, host: Host, chat: Chat) -> None:
+    def __init__(self, host: HarnessLike, chat: ConversationLike) -> None:
         super().__init__(logging.WARNING)
         self._host, self._chat = host, chat
         self._loop = asyncio.get_running_loop()
@@ -194,7 +193,7 @@ class Screen(logging.Handler):
         async with self._chat.watch_tasks() as frames:
             async for frame in frames:
                 if known != (known := awaits_approval(frame.view)):
-                    before, self._approvals = self._approvals[:1], await pending(self._host, self._chat.id)
+                    before, self._approvals = self._approvals[:1], await Approvals.pending(self._host, self._chat.id)
                     for first in self._approvals[:1] if self._approvals[:1] != before else ():
                         self._print(styled(f"? Allow {call_text(first.tool, first.arguments)}", "yellow", bold=True))
                     self._app.invalidate()
@@ -222,7 +221,8 @@ class Screen(logging.Handler):
             case "/allow" | "/deny":
                 if not self._approvals:
                     raise InvalidInput("Nothing waits for approval.")
-                receipt = await decide(self._host, self._approvals[0].id, allow=command == "/allow", reason=rest)
+                decide = Approvals.allow if command == "/allow" else Approvals.deny
+                receipt = await decide(self._host, self._approvals[0], reason=rest)
                 self._print(styled(outcome(receipt), QUIET))
             case "/compact":
                 task = await chat.compact(rest or None)
@@ -236,7 +236,7 @@ class Screen(logging.Handler):
             case _:
                 raise InvalidInput(f"There is no command {command}. /help lists them; /{command} sends it as text.")
 
-    async def _explain_silence(self, submission: Submission | RemoteSubmission) -> None:
+    async def _explain_silence(self, submission: SubmissionLike) -> None:
         """Some ends leave no entry."""
         try:
             answer = await submission.wait()

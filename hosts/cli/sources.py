@@ -1,20 +1,16 @@
 """What a command works on: a server, an app's harness, or a bare store."""
 
 import traceback
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Annotated, Any, Final, TypeAlias
+from typing import Annotated, Any, Final
 
 import typer
 
-from ...actors import Conversation, Harness, InvalidInput, Json, NotFound, RepertoryError
-from ...extensions.approvals import Approval, Approvals, Receipt
-from ..client import Client, RemoteConversation
+from ...actors import ConversationLike, Harness, HarnessLike, InvalidInput, NotFound, RepertoryError
+from ..client import Client
 from .addresses import offline
 from .serve import load
-
-Host: TypeAlias = Harness[Any] | Client
-Chat: TypeAlias = Conversation | RemoteConversation
 
 Source = Annotated[
     str,
@@ -53,7 +49,7 @@ async def connected(url: str) -> AsyncIterator[Client]:
 
 
 @asynccontextmanager
-async def reading(source: str, partition: int | None) -> AsyncIterator[Host]:
+async def reading(source: str, partition: int | None) -> AsyncIterator[HarnessLike]:
     """A server, or one state of a store. It takes no lock, writes nothing and runs nothing."""
     if is_url(source):
         async with Client(source, patience=_PATIENCE) as client:
@@ -63,24 +59,8 @@ async def reading(source: str, partition: int | None) -> AsyncIterator[Host]:
         yield harness
 
 
-async def existing(host: Host, name: str) -> Chat:
+async def existing(host: HarnessLike, name: str) -> ConversationLike:
     try:
         return await host.conversation(name, create=False)
     except NotFound as error:
         raise NotFound(f"{error} `repertory ls` lists those that there are.") from None
-
-
-async def pending(host: Host, below: str | None = None) -> list[Approval]:
-    return await (host.approvals(below) if isinstance(host, Client) else Approvals.pending(host, below))
-
-
-async def decide(
-    host: Host, approval: str, *, allow: bool, reason: str = "", arguments: Mapping[str, Json] | None = None
-) -> Receipt:
-    if isinstance(host, Client):
-        return await (
-            host.allow(approval, arguments=arguments, reason=reason) if allow else host.deny(approval, reason=reason)
-        )
-    if allow:
-        return await Approvals.allow(host, approval, arguments=arguments, reason=reason)
-    return await Approvals.deny(host, approval, reason=reason)

@@ -8,12 +8,12 @@ from typing import Annotated, Any, Final
 
 import typer
 
-from ...actors import Agent, Answer, Harness, InvalidInput, StorageLocked
+from ...actors import Agent, Answer, ConversationLike, Harness, HarnessLike, InvalidInput, StorageLocked
 from ...actors.hosting import ROOT, require_provider
 from ...extensions.providers import provider_for
 from ..wire import PORT
 from .prompts import NeedsApproval, answer_to, until_idle, why_unanswered
-from .sources import Chat, Host, connected, harness_in, is_url
+from .sources import connected, harness_in, is_url
 from .terminal import AsJson, Result, complain, execute, harmless, print_json
 
 STORE: Final = "repertory.db"
@@ -39,7 +39,7 @@ class _Choice:
     store: str | None = None
 
     @asynccontextmanager
-    async def open(self, name: str | None) -> AsyncIterator[tuple[Host, Chat]]:
+    async def open(self, name: str | None) -> AsyncIterator[tuple[HarnessLike, ConversationLike]]:
         if self.app is not None and (self.base_url or self.store):
             raise InvalidInput(f"{self.app} has its own providers and store. Drop --base-url and --store.")
         is_served = is_url(self.app or "")
@@ -85,7 +85,7 @@ def run_command(
     """Send one prompt, and print the answer. Exits with 1 if there is none, and with 3 if it waits for approval."""
     live = sys.stdout.isatty() and not as_json
 
-    async def work() -> tuple[Chat, Answer]:
+    async def work() -> tuple[ConversationLike, Answer]:
         *app, prompt = words
         if len(app) > 1 or (app and ":" not in app[0] and not app[0].endswith(".py")):
             raise InvalidInput('Put the prompt in quotes, as in: repertory run app:harness "Rain in Lisbon?"')

@@ -4,8 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Final
 
-from ...actors import Entry, Json
-from .sources import Chat
+from ...actors import ConversationLike, Entry, Json
 from .terminal import QUIET, harmless, one_line, spelled_out, styled
 
 _RESULT_LINES: Final = 6
@@ -64,7 +63,7 @@ def _indented(text: str, color: str, full: bool) -> list[str]:
 class Follower:
     """Prints what each view adds to the last, so missed frames and reconnections neither lose nor repeat a line."""
 
-    def __init__(self, chat: Chat, print_line: Callable[[str], None], after: str | None = None) -> None:
+    def __init__(self, chat: ConversationLike, print_line: Callable[[str], None], after: str | None = None) -> None:
         self._chat, self._print, self._last = chat, print_line, after
         self._printed = ""
         """The whole lines of the streaming answer."""

@@ -2,9 +2,9 @@
 
 from ..wire import BodyTooLarge, Forbidden, TooManyWatchers, Unauthorized
 from .client import Client
+from .connection import ServerUnreachable
 from .conversation import RemoteConversation
 from .handles import RemoteSubmission, RemoteTask
-from .link import ServerUnreachable
 
 __all__ = [
     "BodyTooLarge",

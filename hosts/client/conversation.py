@@ -1,34 +1,30 @@
 """The handle of a conversation on a server. See `Conversation` for what each method does."""
 
 from collections.abc import AsyncGenerator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...actors import (
     Agent,
-    Answer,
     ConversationEvent,
     ConversationInfo,
+    ConversationLike,
     DefinitionError,
     Document,
     Entry,
     Frame,
-    Image,
     InvalidInput,
     Json,
-    Unanswered,
     Watch,
 )
-from ...actors.hosting import WINDOW, Content, HasId, WhenBusy, agent_data, checked_id, checked_metadata, images_data
+from ...actors.hosting import WINDOW, Content, HasId, WhenBusy, agent_data, checked_id, checked_metadata, input_content
 from ...storage.values import freeze_exact
-from .handles import RemoteSubmission, RemoteTask, or_new
-from .link import Link, parse, segment
+from .connection import ServerConnection, parse, segment
+from .handles import RemoteHandle, RemoteSubmission, RemoteTask, or_new
 
 
 @dataclass(frozen=True, slots=True)
-class RemoteConversation:
-    _link: Link = field(repr=False, compare=False)
-    id: str
+class RemoteConversation(RemoteHandle, ConversationLike):
     name: str | None = None
 
     async def submit(
@@ -39,25 +35,9 @@ class RemoteConversation:
         when_busy: WhenBusy = "follow_up",
         metadata: Mapping[str, Json] | None = None,
     ) -> RemoteSubmission:
-        parts = content if isinstance(content, list | tuple) else [content]
-        sent = [images_data([each])[0] if isinstance(each, Image) else each for each in parts]
+        checked = input_content(content)
+        sent = [checked["text"], *checked.get("data", {}).get("images", ())]
         return await self._admit("submissions", request_id, metadata, content=sent, when_busy=when_busy)
-
-    async def ask(
-        self,
-        content: Content,
-        *,
-        request_id: str | None = None,
-        when_busy: WhenBusy = "follow_up",
-        metadata: Mapping[str, Json] | None = None,
-        timeout: float | None = None,
-    ) -> Answer:
-        submission = await self.submit(content, request_id=request_id, when_busy=when_busy, metadata=metadata)
-        answer = await submission.wait(timeout)
-        if answer.status != "done":
-            message = f"The input was not answered ({answer.reason}). {answer.detail or ''}"
-            raise Unanswered(message.strip(), answer.reason)
-        return answer
 
     async def write(
         self,
@@ -82,17 +62,19 @@ class RemoteConversation:
         return await self._admit("retry", request_id, metadata)
 
     async def abort(self, *, wait: bool = True) -> None:
-        await self._link.call("POST", f"{self._path}/abort", wait=wait, repeatable=False)
+        await self._server.call("POST", f"{self._path}/abort", wait=wait, repeatable=False)
 
     async def delete(self, *, erase: bool = False) -> None:
-        await self._link.call("DELETE", self._path, erase=erase, repeatable=False)
+        await self._server.call("DELETE", self._path, erase=erase, repeatable=False)
 
     async def idle(self, timeout: float | None = None) -> None:
-        await self._link.poll(f"{self._path}/idle", lambda state: state["idle"], timeout)
+        await self._server.poll(f"{self._path}/idle", lambda state: state["idle"], timeout)
 
     async def compact(self, instructions: str | None = None) -> RemoteTask:
-        task = await self._link.call("POST", f"{self._path}/compact", {"instructions": instructions}, repeatable=False)
-        return RemoteTask(self._link, task["id"])
+        task = await self._server.call(
+            "POST", f"{self._path}/compact", {"instructions": instructions}, repeatable=False
+        )
+        return RemoteTask(self._server, task["id"])
 
     async def fork(
         self,
@@ -102,55 +84,55 @@ class RemoteConversation:
         agent: Agent | None = None,
         metadata: Mapping[str, Json] | None = None,
     ) -> "RemoteConversation":
-        return await find_or_create(self._link, f"{self._path}/fork", name, agent, metadata, at=_entry_id(at))
+        return await find_or_create(self._server, f"{self._path}/fork", name, agent, metadata, at=_entry_id(at))
 
     async def configure(self, **changes: Any) -> None:
         try:
             data = replace(Agent(), **changes).to_data()
         except TypeError as error:
             raise InvalidInput(f"The agent cannot be configured so: {error}") from None
-        await self._link.call("PATCH", f"{self._path}/agent", {name: data.get(name) for name in changes})
+        await self._server.call("PATCH", f"{self._path}/agent", {name: data.get(name) for name in changes})
 
     async def info(self) -> ConversationInfo:
-        return parse(ConversationInfo, await self._link.call("GET", self._path))
+        return parse(ConversationInfo, await self._server.call("GET", self._path))
 
     async def agent(self) -> Agent:
-        return Agent.from_data(await self._link.call("GET", f"{self._path}/agent"))
+        return Agent.from_data(await self._server.call("GET", f"{self._path}/agent"))
 
     async def document(self, document: Document[Any] | str) -> Any:
         """A document's value: typed for a `Document`, and as it is stored for a name."""
-        return await read_document(self._link, self._path, document)
+        return await read_document(self._server, self._path, document)
 
     async def inbox(self) -> list[RemoteSubmission]:
-        return [RemoteSubmission(self._link, each["id"]) for each in (await self.view(window=0))["inbox"]]
+        return [RemoteSubmission(self._server, each["id"]) for each in (await self.view(window=0))["inbox"]]
 
     async def submission(self, request_id: str) -> RemoteSubmission:
-        found = await self._link.call("GET", f"{self._path}/submissions", request_id=request_id)
-        return RemoteSubmission(self._link, found["id"])
+        found = await self._server.call("GET", f"{self._path}/submissions", request_id=request_id)
+        return RemoteSubmission(self._server, found["id"])
 
     def entries(
         self, *, after: HasId | str | None = None, before: HasId | str | None = None, reverse: bool = False
     ) -> AsyncGenerator[Entry, None]:
         bounds = {"after": _entry_id(after), "before": _entry_id(before), "reverse": reverse}
-        return self._link.items(Entry, f"{self._path}/entries", "before" if reverse else "after", **bounds)
+        return self._server.items(Entry, f"{self._path}/entries", "before" if reverse else "after", **bounds)
 
     def search(self, query: str) -> AsyncGenerator[Entry, None]:
-        return self._link.items(Entry, f"{self._path}/search", "before", query=query)
+        return self._server.items(Entry, f"{self._path}/search", "before", query=query)
 
     async def view(self, *, window: int = WINDOW) -> Json:
-        return await self._link.call("GET", f"{self._path}/view", window=window)
+        return await self._server.call("GET", f"{self._path}/view", window=window)
 
     def watch(self, *, window: int = WINDOW) -> Watch[Frame]:
-        return self._link.frames(f"{self._path}/watch", window=window)
+        return self._server.frames(f"{self._path}/watch", window=window)
 
     def events(self, *, window: int = WINDOW) -> Watch[ConversationEvent]:
-        return self._link.events(f"{self._path}/events", window=window)
+        return self._server.events(f"{self._path}/events", window=window)
 
     def watch_document(self, document: Document[Any] | str) -> Watch[Frame]:
-        return self._link.frames(f"{document_path(self._path, document)}/watch")
+        return self._server.frames(f"{document_path(self._path, document)}/watch")
 
     def watch_tasks(self) -> Watch[Frame]:
-        return self._link.frames(f"{self._path}/tasks/watch")
+        return self._server.frames(f"{self._path}/tasks/watch")
 
     @property
     def _path(self) -> str:
@@ -160,16 +142,21 @@ class RemoteConversation:
         self, route: str, request_id: str | None, metadata: Mapping[str, Json] | None, **body: Json
     ) -> RemoteSubmission:
         body |= {"request_id": or_new(request_id), "metadata": checked_metadata(metadata)}
-        admitted = await self._link.call("POST", f"{self._path}/{route}", body)
-        return RemoteSubmission(self._link, admitted["id"])
+        admitted = await self._server.call("POST", f"{self._path}/{route}", body)
+        return RemoteSubmission(self._server, admitted["id"])
 
 
 async def find_or_create(
-    link: Link, path: str, name: str | None, agent: Agent | None, metadata: Mapping[str, Json] | None, **more: Json
+    server: ServerConnection,
+    path: str,
+    name: str | None,
+    agent: Agent | None,
+    metadata: Mapping[str, Json] | None,
+    **more: Json,
 ) -> RemoteConversation:
     body = {"name": name, "agent": agent_data(agent) or None, "metadata": checked_metadata(metadata), **more}
-    info = await link.call("POST", path, body, repeatable=name is not None)
-    return RemoteConversation(link, info["id"], info["name"])
+    info = await server.call("POST", path, body, repeatable=name is not None)
+    return RemoteConversation(server, info["id"], info["name"])
 
 
 def document_path(owner_path: str, document: Document[Any] | str) -> str:
@@ -178,8 +165,8 @@ def document_path(owner_path: str, document: Document[Any] | str) -> str:
     return f"{owner_path}/documents/{segment(document, 'The name of a document')}"
 
 
-async def read_document(link: Link, owner_path: str, document: Document[Any] | str) -> Any:
-    stored = await link.call("GET", document_path(owner_path, document))
+async def read_document(server: ServerConnection, owner_path: str, document: Document[Any] | str) -> Any:
+    stored = await server.call("GET", document_path(owner_path, document))
     value, version = stored["value"], stored["version"]
     if not isinstance(document, Document):
         return value

@@ -3,11 +3,10 @@
 import uuid
 from dataclasses import dataclass, field
 
-from ...actors import Answer, Json, TaskInfo
+from ...actors import Answer, Json, SubmissionLike, TaskInfo, TaskLike
 from ...actors.hosting import SignalResult
-from ...storage import keys
 from ...storage.values import freeze_exact
-from .link import Link, parse
+from .connection import ServerConnection, parse
 
 
 def or_new(request_id: str | None) -> str:
@@ -16,49 +15,41 @@ def or_new(request_id: str | None) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class RemoteSubmission:
-    _link: Link = field(repr=False, compare=False)
+class RemoteHandle:
+    _server: ServerConnection = field(repr=False, compare=False)
     id: str
 
-    @property
-    def conversation_id(self) -> str:
-        return keys.conversation_of(self.id)
 
+@dataclass(frozen=True, slots=True)
+class RemoteSubmission(RemoteHandle, SubmissionLike):
     async def info(self) -> Answer:
-        return parse(Answer, await self._link.call("GET", f"/v1/submissions/{self.id}"))
+        return parse(Answer, await self._server.call("GET", f"/v1/submissions/{self.id}"))
 
     async def wait(self, timeout: float | None = None) -> Answer:
         path = f"/v1/submissions/{self.id}"
-        return parse(Answer, await self._link.poll(path, lambda s: s["status"] in ("done", "unanswered"), timeout))
+        return parse(Answer, await self._server.poll(path, lambda s: s["status"] in ("done", "unanswered"), timeout))
 
     async def withdraw(self) -> bool:
         """True if it was taken back before it was placed, also by an earlier try whose answer was lost."""
-        if (await self._link.call("POST", f"/v1/submissions/{self.id}/withdraw"))["withdrawn"]:
+        if (await self._server.call("POST", f"/v1/submissions/{self.id}/withdraw"))["withdrawn"]:
             return True
         state = await self.info()
         return state.reason == "aborted" and state.input_id is None
 
 
 @dataclass(frozen=True, slots=True)
-class RemoteTask:
-    _link: Link = field(repr=False, compare=False)
-    id: str
-
-    @property
-    def conversation_id(self) -> str:
-        return keys.conversation_of(self.id)
-
+class RemoteTask(RemoteHandle, TaskLike):
     async def info(self) -> TaskInfo:
-        return parse(TaskInfo, await self._link.call("GET", f"/v1/tasks/{self.id}"))
+        return parse(TaskInfo, await self._server.call("GET", f"/v1/tasks/{self.id}"))
 
     async def wait(self, timeout: float | None = None) -> TaskInfo:
         path = f"/v1/tasks/{self.id}"
-        return parse(TaskInfo, await self._link.poll(path, lambda state: state["status"] == "terminal", timeout))
+        return parse(TaskInfo, await self._server.poll(path, lambda state: state["status"] == "terminal", timeout))
 
     async def abort(self) -> None:
-        await self._link.call("POST", f"/v1/tasks/{self.id}/abort")
+        await self._server.call("POST", f"/v1/tasks/{self.id}/abort")
 
     async def signal(self, name: str, value: Json = None, *, request_id: str | None = None) -> SignalResult:
         body = {"name": name, "value": freeze_exact(value, "The signal's value"), "request_id": or_new(request_id)}
-        result: SignalResult = (await self._link.call("POST", f"/v1/tasks/{self.id}/signals", body))["result"]
+        result: SignalResult = (await self._server.call("POST", f"/v1/tasks/{self.id}/signals", body))["result"]
         return result

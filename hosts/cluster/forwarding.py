@@ -9,7 +9,7 @@ from urllib.parse import quote, urlsplit
 import httpcore
 from starlette.types import Scope, Send
 
-from ..server.gate import route_of
+from ..server.request_checks import route_of
 
 PARTITION_HEADER: Final = "repertory-partition"
 """Marks a request that was forwarded, and is to be answered from this partition or not at all."""

@@ -21,10 +21,10 @@ from ...actors.hosting import checked_name, require_number, storage_of
 from ...storage import StorageError, keys
 from ...storage.postgres.store import PostgresStorage
 from ..server import Caller, Server
+from ..server.access import RequestAccess
 from ..server.bodies import NewConversation, NewFork
 from ..server.errors import error_response, reported
-from ..server.gate import route_of
-from ..server.visit import Visiting
+from ..server.request_checks import route_of
 from . import listings
 from .forwarding import PARTITION_HEADER
 from .ownership import Ownership
@@ -223,9 +223,9 @@ class Member(Server):
             raise InvalidInput(f"A partition is a number from 0 to {self.partitions - 1}, not {text!r:.40}.")
         return int(text)
 
-    async def _describe(self, visit: Visiting) -> dict[str, Any]:
+    async def _describe(self, access: RequestAccess) -> dict[str, Any]:
         """The members with their partitions, as this host last saw them."""
-        await visit.require("read")
+        await access.require("read")
         survey = self._ownership.survey
         members = [
             {

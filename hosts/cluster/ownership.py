@@ -30,7 +30,7 @@ _NOBODY: Final = Survey({}, {})
 class _Partition:
     storage: PostgresStorage
     harness: Harness[Any]
-    tenure: asyncio.Task[None] | None = None
+    holding_task: asyncio.Task[None] | None = None
     """From the attempt to open it until it has closed."""
     leaving: asyncio.Event = field(default_factory=asyncio.Event)
     backoff: Backoff = field(default_factory=Backoff)
@@ -40,7 +40,7 @@ class _Partition:
 
     @property
     def taken(self) -> bool:
-        return self.tenure is not None and not self.tenure.done()
+        return self.holding_task is not None and not self.holding_task.done()
 
     def abandon(self, cause: Exception) -> None:
         """Stops its work at once, since another member may be doing it."""
@@ -147,7 +147,7 @@ class Ownership:
         for each in (self._partitions[number] for number in to_take(survey, len(self._partitions), me)):
             if not each.taken and began >= each.not_before:
                 each.leaving = asyncio.Event()
-                each.tenure = asyncio.create_task(self._hold(each))
+                each.holding_task = asyncio.create_task(self._hold(each))
 
     async def _keep_to_share(self) -> None:
         """Apart from the lease, which must not wait for a busy partition."""
@@ -193,8 +193,8 @@ class Ownership:
                     self._unfit_until = partition.not_before + 2 * TICK
 
     async def _all_closed(self) -> None:
-        if tenures := [each.tenure for each in self._partitions if each.tenure is not None]:
-            await asyncio.wait(tenures)
+        if holding := [each.holding_task for each in self._partitions if each.holding_task is not None]:
+            await asyncio.wait(holding)
 
     def _learn(self, survey: Survey) -> None:
         if survey != self.survey:

@@ -1,4 +1,4 @@
-"""One life of the shop: `python -m repertory.hosts.demo SETTINGS`."""
+"""One process of the shop: `python -m repertory.hosts.demo SETTINGS`."""
 
 import asyncio
 import json

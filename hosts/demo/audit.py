@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ...actors import Answer, Entry, Harness, NotFound
 from ...storage import opened, storage_for, verify
-from .lives import Life
 from .shop import EFFECTS, STORE
+from .shop_process import ShopProcess
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Audit:
     """For each promise, what breaks it."""
 
 
-async def audit(folder: Path, killed: Life) -> Audit:
+async def audit(folder: Path, killed: ShopProcess) -> Audit:
     async with opened(storage_for(folder / STORE, read_only=True)) as store:
         damage = [str(each) for each in await verify(store)]
     harness: Harness[None] = Harness(folder / STORE, resume=False)
@@ -79,7 +79,7 @@ async def audit(folder: Path, killed: Life) -> Audit:
     return Audit(orders, starts, promises)
 
 
-async def _read_order(harness: Harness[None], killed: Life, conversation_id: str) -> Order:
+async def _read_order(harness: Harness[None], killed: ShopProcess, conversation_id: str) -> Order:
     name, (stop, detail) = killed.names[conversation_id], killed.stopped.get(conversation_id, (None, ""))
     try:
         answer = await (await harness.submission(killed.submissions[conversation_id])).info()

@@ -1,6 +1,6 @@
 """The program that the demo kills: a shop with one conversation for each order.
 
-It tells its parent what happens, a line of JSON each. In its first life, three orders in four stand still at some
+It tells its parent what happens, a line of JSON each. In its first process, three orders in four stand still at some
 point of their turn, so that the kill finds work of every kind.
 """
 
@@ -31,7 +31,7 @@ class Settings:
     orders: int
     model: str | None
     base_url: str | None
-    first_life: bool = True
+    first_process: bool = True
 
 
 class Shop:
@@ -53,7 +53,7 @@ class Shop:
     async def run(self) -> None:
         async with self._harness:
             await asyncio.gather(*map(self._serve, range(1, self._settings.orders + 1)))
-            if self._settings.first_life:
+            if self._settings.first_process:
                 await asyncio.Event().wait()
 
     async def act(self, ctx: ToolContext["Shop"], name: str) -> None:
@@ -65,11 +65,11 @@ class Shop:
 
     async def _serve(self, order: int) -> None:
         chat = await self._harness.conversation(f"order-{order}")
-        if self._settings.first_life:
+        if self._settings.first_process:
             stop = _STOPS[(order - 1) % len(_STOPS)]
             # A real model's stream cannot be made to stand still.
             self._stops[chat.id] = None if stop == "answer" and self._settings.model else stop
-        # The second life sends every order again, as clients do that never saw their answer.
+        # The second process sends every order again, as clients do that never saw their answer.
         submission = await chat.submit(f"Please process order {order}.", request_id=f"order-{order}")
         _tell("acknowledged", chat.id, chat.name, submission.id)
         await submission.wait()

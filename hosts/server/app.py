@@ -23,12 +23,12 @@ from ...actors import Harness, InvalidInput, NotFound
 from ...actors.hosting import require_number
 from ..reopening import keep_open
 from . import conversations, errors, views, work
+from .access import Access, RequestAccess
 from .bodies import Error
 from .callers import Authenticate, Authorize, Caller, Tokens
-from .gate import Sites, read_body, route_of
 from .metrics import Metrics
+from .request_checks import AllowedSites, read_body, route_of
 from .streams import Streams
-from .visit import Visit, Visiting
 
 CONSOLE: Final = Path(__file__).with_name("console")
 
@@ -78,7 +78,7 @@ class Server:
         self.token = self._tokens.token
         self._token_is_generated = self._tokens.generated
         self._authorize = authorize
-        self._sites = Sites(allowed_hosts, allowed_origins)
+        self._sites = AllowedSites(allowed_hosts, allowed_origins)
         self._max_body_bytes = max_body_bytes
         self._streams = Streams(harness, max_watchers)
         self._metrics = Metrics(self._streams)
@@ -112,7 +112,7 @@ class Server:
         MutableHeaders(scope=scope)["content-type"] = "application/json"
         scope["path"] = scope.get("root_path", "") + route_of(scope)
         identify = partial(self._tokens.caller, Headers(scope=scope).get("authorization", ""))
-        scope["repertory.visit"] = Visit(harness, caller, identify, self._authorize, self._streams)
+        scope["repertory.access"] = Access(harness, caller, identify, self._authorize, self._streams)
         await self._api(scope, receive, send)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -185,8 +185,8 @@ class Server:
             return self._health()
 
         @api.get("/metrics", response_class=PlainTextResponse)
-        async def metrics(visit: Visiting) -> Response:
-            await visit.require("read")
+        async def metrics(access: RequestAccess) -> Response:
+            await access.require("read")
             return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
         return api

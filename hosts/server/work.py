@@ -7,22 +7,22 @@ from fastapi import APIRouter
 from ...actors import InvalidInput, NotFound, TaskInfo, TaskNode
 from ...extensions.approvals import Approval, Approvals, Receipt
 from . import bodies
+from .access import Access, Name, RequestAccess
 from .bodies import Page, Seconds, SubmissionState, state_of
 from .callers import Caller
-from .visit import Name, Visit, Visiting
 
 router = APIRouter(prefix="/v1", tags=["work"])
 
 
 @router.get("/me")
-async def read_caller(visit: Visiting) -> Caller:
-    return visit.caller
+async def read_caller(access: RequestAccess) -> Caller:
+    return access.caller
 
 
 @router.get("/submissions/{id}")
-async def read_submission(visit: Visiting, id: str, wait: Seconds = 0) -> SubmissionState:
+async def read_submission(access: RequestAccess, id: str, wait: Seconds = 0) -> SubmissionState:
     """`wait` waits until it is done or unanswered, and then answers however it stands."""
-    submission = await visit.submission(id)
+    submission = await access.submission(id)
     if wait:
         with suppress(TimeoutError):
             await submission.wait(wait)
@@ -30,77 +30,77 @@ async def read_submission(visit: Visiting, id: str, wait: Seconds = 0) -> Submis
 
 
 @router.post("/submissions/{id}/withdraw")
-async def withdraw(visit: Visiting, id: str) -> dict[str, bool]:
+async def withdraw(access: RequestAccess, id: str) -> dict[str, bool]:
     """`withdrawn` is false if it is no longer queued."""
-    return {"withdrawn": await (await visit.submission(id, "withdraw")).withdraw()}
+    return {"withdrawn": await (await access.submission(id, "withdraw")).withdraw()}
 
 
 @router.get("/tasks")
-async def inspect_store(visit: Visiting) -> Page[TaskNode]:
-    await visit.require("read")
-    return Page(items=await visit.harness.inspect())
+async def inspect_store(access: RequestAccess) -> Page[TaskNode]:
+    await access.require("read")
+    return Page(items=await access.harness.inspect())
 
 
 @router.get("/conversations/{name}/tasks")
-async def inspect_conversation(visit: Visiting, name: Name) -> Page[TaskNode]:
+async def inspect_conversation(access: RequestAccess, name: Name) -> Page[TaskNode]:
     """Its live tasks and its subagents', each followed by those below it."""
-    return Page(items=await visit.harness.inspect(await visit.conversation(name)))
+    return Page(items=await access.harness.inspect(await access.conversation(name)))
 
 
 @router.get("/tasks/{id}")
-async def read_task(visit: Visiting, id: str, wait: Seconds = 0) -> TaskInfo:
+async def read_task(access: RequestAccess, id: str, wait: Seconds = 0) -> TaskInfo:
     """`wait` waits until it has ended."""
-    task = await visit.task(id)
+    task = await access.task(id)
     with suppress(TimeoutError):
         await task.wait(wait)
     return await task.info()
 
 
 @router.post("/tasks/{id}/abort")
-async def abort_task(visit: Visiting, id: str) -> TaskInfo:
-    task = await visit.task(id, "abort")
-    visit.require_right("abort_task", "abort a single task")  # It may be a check, or a bill.
+async def abort_task(access: RequestAccess, id: str) -> TaskInfo:
+    task = await access.task(id, "abort")
+    access.require_right("abort_task", "abort a single task")  # It may be a check, or a bill.
     await task.abort()
     return await task.info()
 
 
 @router.post("/tasks/{id}/signals")
-async def signal(visit: Visiting, id: str, body: bodies.Signal) -> dict[str, str]:
+async def signal(access: RequestAccess, id: str, body: bodies.Signal) -> dict[str, str]:
     """`result` is "delivered", "stored", "duplicate" or "late"."""
-    task = await visit.task(id, "signal")
+    task = await access.task(id, "signal")
     if body.name == "approval":  # It would block the call, with no decision on record and no right to `approve`.
         raise InvalidInput(f"Answer an approval with POST /v1/approvals/{task.id}, not with a signal.")
     return {"result": await task.signal(body.name, body.value, request_id=body.request_id)}
 
 
 @router.get("/approvals")
-async def list_approvals(visit: Visiting) -> Page[Approval]:
+async def list_approvals(access: RequestAccess) -> Page[Approval]:
     """All that wait in conversations which the caller may read, oldest first."""
-    return await _readable(visit, await Approvals.pending(visit.harness))
+    return await _readable(access, await Approvals.pending(access.harness))
 
 
 @router.get("/conversations/{name}/approvals")
-async def list_conversation_approvals(visit: Visiting, name: Name) -> Page[Approval]:
+async def list_conversation_approvals(access: RequestAccess, name: Name) -> Page[Approval]:
     """Those of its subagents too."""
-    return await _readable(visit, await Approvals.pending(visit.harness, await visit.conversation(name)))
+    return await _readable(access, await Approvals.pending(access.harness, await access.conversation(name)))
 
 
-async def _readable(visit: Visit, approvals: list[Approval]) -> Page[Approval]:
+async def _readable(access: Access, approvals: list[Approval]) -> Page[Approval]:
     items = []
     for approval in approvals:
         with suppress(NotFound):  # It was deleted meanwhile, and may have been somebody else's.
-            chat = await visit.harness.conversation(approval.conversation_id, create=False)
-            if await visit.may("read", await chat.info()):
+            chat = await access.harness.conversation(approval.conversation_id, create=False)
+            if await access.may("read", await chat.info()):
                 items.append(approval)
     return Page(items=items)
 
 
 @router.post("/approvals/{id}")
-async def answer_approval(visit: Visiting, id: str, body: bodies.Verdict) -> Receipt:
-    await visit.task(id, "approve")
-    by = visit.caller.name
+async def answer_approval(access: RequestAccess, id: str, body: bodies.Verdict) -> Receipt:
+    await access.task(id, "approve")
+    by = access.caller.name
     if body.allow:
-        return await Approvals.allow(visit.harness, id, arguments=body.arguments, by=by, reason=body.reason)
+        return await Approvals.allow(access.harness, id, arguments=body.arguments, by=by, reason=body.reason)
     if body.arguments is not None:
         raise InvalidInput("A denied call does not run, so it takes no arguments. Drop them, or allow it.")
-    return await Approvals.deny(visit.harness, id, by=by, reason=body.reason)
+    return await Approvals.deny(access.harness, id, by=by, reason=body.reason)

@@ -66,12 +66,12 @@ async def test_any_host_takes_any_request_as_its_caller(postgres_url):
             assert [each.id async for each in ada.conversations()] == [chat.id for chat in own]
 
             async def all_are_held():
-                return len(await ada.approvals()) == 6
+                return len(await Approvals.pending(ada)) == 6
 
             await until(all_are_held)
             assert {node.task.conversation_id for node in await one.client.inspect()} == {chat.id for chat in own}
-            for approval in await one.client.approvals():
-                assert (await ada.allow(approval)).decision.by == "ada"
+            for approval in await Approvals.pending(one.client):
+                assert (await Approvals.allow(ada, approval)).decision.by == "ada"
             assert [(await each.wait()).text for each in waiting] == [f"charge {chat.name}: ok" for chat in own]
 
         for path in ("submissions/s9_11_12", "tasks/nonsense", "conversations/c9_11", "conversations/none", "nothing"):
@@ -103,7 +103,7 @@ async def test_tenants_stay_apart_through_forwarding_and_in_merged_listings(post
             assert [each.name for each in own] == [f"beta-{number}" for number in range(8)]
             assert len({keys.partition_of(each.id) for each in own}) > 1
             assert [each async for each in beta.conversations(metadata={"tenant": "acme"})] == []
-            assert (len(await acme.approvals()), await beta.approvals()) == (1, [])
+            assert (len(await Approvals.pending(acme)), await Approvals.pending(beta)) == (1, [])
         for partition in range(4):
             marked = {**bearer("beta"), "repertory-partition": str(partition)}
             for host in hosts:

@@ -197,13 +197,15 @@ async def test_an_approval_is_answered_in_the_callers_name():
         chat = await client.root()
         submission = await chat.submit("pay")
         await sleeping_call(chat)
-        (approval,) = await client.approvals(chat)
+        (approval,) = await Approvals.pending(client, chat)
         assert [approval] == await Approvals.pending(served.harness)
         with pytest.raises(InvalidInput, match="still pending"):
-            await client.allow(approval, arguments={"amount": "all"})
-        receipt = await client.allow(approval, arguments={"amount": 5})
+            await Approvals.allow(client, approval, arguments={"amount": "all"})
+        with pytest.raises(InvalidInput, match="Leave by= out"):
+            await Approvals.allow(client, approval, by="somebody else")
+        receipt = await Approvals.allow(client, approval, arguments={"amount": 5})
         assert (receipt.status, receipt.decision.by) == ("accepted", "owner")
-        assert (await client.deny(approval, reason="Too late")).status == "conflict"
+        assert (await Approvals.deny(client, approval, reason="Too late")).status == "conflict"
         assert (await submission.wait()).text.endswith("paid 5")
 
 

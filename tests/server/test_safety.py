@@ -3,6 +3,7 @@ import re
 import pytest
 
 from repertory.actors import InvalidInput
+from repertory.extensions.approvals import Approvals
 from repertory.hosts.client import BodyTooLarge, TooManyWatchers
 from repertory.hosts.server import Server
 from support.agents import make_harness
@@ -36,10 +37,10 @@ async def test_a_read_only_token_reads_everything_and_changes_nothing(monkeypatc
 async def test_a_signal_does_not_stand_for_an_answer_to_an_approval():
     async with serving(guarded_harness()) as served:
         await every_request(served)
-        [waiting] = await served.client.approvals()
+        [waiting] = await Approvals.pending(served.client)
         with pytest.raises(InvalidInput, match="/v1/approvals"):
             await served.client.signal(waiting.id, "approval")
-        assert await served.client.approvals() == [waiting]
+        assert await Approvals.pending(served.client) == [waiting]
 
 
 async def test_other_hosts_and_origins_are_refused():

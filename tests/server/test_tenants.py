@@ -7,6 +7,7 @@ from typing import get_args
 import pytest
 
 from repertory.actors import Agent, Budget, InvalidInput, ModelError, ToolContext, tool
+from repertory.extensions.approvals import Approvals
 from repertory.hosts.client import Client, Forbidden, Unauthorized
 from repertory.hosts.server import Caller, Right, streams
 from support.agents import Gate, calls_named_tools, make_harness
@@ -60,7 +61,7 @@ async def test_no_route_reaches_another_tenant(guards, stranger):
         client = getattr(users, stranger)
         mine = await client.conversation("mine")
         assert (await names(client), await names(client, metadata=ACME)) == (["mine"], [])
-        assert await client.approvals() == [] != await users.ada.approvals()
+        assert await Approvals.pending(client) == [] != await Approvals.pending(users.ada)
         for reach in (
             client.conversation("theirs"),
             client.conversation("copy", fork="theirs"),
@@ -78,9 +79,9 @@ async def test_in_its_own_conversation_a_caller_needs_a_right_for_all_but_talkin
     async with tenants(guarded_harness(), **guards) as (served, users):
         requests = await every_request(served, **ACME)
         chat = await users.ada.conversation("theirs")
-        [waiting] = await users.ada.approvals(chat)
+        [waiting] = await Approvals.pending(users.ada, chat)
         for refused, right in (
-            (users.ada.allow(waiting), "approve"),
+            (Approvals.allow(users.ada, waiting), "approve"),
             (users.ada.conversation("new", agent=Agent(tools=["pay"])), "configure"),
             (chat.fork("new", agent=Agent(extensions=["test"])), "configure"),
             (chat.delete(erase=True), "erase"),
@@ -92,7 +93,7 @@ async def test_in_its_own_conversation_a_caller_needs_a_right_for_all_but_talkin
         ):
             with pytest.raises(Forbidden, match=f'rights=\\["{right}"\\]'):
                 await refused
-        assert (await names(users.ada), await users.ada.approvals()) == (["theirs"], [waiting])
+        assert (await names(users.ada), await Approvals.pending(users.ada)) == (["theirs"], [waiting])
         with pytest.raises(InvalidInput, match="Only an approval"):
             await (await users.max.conversation("theirs")).write("pay: allowed", kind="approval_decision")
 
@@ -109,7 +110,7 @@ async def test_a_right_that_is_given_works_and_authorize_can_still_refuse_it():
         await every_request(served, **ACME)
         chat = await users.max.conversation("theirs")
         await chat.configure(max_turns=3)
-        assert (await users.max.allow((await users.max.approvals())[0])).decision.by == "max"
+        assert (await Approvals.allow(users.max, (await Approvals.pending(users.max))[0])).decision.by == "max"
         assert (await (await chat.submission("1")).wait()).text == "got: paid"
         with pytest.raises(Forbidden, match='the action "delete"'):
             await chat.delete()

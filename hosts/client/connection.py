@@ -45,28 +45,28 @@ class _Away(Exception):
 class _Outage:
     """Paces the tries of one call."""
 
-    def __init__(self, link: "Link", patience: float, note: str = "") -> None:
-        self._link, self._patience, self._note = link, patience, note
+    def __init__(self, server: "ServerConnection", patience: float, note: str = "") -> None:
+        self._server, self._patience, self._note = server, patience, note
         self._since: float | None = None
         self._delay = 0.05
 
     def end(self) -> None:
-        self._link.away, self._since, self._delay = False, None, 0.05
+        self._server.away, self._since, self._delay = False, None, 0.05
 
     async def pause(self, cause: Exception) -> None:
-        self._link.away = True
+        self._server.away = True
         self._since = self._since or time.monotonic()
         left = self._since + self._patience - time.monotonic()
         if left <= 0:
             raise ServerUnreachable(
-                f"The server at {self._link.url} has not answered for {self._patience:g} s "
+                f"The server at {self._server.url} has not answered for {self._patience:g} s "
                 f"({str(cause) or type(cause).__name__}). Is `repertory serve` running there? {self._note}".strip()
             ) from cause
         await asyncio.sleep(min(left, self._delay * random.uniform(0.5, 1)))
         self._delay = min(2 * self._delay, 1.0)
 
 
-class Link:
+class ServerConnection:
     def __init__(self, url: str, token: str, patience: float) -> None:
         try:
             address = httpx.URL(url)

@@ -18,7 +18,7 @@ _NAME_WITH_SLASHES: Final = re.compile(
 )
 
 
-class Sites:
+class AllowedSites:
     """Keeps other sites' pages out, also those whose name has been pointed at this machine."""
 
     def __init__(self, hosts: Iterable[str], origins: Iterable[str]) -> None:

@@ -10,7 +10,7 @@ from .shop import Settings
 
 
 @dataclass
-class Life:
+class ShopProcess:
     """All mappings are by conversation id."""
 
     pid: int
@@ -23,33 +23,33 @@ class Life:
     """Those that it has shown."""
 
 
-def live(settings: Settings) -> Life:
-    """A first life ends by SIGKILL once every order has stopped or is answered. A later one ends by itself."""
+def run_shop(settings: Settings) -> ShopProcess:
+    """A first process ends by SIGKILL once every order has stopped or is answered. A later one ends by itself."""
     command = [sys.executable, "-P", "-m", __package__, json.dumps(asdict(settings))]
     # A session of its own keeps Ctrl-C from the child, which would answer it with a traceback.
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as child:
         assert child.stdout is not None
-        life = Life(child.pid)
+        process = ShopProcess(child.pid)
         try:
             for line in child.stdout:
-                _note(life, *json.loads(line))
-                at_rest = len(life.settled) + len(life.stopped)
-                if settings.first_life and at_rest == len(life.submissions) == settings.orders:
-                    return life
-            if child.wait() or settings.first_life:
+                _note(process, *json.loads(line))
+                at_rest = len(process.settled) + len(process.stopped)
+                if settings.first_process and at_rest == len(process.submissions) == settings.orders:
+                    return process
+            if child.wait() or settings.first_process:
                 raise RepertoryError(f"The shop's process ended early, with the status {child.returncode}.")
-            return life
+            return process
         finally:
             child.kill()
 
 
-def _note(life: Life, kind: str, conversation_id: str, first: str = "", second: str = "") -> None:
+def _note(process: ShopProcess, kind: str, conversation_id: str, first: str = "", second: str = "") -> None:
     match kind:
         case "acknowledged":
-            life.names[conversation_id], life.submissions[conversation_id] = first, second
+            process.names[conversation_id], process.submissions[conversation_id] = first, second
         case "stopped":
-            life.stopped[conversation_id] = (first, second)
+            process.stopped[conversation_id] = (first, second)
         case "settled":
-            life.settled.add(conversation_id)
+            process.settled.add(conversation_id)
         case "entry":
-            life.entries.add(first)
+            process.entries.add(first)

@@ -17,7 +17,7 @@ from .streams import Check, Streams
 
 
 @dataclass(frozen=True, slots=True)
-class Visit:
+class Access:
     harness: Harness[Any]
     caller: Caller
     identify: Callable[[], Awaitable[Caller]]
@@ -66,16 +66,18 @@ class Visit:
         self, name: str | None, action: Action, metadata: Mapping[str, Json], **options: Any
     ) -> Conversation:
         if (chat := await self._find(name, action)) is None:
-            return await self._create(self.harness.conversation, name, action, self._tags(metadata, {}), options)
+            return await self._create(
+                self.harness.conversation, name, action, self._conversation_metadata(metadata, {}), options
+            )
         if metadata:
-            self._tags(metadata, (await chat.info()).metadata)
+            self._conversation_metadata(metadata, (await chat.info()).metadata)
         return chat
 
     async def fork(
         self, source: Conversation, name: str | None, metadata: Mapping[str, Json], **options: Any
     ) -> Conversation:
         await self._find(name, "read")
-        tags = self._tags(metadata, (await source.info()).metadata)
+        tags = self._conversation_metadata(metadata, (await source.info()).metadata)
         return await self._create(source.fork, name, "read", tags, options)
 
     async def _find(self, name: str | None, action: Action) -> Conversation | None:
@@ -113,14 +115,14 @@ class Visit:
         await self.conversation(found.conversation_id, action)
         return found
 
-    async def signed(self, metadata: Mapping[str, Json], chat: Conversation | None) -> Mapping[str, Json]:
+    async def submission_metadata(self, metadata: Mapping[str, Json], chat: Conversation | None) -> Mapping[str, Json]:
         """The metadata of a submission, given that of its request."""
         own = {**self.caller.metadata, **self.caller.identity, "sender": self.caller.name}
         stored = (await chat.info()).metadata if chat and metadata else {}
         self._check_claims(metadata, {**stored, **own})
         return {**metadata, **own}
 
-    def _tags(self, metadata: Mapping[str, Json], stored: Mapping[str, Json]) -> Mapping[str, Json]:
+    def _conversation_metadata(self, metadata: Mapping[str, Json], stored: Mapping[str, Json]) -> Mapping[str, Json]:
         """The metadata of a conversation, given that of its request."""
         self._check_claims(metadata, {**stored, **self.caller.metadata})
         if metadata and not self.caller.reaches(tags := {**metadata, **self.caller.metadata}):
@@ -138,15 +140,15 @@ class Visit:
                 )
 
 
-async def _visit(request: Request, _: Annotated[object, Depends(HTTPBearer(auto_error=False))]) -> Visit:
+async def _access_of(request: Request, _: Annotated[object, Depends(HTTPBearer(auto_error=False))]) -> Access:
     # The token was checked before routing. The bearer scheme is here for the OpenAPI document.
-    visit: Visit = request.scope["repertory.visit"]
-    return visit
+    access: Access = request.scope["repertory.access"]
+    return access
 
 
 def _decoded(segment: str) -> str:
     return unquote(segment, errors="strict")  # Or names that differ only in such bytes would be one conversation.
 
 
-Visiting = Annotated[Visit, Depends(_visit)]
+RequestAccess = Annotated[Access, Depends(_access_of)]
 Name = Annotated[str, Path(description="A name, percent-encoded, or an id."), AfterValidator(_decoded)]
