@@ -144,7 +144,7 @@ def _freeze_text(text: str, exact: bool) -> str:
 def _not_json(value: object) -> _UnfitError:
     return _UnfitError(
         f"a value of type {type(value).__name__}",
-        "That is not JSON data. Use plain dicts, lists, strings, numbers, booleans and None.",
+        "That is not JSON data, and cannot be stored. Use plain dicts, lists, strings, numbers, booleans and None.",
     )
 
 
