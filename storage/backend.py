@@ -4,12 +4,15 @@ import asyncio
 import os
 import time
 from collections.abc import Awaitable, Callable
-from typing import get_args
+from typing import Final, get_args
 from zlib import crc32
 
 from .errors import StorageCorrupt, StorageError, StorageFormatError, StorageLocked, StorageRejected
 from .forks import FORK_REMEDY
 from .protocol import Durability
+
+FORMAT: Final = 2
+"""Of every back end, and of exports."""
 
 _LOCK_POLL_SECONDS = 0.05
 
@@ -26,10 +29,10 @@ def foreign(name: str) -> StorageFormatError:
     )
 
 
-def require_known_format(name: str, found: int, known: int) -> None:
-    if found > known:
+def require_known_format(name: str, found: int) -> None:
+    if found > FORMAT:
         raise StorageFormatError(
-            f"{name} has format {found}, and this version of Repertory reads up to {known}. "
+            f"{name} has format {found}, and this version of Repertory reads up to {FORMAT}. "
             "It was left untouched. Upgrade Repertory."
         )
 
@@ -92,12 +95,8 @@ class Backend:
     def _foreign(self) -> StorageFormatError:
         return foreign(self.name)
 
-    def _check_format(self, found: int, known: int) -> None:
-        require_known_format(self.name, found, known)
-        if found < known and self.read_only:
-            raise StorageFormatError(
-                f"{self.name} has format {found}, and must be migrated to {known}. Open it once for writing."
-            )
+    def _replaced_by_old(self) -> StorageFormatError:
+        return StorageFormatError(f"{self.name} was replaced by a store of format 1. Close it, and open it again.")
 
     def _checked(self, key: object, body: object, stored_checksum: object) -> bytes:
         if not isinstance(key, str):

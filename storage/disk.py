@@ -1,14 +1,28 @@
 """Making files that survive a power cut, and that only their owner can read."""
 
+import asyncio
 import os
 import stat
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
+
+Result = TypeVar("Result")
 
 
 class SyncFailed(OSError):
     """The disk may hold any part of what was written since the last sync."""
+
+
+async def on_thread(job: Callable[[], Result]) -> Result:
+    """A cancelled caller waits for the job too, so that it closes no file and frees no lock under it."""
+    running = asyncio.ensure_future(asyncio.to_thread(job))
+    try:
+        return await asyncio.shield(running)
+    finally:
+        await asyncio.gather(running, return_exceptions=True)
 
 
 def flush(descriptor: int) -> None:
@@ -21,6 +35,11 @@ def flush(descriptor: int) -> None:
             os.fsync(descriptor)
     except OSError as error:
         raise SyncFailed(*error.args) from error
+
+
+def flush_file(path: Path) -> None:
+    with path.open("rb+") as file:
+        flush(file.fileno())
 
 
 def flush_names(folder: Path) -> None:

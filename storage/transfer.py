@@ -8,14 +8,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, Final, TypeAlias
 
-from . import keys
+from . import keys, migration
+from .backend import FORMAT, require_known_format
 from .disk import flush, flush_names, make_file, make_folder
 from .errors import StorageCorrupt, StorageError, StorageFormatError
 from .lines import row_line, row_of, seal, unseal
 from .protocol import Counts, Reader, Row, Storage, pages, snapshot_of
 from .values import pack
 
-EXPORT_FORMAT: Final = 1
 IMPORTING: Final = "importing"
 """The row that a copy writes first and deletes last."""
 
@@ -83,7 +83,7 @@ async def export_store(
         with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as folder:
             make_file(draft := Path(folder, path.name))
             with draft.open("wb") as file:
-                file.write(seal({"repertory": "export", "format": EXPORT_FORMAT}))
+                file.write(seal({"repertory": "export", "format": FORMAT}))
                 async with snapshot_of(source) as snapshot:
                     await require_complete(snapshot)
                     async for page in all_rows(snapshot, progress, on_damage):
@@ -115,17 +115,16 @@ def exported_rows(path: str | os.PathLike[str], progress: Progress | None) -> It
     """The pages of an export. A file that is none is refused on entering."""
     path = Path(os.path.expanduser(path))
 
-    async def rows(file: BinaryIO) -> AsyncIterator[Sequence[Row]]:
+    async def rows(file: BinaryIO, is_old: bool) -> AsyncIterator[Sequence[Row]]:
         reading, done, size = _read_rows(path, file), 0, os.fstat(file.fileno()).st_size
         while page := await asyncio.to_thread(next, reading, None):
-            yield page
+            yield list(migration.upgrade(page).items()) if is_old else page
             done += len(page)
             if progress:
                 progress(done, max(done, done * size // file.tell()) if size else None)
 
     with _file_errors(path), path.open("rb") as file:
-        _check_header(path, file.readline(4096))
-        yield rows(file)
+        yield rows(file, _format_in_header(path, file.readline(4096)) < FORMAT)
 
 
 def _read_rows(path: Path, file: BinaryIO) -> Iterator[list[Row]]:
@@ -155,7 +154,7 @@ def _read_rows(path: Path, file: BinaryIO) -> Iterator[list[Row]]:
     raise StorageCorrupt(f"{path} is cut off after {count} rows. Copy or export it again.")
 
 
-def _check_header(path: Path, line: bytes) -> None:
+def _format_in_header(path: Path, line: bytes) -> int:
     try:
         fields = unseal(line)
     except ValueError:
@@ -166,11 +165,8 @@ def _check_header(path: Path, line: bytes) -> None:
             "with LF or CRLF line ends, and its checksums cover each value and the order of keys. "
             "Make one with `repertory export`, or copy a store with `repertory backup`."
         )
-    if fields["format"] > EXPORT_FORMAT:
-        raise StorageFormatError(
-            f"{path} has format {fields['format']}, and this version of Repertory reads up to {EXPORT_FORMAT}. "
-            "Upgrade Repertory."
-        )
+    require_known_format(str(path), fields["format"])
+    return int(fields["format"])
 
 
 async def fill(target: Storage, rows: AsyncIterator[Sequence[Row]]) -> int:

@@ -18,11 +18,15 @@ def stamp_of(path: str | os.PathLike[str]) -> Stamp | None:
         found = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    return Stamp((found.st_dev, found.st_ino), found.st_size, found.st_mtime_ns)
+    return Stamp((found.st_ino, found.st_dev), found.st_size, found.st_mtime_ns)
 
 
 def identity_of(path: str | os.PathLike[str]) -> tuple[int, int] | None:
-    return stamp.identity if (stamp := stamp_of(path)) else None
+    try:
+        found = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return found.st_ino, found.st_dev
 
 
 class Watch:

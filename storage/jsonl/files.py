@@ -5,8 +5,8 @@ and length, so opening reads markers alone, and a damaged row harms no other. No
 """
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from io import FileIO
 from itertools import islice
 from pathlib import Path
@@ -15,12 +15,13 @@ from typing import Any, Final
 from sortedcontainers import SortedDict
 
 from .. import keys
+from ..backend import FORMAT, checksum
 from ..disk import flush
 from ..errors import StorageCorrupt, StorageError
 from ..lines import row_line, row_of, seal, unseal
+from ..migration import Stored
 from ..protocol import Row
 
-FORMAT: Final = 1
 COMMITS: Final = "commits.jsonl"
 DRAFT: Final = "commits.jsonl.new"
 SIDECARS: Final = ("entries", "documents", "state")
@@ -38,8 +39,8 @@ def sidecar_name(sidecar: str, generation: int) -> str:
     return f"{sidecar}.{generation}.jsonl"
 
 
-def header(generation: int) -> bytes:
-    return seal({"repertory": "jsonl", "format": FORMAT, "generation": generation})
+def header(generation: int, format_number: int = FORMAT) -> bytes:
+    return seal({"repertory": "jsonl", "format": format_number, "generation": generation})
 
 
 class Files:
@@ -50,6 +51,7 @@ class Files:
         self.folder = folder
         self.generation = generation
         self.commits = 0
+        self.format = FORMAT
         self._log_start = log_start
         self._ends = {COMMITS: log_start} | dict.fromkeys(SIDECARS, 0)
         self._last_lines: dict[str, tuple[str, int, int]] = {}
@@ -94,6 +96,24 @@ class Files:
 
     async def count(self) -> int:
         return len(self._places)
+
+    def size_of_rows(self) -> int:
+        return self._ends[COMMITS] + sum(size for _, size in self._places.values())
+
+    def sound_rows(self, keys: Sequence[str]) -> dict[str, bytes]:
+        found = {}
+        for key in keys:
+            with suppress(KeyError, StorageCorrupt):
+                found[key] = self._body(key, *self._places[key])
+        return found
+
+    async def as_stored(self) -> AsyncIterator[Stored]:
+        """Every row. A damaged one has its whole line for a body."""
+        for key, (start, size) in self._places.items():
+            if (body := self.sound_rows([key]).get(key)) is not None:
+                yield key, body, checksum(key, body)
+            else:
+                yield key, os.pread(self._files[sidecar_of(key)].fileno(), size, start), -1
 
     def _body(self, key: str, start: int, size: int) -> bytes:
         sidecar = sidecar_of(key)

@@ -4,19 +4,22 @@ import asyncio
 import os
 import re
 from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, nullcontext
 from io import FileIO
 from pathlib import Path
 from typing import Any, Final
 
-from ..backend import Backend
-from ..disk import SyncFailed, flush_names, make_file, make_folder
+from ..backend import FORMAT, Backend, require_known_format
+from ..disk import SyncFailed, flush_names, make_file, make_folder, on_thread
 from ..errors import StorageCorrupt, StorageError, StorageRejected
 from ..lines import row_line, unseal
 from ..lock import WriterLock
+from ..migration import OldStore, announce, require_space
 from ..protocol import Batch, Durability, Reader, Row
+from ..sqlite.migration import readable_copy
+from ..sqlite.rows import SqliteReader
 from ..watch import Watch
-from .files import COMMITS, DRAFT, FORMAT, SIDECARS, Files, Marker, header, sidecar_name
+from .files import COMMITS, DRAFT, SIDECARS, Files, Marker, header, sidecar_name
 
 _LOCK: Final = "lock"
 _SIDECAR_NAME: Final = re.compile(rf"(?:{'|'.join(SIDECARS)})\.[0-9]+\.jsonl")
@@ -37,6 +40,8 @@ class JsonlStorage(Backend):
         super().__init__(f"jsonl:{os.fspath(directory)}", durability, lock_timeout, read_only)
         self._folder = Path(os.path.expanduser(directory)).absolute()
         self._watch = Watch(self.name)
+        self._copy: SqliteReader | None = None
+        """What a reader sees while the store has format 1."""
 
     async def open(self) -> None:
         self._require_closed()
@@ -55,10 +60,34 @@ class JsonlStorage(Backend):
             except asyncio.CancelledError:
                 (await loading).close()  # The lock must outlast the thread's writes.
                 raise
+            undo.callback(lambda: self._files.close())
+            if self._files.format < FORMAT:
+                old = OldStore(self.name, await self._files.count(), self._files.as_stored)
+                if self.read_only:
+                    self._copy = await readable_copy(old, self._checked)
+                else:
+                    await self._migrate(old)
             self._lock, self._writing, self._uncertain = lock, asyncio.Lock(), False
             watch.add(self._files.paths)
             self._watch, self._open_in = watch, os.getpid()
             undo.pop_all()
+
+    async def _migrate(self, old: OldStore) -> None:
+        """Copies, verifies and swaps. Until the swap, the store is whole in format 1."""
+        require_space(self.name, self._folder, self._files.size_of_rows())
+        with self._next_generation(self._files) as files:
+            async for page in old.pages("Migrating it"):
+                lines = {key: line for key, line, _ in page.damaged}
+                files.adopt(
+                    *files.append(lines | {key: row_line(key, body) for key, body in page.new.items()}, sync=False)
+                )
+            await on_thread(files.sync)
+            await old.verify_copy(files.sound_rows)
+        self._files.close()
+        self._files = files
+        await on_thread(lambda: flush_names(self._folder))
+        self._remove_all_but(files.generation)
+        announce(self.name)
 
     async def close(self) -> None:
         if self._is_open:
@@ -75,6 +104,9 @@ class JsonlStorage(Backend):
         finally:
             files.close()
             self._lock.release()
+            if self._copy:
+                self._copy.connection.close()
+                self._copy = None
 
     async def commit(self, batch: Batch) -> None:
         self._require_writer()
@@ -112,15 +144,16 @@ class JsonlStorage(Backend):
         return written
 
     async def get(self, keys: Sequence[str]) -> Sequence[bytes | None]:
-        return await self._current().get(keys)
+        return await self._reader().get(keys)
 
     async def scan(self, start: str, stop: str, limit: int, *, reverse: bool = False) -> Sequence[Row]:
-        return await self._current().scan(start, stop, limit, reverse=reverse)
+        return await self._reader().scan(start, stop, limit, reverse=reverse)
 
     @asynccontextmanager
     async def snapshot(self) -> AsyncIterator[Reader]:
-        with closing(self._current().copy()) as files:
-            yield files
+        reader = self._reader()
+        with closing(reader.copy()) if isinstance(reader, Files) else nullcontext(reader) as unchanging:
+            yield unchanging
 
     async def check(self) -> Sequence[str]:
         with self._errors(), closing(self._current().copy()) as files:
@@ -162,6 +195,13 @@ class JsonlStorage(Backend):
                 self._watch.stop(path, "changed by another program")
         return files
 
+    def _reader(self) -> Files | SqliteReader:
+        if (files := self._current()).format == FORMAT:
+            return files
+        if self._copy is None:
+            raise self._replaced_by_old()
+        return self._copy
+
     def _current(self) -> Files:
         self._require_open()
         if self.read_only:
@@ -186,8 +226,8 @@ class JsonlStorage(Backend):
         elif self.read_only:
             raise self._missing()
 
-    def _read_header(self, log: FileIO) -> tuple[int, int]:
-        """The generation, and where the markers start."""
+    def _read_header(self, log: FileIO) -> tuple[int, int, int]:
+        """The format, the generation, and where the markers start."""
         line = log.read(4096).partition(b"\n")[0]
         try:
             fields = unseal(line)
@@ -195,21 +235,21 @@ class JsonlStorage(Backend):
             raise self._foreign() from error
         if not (fields.get("repertory") == "jsonl" and isinstance(fields.get("format"), int)):
             raise self._foreign()
-        self._check_format(fields["format"], FORMAT)
+        require_known_format(self.name, fields["format"])
         if not isinstance(generation := fields.get("generation"), int):
             raise self._foreign()
-        if line + b"\n" != header(generation):
+        if line + b"\n" != header(generation, fields["format"]):
             raise StorageCorrupt(
                 f"The files of {self.name} were saved with other line ends or a byte order mark, and rows are found by "
                 "position. Convert them back to plain UTF-8 with LF."
             )
-        return generation, len(line) + 1
+        return fields["format"], generation, len(line) + 1
 
     def _load(self) -> Files:
         mode = "r" if self.read_only else "r+"
         with ExitStack() as undo:
             log = undo.enter_context(FileIO(self._folder / COMMITS, mode))
-            generation, start = self._read_header(log)
+            found, generation, start = self._read_header(log)
             identity = os.fstat(log.fileno())
             try:
                 files = Files(self._folder, generation, log, start, mode)
@@ -218,6 +258,7 @@ class JsonlStorage(Backend):
                     return self._load()  # The writer has just reclaimed space.
                 raise StorageCorrupt(f"{error.filename} is missing. Restore from a backup.") from error
             undo.callback(files.close)
+            files.format = found
             files.catch_up()
             undo.pop_all()
         return files
@@ -235,7 +276,15 @@ class JsonlStorage(Backend):
         return files
 
     def _write_generation(self, old: Files | None) -> Files:
-        """Writes the live rows to new files, which take effect in one rename."""
+        with self._next_generation(old) as files:
+            if old:
+                old.copy_rows_to(files)
+            files.sync()
+        return files
+
+    @contextmanager
+    def _next_generation(self, old: Files | None) -> Iterator[Files]:
+        """New files, for the block to fill and sync. They then take effect in one rename."""
         generation = old.generation + 1 if old else 1
         with ExitStack() as undo:
             undo.callback(self._remove_all_but, generation - 1)
@@ -245,13 +294,10 @@ class JsonlStorage(Backend):
             (self._folder / DRAFT).write_bytes(first_line := header(generation))
             files = Files(self._folder, generation, FileIO(self._folder / DRAFT, "r+"), len(first_line), "r+")
             undo.callback(files.close)
-            if old:
-                old.copy_rows_to(files)
-            files.sync()
+            yield files
             flush_names(self._folder)
             os.replace(self._folder / DRAFT, self._folder / COMMITS)
             undo.pop_all()
-        return files
 
     def _remove_all_but(self, generation: int) -> None:
         kept = {sidecar_name(sidecar, generation) for sidecar in SIDECARS}

@@ -14,6 +14,7 @@ from typing import Any, Final
 from .. import keys
 from ..errors import StorageError
 from .link import Link
+from .migration import prepare
 from .schema import UNIQUE_NAMES, named_errors
 from .store import PostgresStorage
 
@@ -85,7 +86,7 @@ class Roster:
             with named_errors(self._schema.address()):
                 self._link = link = await self._schema.connect()
                 links.append(link)
-                await self._schema.migrate(link)
+                await prepare(self._schema, link)
                 await self._form(link)
                 # What is left of this member's last stay would hold its locks.
                 await self._run("DELETE FROM {schema}.members WHERE name = $1", self.name)

@@ -33,7 +33,7 @@ gone AS (
 )
 SELECT count(*) FROM owner
 """
-_GET: Final = """
+GET: Final = """
 SELECT found.* FROM unnest(string_to_array($2, chr(10))) AS wanted,
 LATERAL (SELECT key, body, checksum FROM {schema}.rows WHERE partition = $1 AND key = wanted LIMIT 1) AS found
 """
@@ -74,7 +74,7 @@ class PostgresReader:
     checked: Callable[[object, object, object], bytes]
 
     async def get(self, keys: Sequence[str]) -> Sequence[bytes | None]:
-        found = await self.query(self.schema.sql(_GET), (self.partition, "\n".join(keys)))
+        found = await self.query(self.schema.sql(GET), (self.partition, "\n".join(keys)))
         bodies = {row[0]: self.checked(*row) for row in found}
         return list(map(bodies.get, keys))
 

@@ -7,20 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Final, Self
 
-from ..backend import foreign, require_known_format
+from ..backend import foreign
 from ..errors import StorageError, StorageRejected
 from .link import DatabaseError, Link, parse_url, surely_rolled_back
-
-MIGRATIONS: Final = [
-    """CREATE TABLE {schema}.repertory_format (format integer NOT NULL);
-    INSERT INTO {schema}.repertory_format VALUES (0);
-    CREATE TABLE {schema}.writers (partition integer PRIMARY KEY, epoch bigint NOT NULL);
-    CREATE TABLE {schema}.rows (
-        partition integer, key text COLLATE "C", checksum bigint NOT NULL, body bytea NOT NULL,
-        PRIMARY KEY (partition, key)
-    )"""
-]
-"""Step n takes a schema from format n to n + 1."""
 
 UNIQUE_NAMES: Final = "unique_names"
 """The index that keeps a conversation's name to one partition of a cluster's store."""
@@ -76,21 +65,10 @@ class Schema:
                 return int(found)
         raise foreign(self.address())
 
-    async def migrate(self, link: Link) -> None:
-        """All the steps are one transaction. If it fails, closing the link rolls it back."""
-        if await self.format(link) == len(MIGRATIONS):
-            return  # Without the lock, since a process that froze while holding it would keep every partition shut.
-        await self.begin_change(link)
-        found = await self.format(link)
-        require_known_format(self.address(), found, len(MIGRATIONS))
+    async def create(self, link: Link) -> None:
+        """With IF NOT EXISTS, it would take the right to create schemas even where one was made for us."""
         if not await link.run(_TABLES, [self.name]):
             await link.run(self.sql("CREATE SCHEMA {schema}"))
-        if steps := MIGRATIONS[found:]:
-            # Writers of other partitions know only the old format.
-            fence = ["UPDATE {schema}.writers SET epoch = epoch + 1"] if found else []
-            stamp = f"UPDATE {{schema}}.repertory_format SET format = {len(MIGRATIONS)}"
-            await link.run(self.sql(";".join([*fence, *steps, stamp])), patient=True)
-        await link.run("COMMIT")
 
     async def begin_change(self, link: Link) -> None:
         """Begins a transaction in which no other changes the schema's tables."""

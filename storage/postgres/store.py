@@ -10,17 +10,21 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any, Final
 
-from ..backend import Backend
+from ..backend import FORMAT, Backend, require_known_format
 from ..errors import StorageError, StorageLocked
 from ..protocol import Batch, Durability, Reader, Row
+from ..sqlite.migration import readable_copy
+from ..sqlite.rows import SqliteReader
 from .link import DatabaseError, Link
+from .migration import old_store, prepare
 from .rows import COMMIT, PostgresReader, commit_parameters
-from .schema import MIGRATIONS, Schema, named_errors
+from .schema import Schema, named_errors
 
 _CLAIM: Final = """
-INSERT INTO {schema}.writers AS old VALUES ($1, 1) ON CONFLICT (partition) DO UPDATE SET epoch = old.epoch + 1
+INSERT INTO {schema}.writers AS old VALUES ($1, 1, $2) ON CONFLICT (partition) DO UPDATE SET epoch = old.epoch + 1
 RETURNING epoch
 """
+_SNAPSHOT: Final = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SELECT 1"
 
 
 class PostgresStorage(Backend):
@@ -50,6 +54,8 @@ class PostgresStorage(Backend):
         self._whole = partition is None
         self._commit_sql = self.schema.sql(COMMIT)
         self._rows = PostgresReader(self.schema, self.partition, self._read, self._checked)
+        self._copy: SqliteReader | None = None
+        """What a reader sees while the store has format 1."""
 
     def sibling(self, partition: int, *, holder: str, timeout: float) -> "PostgresStorage":
         """A partition of the same store, not yet open. Its connections show `holder` as their application's name."""
@@ -67,9 +73,7 @@ class PostgresStorage(Backend):
                 self._reading = await self.schema.connect()
                 resources.push_async_callback(self._close_reading)
                 if self.read_only:
-                    if not (found := await self.schema.format(self._reading)):
-                        raise self._missing()
-                    self._check_format(found, len(MIGRATIONS))
+                    self._copy = await self._copy_if_old(resources)
                 else:
                     self._writing = await self._become_writer(resources)
                 self._resources, self._open_in = resources.pop_all(), os.getpid()
@@ -95,10 +99,10 @@ class PostgresStorage(Backend):
             raise StorageLocked(f"Another writer has taken {self.name} over, so nothing was stored. Close this one.")
 
     async def get(self, keys: Sequence[str]) -> Sequence[bytes | None]:
-        return await self._rows.get(keys)
+        return await (await self._standing_copy() or self._rows).get(keys)
 
     async def scan(self, start: str, stop: str, limit: int, *, reverse: bool = False) -> Sequence[Row]:
-        return await self._rows.scan(start, stop, limit, reverse=reverse)
+        return await (await self._standing_copy() or self._rows).scan(start, stop, limit, reverse=reverse)
 
     async def partitions(self) -> list[int]:
         """The partitions of this schema that have ever had a writer."""
@@ -107,13 +111,16 @@ class PostgresStorage(Backend):
 
     @asynccontextmanager
     async def snapshot(self) -> AsyncIterator[Reader]:
+        if copy := await self._standing_copy():
+            yield copy
+            return
         async with self._extra_link() as link:
 
             async def query(sql: str, parameters: Sequence[Any] | None) -> list[Any]:
                 with named_errors(self.name):
                     return await link.run(sql, parameters, patient=True)
 
-            await query("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SELECT 1", None)
+            await query(_SNAPSHOT, None)
             yield PostgresReader(self.schema, self.partition, query, self._checked)
 
     async def reclaim(self) -> None:
@@ -133,6 +140,23 @@ class PostgresStorage(Backend):
         finally:
             await link.close()
 
+    async def _copy_if_old(self, resources: AsyncExitStack) -> SqliteReader | None:
+        await self._reading.run(_SNAPSHOT)
+        if not (found := await self.schema.format(self._reading)):
+            raise self._missing()
+        require_known_format(self.name, found)
+        copy = None
+        if found < FORMAT:
+            copy = await readable_copy(await old_store(self.schema, self._reading, self.partition), self._checked)
+            resources.callback(copy.connection.close)
+        await self._reading.run("COMMIT")
+        return copy
+
+    async def _standing_copy(self) -> SqliteReader | None:
+        if self._copy and await self._read(self.schema.sql("TABLE {schema}.repertory_format"), ()) == [(FORMAT,)]:
+            self._copy = None
+        return self._copy
+
     async def _become_writer(self, resources: AsyncExitStack) -> Link:
         link = await self.schema.connect()
         resources.push_async_callback(_unlock_and_close, link)
@@ -149,9 +173,9 @@ class PostgresStorage(Backend):
 
         await self._check_partition(link)  # Before the wait too, since a cluster never lets go.
         await self._wait_for_lock(try_lock)
-        await self.schema.migrate(link)
+        await prepare(self.schema, link)
         await self._check_partition(link)
-        [(self._epoch,)] = await link.run(self.schema.sql(_CLAIM), [self.partition])
+        [(self._epoch,)] = await link.run(self.schema.sql(_CLAIM), [self.partition, FORMAT])
         return link
 
     async def _check_partition(self, link: Link) -> None:

@@ -22,22 +22,12 @@ def beside(path: Path, suffix: str) -> Path:
 
 
 class Connection(apsw.Connection, ProcessBound):
-    """To a file that exists."""
-
-    def __init__(self, path: Path, vfs: str | None, *, writable: bool) -> None:
-        self._path, self._log = path, beside(path, "-wal")
-        self._stamp, self._log_identity = stamp_of(path), identity_of(self._log)
-        if self._stamp and self._stamp.identity in _inherited_files:
-            # SQLite would take the parent's locks for its own.
-            raise StorageError(f"{path} was open when the process forked, so the child cannot open it. {FORK_REMEDY}")
-        # SQLite reads a closed store only if it can make the log's index, or is told that the file will not change.
-        self._frozen = not (writable or self._log_identity or os.access(path.parent, os.W_OK))
-        flags = apsw.SQLITE_OPEN_URI | (apsw.SQLITE_OPEN_READWRITE if writable else apsw.SQLITE_OPEN_READONLY)
+    def __init__(self, uri: str, flags: int, vfs: str | None = None) -> None:
         if apsw.connection_hooks and not isinstance(apsw.connection_hooks, _AppHooks):
             apsw.connection_hooks = _AppHooks.around(apsw.connection_hooks)
         token = _connecting.set(True)
         try:
-            super().__init__(path.as_uri() + "?immutable=1" * self._frozen, flags, vfs, statementcachesize=256)
+            super().__init__(uri, flags | apsw.SQLITE_OPEN_URI, vfs, statementcachesize=256)
         finally:
             _connecting.reset(token)
         self.bind()
@@ -50,18 +40,39 @@ class Connection(apsw.Connection, ProcessBound):
             self.unbind()
             super().close(force)
 
+    def is_outdated(self) -> bool:
+        """Whether it might miss a commit that a new connection would see."""
+        return False
+
+    def was_overtaken(self) -> bool:
+        """Whether a writer has changed the file, and SQLite was told that none would."""
+        return False
+
+
+class FileConnection(Connection):
+    """To a file that exists."""
+
+    def __init__(self, path: Path, vfs: str | None, *, writable: bool) -> None:
+        self._path, self._log = path, beside(path, "-wal")
+        self._stamp, self._log_identity = stamp_of(path), identity_of(self._log)
+        if self._stamp and self._stamp.identity in _inherited_files:
+            # SQLite would take the parent's locks for its own.
+            raise StorageError(f"{path} was open when the process forked, so the child cannot open it. {FORK_REMEDY}")
+        # SQLite reads a closed store only if it can make the log's index, or is told that the file will not change.
+        self._frozen = not (writable or self._log_identity or os.access(path.parent, os.W_OK))
+        flags = apsw.SQLITE_OPEN_READWRITE if writable else apsw.SQLITE_OPEN_READONLY
+        super().__init__(path.as_uri() + "?immutable=1" * self._frozen, flags, vfs)
+
     def leave_to_parent(self) -> None:
         super().leave_to_parent()
         if self._stamp:
             _inherited_files.add(self._stamp.identity)
 
     def is_outdated(self) -> bool:
-        """Whether it might miss a commit that a new connection would see."""
         moved = self._stamp is None or identity_of(self._path) != self._stamp.identity
         return moved or identity_of(self._log) != self._log_identity or self.was_overtaken()
 
     def was_overtaken(self) -> bool:
-        """Whether a writer has changed the file, and SQLite was told that none would."""
         return self._frozen and stamp_of(self._path) != self._stamp
 
 

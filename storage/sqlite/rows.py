@@ -7,14 +7,19 @@ from typing import Any, Final, TypeAlias
 
 import apsw
 
-from ..backend import checksum
+from ..backend import FORMAT, checksum
 from ..errors import StorageCorrupt, StorageError, StorageRejected
 from ..protocol import Batch, Row
 from .connection import Connection
 
 APPLICATION_ID: Final = int.from_bytes(b"Rptr")
-MIGRATIONS: Final = ["CREATE TABLE rows (key TEXT PRIMARY KEY, checksum INTEGER, body BLOB) WITHOUT ROWID"]
-"""Step n takes a database from format n to n + 1."""
+PAGE_BYTES: Final = 2048
+# Keys have an index of their own. In one tree with the bodies, a search would read each large body that it passes.
+CREATE: Final = f"""
+CREATE TABLE rows (key TEXT NOT NULL UNIQUE, checksum INTEGER, body BLOB);
+PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT}
+"""
+GET: Final = "SELECT key, body, checksum FROM rows WHERE key IN (SELECT value FROM json_each(?))"
 
 # Many rows a statement, since each step lets go of the GIL; but few shapes, so that all of them stay prepared.
 _MOST: Final = 32
@@ -26,7 +31,8 @@ _SURELY_NOT_STORED: Final = (apsw.FullError, apsw.ReadOnlyError, apsw.BusyError,
 
 Statement: TypeAlias = tuple[str, Sequence[Any]]
 
-_PUT: Final = [f"INSERT OR REPLACE INTO rows VALUES {','.join(['(?,?,?)'] * count)}" for count in range(_MOST + 1)]
+_OR_UPDATE: Final = "ON CONFLICT (key) DO UPDATE SET checksum = excluded.checksum, body = excluded.body"
+_PUT: Final = [f"INSERT INTO rows VALUES {','.join(['(?,?,?)'] * count)} {_OR_UPDATE}" for count in range(_MOST + 1)]
 _DELETE: Final = [f"DELETE FROM rows WHERE key IN ({','.join('?' * count)})" for count in range(_MOST + 1)]
 
 
@@ -73,10 +79,7 @@ class SqliteReader:
             found = self.query("SELECT key, body, checksum FROM rows WHERE key = ?", keys)
             return [self._checked(*found[0]) if found else None]
         # One statement, so that another process's commit cannot fall between two of the keys.
-        found = self.query(
-            "SELECT key, body, checksum FROM rows WHERE key IN (SELECT value FROM json_each(?))",
-            [json.dumps(list(keys))],
-        )
+        found = self.query(GET, [json.dumps(list(keys))])
         bodies = {row[0]: self._checked(*row) for row in found}
         return list(map(bodies.get, keys))
 

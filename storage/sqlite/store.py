@@ -13,24 +13,24 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from contextlib import ExitStack, asynccontextmanager, closing, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Final, TypeVar
 
 import apsw
 
 from .. import keys
-from ..backend import Backend
-from ..disk import make_file, make_folder
+from ..backend import FORMAT, Backend, require_known_format
+from ..disk import make_file, make_folder, on_thread
 from ..errors import StorageError, StorageRejected
 from ..lock import WriterLock
 from ..protocol import Batch, Durability, Range, Reader, Row
-from ..watch import Stamp, Watch, stamp_of
+from ..watch import Stamp, Watch, identity_of, stamp_of
 from . import word_index
-from .connection import Connection, beside
-from .rows import APPLICATION_ID, MIGRATIONS, SqliteReader, Statement, failure, statements_for
+from .connection import Connection, FileConnection, beside
+from .migration import migrate, old_store, readable_copy
+from .rows import APPLICATION_ID, CREATE, PAGE_BYTES, SqliteReader, Statement, failure, statements_for
 
-PAGE_BYTES: Final = 2048
 CACHE_KIB: Final = 8 * 1024
 CHECKPOINT_PAGES: Final = 8 * 1024 * 1024 // PAGE_BYTES
 """A checkpoint starts at this length of the log. At twice the length, commits wait for it."""
@@ -63,6 +63,8 @@ class SqliteStorage(Backend):
         self._away: asyncio.Future[Any] | None = None
         """The job that has the main connection on a thread."""
         self._checkpoint: asyncio.Future[Any] | None = None
+        self._copied: tuple[int, int] | None = None
+        """The identity of the file of format 1, while a reader sees a copy of it."""
         self._has_word_index = False
         self._log_has_deleted_text = False
         self._log_pages = 0
@@ -74,8 +76,7 @@ class SqliteStorage(Backend):
             self._locate()
             with ExitStack() as resources:
                 if self.read_only:
-                    self._main = await asyncio.to_thread(self._checked_reader)
-                    resources.callback(lambda: self._main.connection.close())
+                    await self._become_reader(resources)
                 else:
                     await self._become_writer(resources)
                 self._resources, self._open_in = resources.pop_all(), os.getpid()
@@ -93,6 +94,17 @@ class SqliteStorage(Backend):
         if self._log_is_astray and self._log_path.exists():
             self._watch.check()
 
+    async def _become_reader(self, resources: ExitStack) -> None:
+        self._copied = None
+        if await on_thread(self._stored_format) == FORMAT:
+            self._main = self._reader(resources)
+        else:
+            self._copied = identity_of(self._path)
+            async with self._snapshot_of_file() as old:
+                self._main = await readable_copy(await old_store(self.name, old.connection), self._checked)
+            resources.callback(self._main.connection.close)
+        resources.callback(lambda: self._main.connection.close())  # It may be another by then.
+
     async def _become_writer(self, resources: ExitStack) -> None:
         await asyncio.to_thread(make_folder, self._path.parent)
         lock = WriterLock(self._lock_path)
@@ -101,10 +113,13 @@ class SqliteStorage(Backend):
         self._watch, self._log_is_astray = Watch(self.name), False
         with suppress(FileExistsError):
             make_file(self._path)  # SQLite gives its other files the same mode.
-        self._watch.add([self._path, self._lock_path])
+        self._watch.add([self._lock_path])
+        if 0 < (found := await on_thread(self._stored_format)) < FORMAT:
+            await migrate(self.name, self._path, self._vfs)
+        self._watch.add([self._path])
         self._main = self._reader(resources, writable=True)
         self._threads = resources.enter_context(ThreadPoolExecutor(2, "repertory-sqlite"))
-        await self._on_thread(self._prepare)
+        await self._on_thread(lambda: self._prepare(is_new=not found))
         self._watch.add(each for each in (self._log_path, beside(self._path, "-shm")) if each.exists())
         self._side = self._reader(resources)
         self._log_holder = self._reader(resources)
@@ -139,7 +154,12 @@ class SqliteStorage(Backend):
 
     @asynccontextmanager
     async def snapshot(self) -> AsyncIterator[Reader]:
-        self._free_reader()
+        current = self._free_reader()
+        async with nullcontext(current) if self._copied else self._snapshot_of_file() as reader:
+            yield reader
+
+    @asynccontextmanager
+    async def _snapshot_of_file(self) -> AsyncIterator[SqliteReader]:
         with ExitStack() as resources:
             reader = self._reader(resources)
             reader.query("BEGIN; PRAGMA user_version")
@@ -177,32 +197,34 @@ class SqliteStorage(Backend):
     def _reader(self, resources: ExitStack, *, writable: bool = False) -> SqliteReader:
         try:
             self._watch.check()  # Or the path would lead to another file.
-            connection = resources.enter_context(closing(Connection(self._path, self._vfs, writable=writable)))
+            connection = resources.enter_context(closing(FileConnection(self._path, self._vfs, writable=writable)))
         except (apsw.Error, OSError) as error:
             raise failure(self.name, error) from error
         return SqliteReader(self.name, connection, self._checked)
 
-    def _checked_reader(self) -> SqliteReader:
-        with ExitStack() as undo:
-            reader = self._reader(undo)
-            self._format_of(reader.connection)
-            undo.pop_all()
-        return reader
-
     def _free_reader(self) -> SqliteReader:
         self._require_open()
-        if self.read_only and self._main.connection.is_outdated():
+        if self._copied:
+            if identity_of(self._path) != self._copied:
+                self._follow_the_file()
+        elif self.read_only and self._main.connection.is_outdated():
             self._main.connection.close()
-            self._locate()
-            self._main = self._checked_reader()
+            self._follow_the_file()
         return self._side if self._away else self._main
 
-    def _format_of(self, database: Connection) -> int:
+    def _follow_the_file(self) -> None:
+        self._locate()
+        if self._stored_format() != FORMAT:
+            raise self._replaced_by_old()
+        self._main, self._copied = self._reader(ExitStack()), None
+
+    def _stored_format(self) -> int:
         """Zero for a blank file."""
         try:
-            owner, found, tables = database.execute(
-                "SELECT *, (SELECT count(*) FROM sqlite_schema) FROM pragma_application_id, pragma_user_version"
-            ).get
+            with closing(FileConnection(self._path, self._vfs, writable=not self.read_only)) as database:
+                owner, found, tables = database.execute(
+                    "SELECT *, (SELECT count(*) FROM sqlite_schema) FROM pragma_application_id, pragma_user_version"
+                ).get
         except apsw.NotADBError as error:
             raise self._foreign() from error
         except apsw.Error as error:
@@ -211,12 +233,11 @@ class SqliteStorage(Backend):
         is_blank = not (owner or found or tables) and self._path.stat().st_size != 1
         if owner != APPLICATION_ID and (self.read_only or not is_blank):
             raise self._foreign()
-        self._check_format(found, len(MIGRATIONS))
+        require_known_format(self.name, found)
         return int(found)
 
-    def _prepare(self) -> None:
+    def _prepare(self, *, is_new: bool) -> None:
         database = self._main.connection
-        found = self._format_of(database)
         database.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 0)
         if database.execute(f"PRAGMA page_size = {PAGE_BYTES}; PRAGMA journal_mode = WAL").get != "wal":
             raise StorageError(f"SQLite cannot keep a write-ahead log for {self.name}. Put it on a local disk.")
@@ -229,9 +250,9 @@ class SqliteStorage(Backend):
             PRAGMA journal_size_limit = {3 * CHECKPOINT_PAGES * PAGE_BYTES}"""
         ).fetchall()
         database.set_wal_hook(self._note_log_length)  # Also turns SQLite's own checkpoints off.
-        for number, step in enumerate(MIGRATIONS[found:], found + 1):
+        if is_new:
             with database:
-                database.execute(f"{step}; PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {number}")
+                database.execute(CREATE)
         self._has_word_index = database.table_exists("main", "words")
         self._empty_log(wait=False)  # A crash may have come between a deletion and this.
         if self._log_has_deleted_text:
@@ -381,6 +402,6 @@ class SqliteStorage(Backend):
     def _restart_log(self) -> None:
         database = self._main.connection
         self._run_checkpoint(database, "PASSIVE")
-        database.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")  # Any write will do.
+        database.execute(f"PRAGMA user_version = {FORMAT}")  # Any write will do.
         # A reader's snapshot may have kept the log from starting over.
         self._checkpoint_at = self._log_pages + CHECKPOINT_PAGES

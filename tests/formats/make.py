@@ -14,18 +14,8 @@ import tempfile
 from pathlib import Path
 
 from repertory.extensions.testing import FaultyStorage
-from repertory.storage import (
-    StorageError,
-    export_store,
-    import_store,
-    opened,
-    search_entries,
-    storage_for,
-    transfer,
-)
-from repertory.storage.jsonl import files as jsonl_files
-from repertory.storage.postgres import schema as postgres_schema
-from repertory.storage.sqlite import store as sqlite
+from repertory.storage import StorageError, export_store, import_store, opened, search_entries, storage_for
+from repertory.storage.backend import FORMAT
 from support.postgres import find_binaries, running_server
 
 from .story import tell, tell_in_a_cluster
@@ -35,12 +25,7 @@ SETS = sorted(HERE.glob("v*"))
 
 
 def format_numbers():
-    return {
-        "sqlite": len(sqlite.MIGRATIONS),
-        "jsonl": jsonl_files.FORMAT,
-        "postgres": len(postgres_schema.MIGRATIONS),
-        "export": transfer.EXPORT_FORMAT,
-    }
+    return dict.fromkeys(["sqlite", "jsonl", "postgres", "export"], FORMAT)
 
 
 class Mirrored:

@@ -206,7 +206,7 @@ async def test_a_crash_while_reclaiming_leaves_the_old_files_or_the_new(
     [
         ("notes.txt", b"mine", "not a Repertory store"),
         ("commits.jsonl", b'{"sha": "abc"}\n', "not a Repertory store"),
-        ("commits.jsonl", seal({"repertory": "jsonl", "format": 2}), "has format 2"),
+        ("commits.jsonl", seal({"repertory": "jsonl", "format": 99}), "has format 99"),
     ],
 )
 async def test_what_is_not_ours_to_read_is_refused_untouched(tmp_path, name, content, message):

@@ -15,7 +15,6 @@ from repertory.storage import (
     StorageRejected,
     opened,
 )
-from repertory.storage.postgres import schema as postgres_schema
 from repertory.storage.values import pack
 from support.postgres import PASSWORD, run_sql
 
@@ -172,21 +171,6 @@ async def test_what_is_not_ours_to_read_is_refused_untouched(postgres_url):
     with pytest.raises(StorageFormatError, match="format 99"):
         await PostgresStorage(postgres_url).open()
     assert run_sql(postgres_url, "SELECT epoch FROM repertory.writers") == [(1,)]
-
-
-async def test_a_migration_is_atomic_and_stops_writers_of_the_old_format(postgres_url, monkeypatch):
-    async with opened(PostgresStorage(postgres_url, partition=1)) as old:
-        await old.commit({"a": ONE})
-        steps = [*postgres_schema.MIGRATIONS, "DELETE FROM {schema}.rows; SELECT mistake"]
-        monkeypatch.setattr(postgres_schema, "MIGRATIONS", steps)
-        with pytest.raises(StorageError, match="mistake"):
-            await PostgresStorage(postgres_url).open()
-        await old.commit({"b": ONE})
-        steps[-1] = "DELETE FROM {schema}.rows WHERE key = 'b'"
-        async with opened(PostgresStorage(postgres_url)):
-            assert await old.get(["a", "b"]) == [ONE, None]
-        with pytest.raises(StorageLocked):
-            await old.commit({"c": ONE})
 
 
 async def test_power_durability_refuses_a_server_that_does_not_sync(postgres_server, postgres_url):

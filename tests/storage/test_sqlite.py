@@ -16,7 +16,6 @@ from repertory.storage import (
     StorageRejected,
     opened,
 )
-from repertory.storage.sqlite import rows as sqlite_rows
 from repertory.storage.sqlite import store as sqlite
 from repertory.storage.values import pack
 from support.disks import SqliteDisk
@@ -69,20 +68,6 @@ async def test_what_is_not_ours_to_read_is_refused_untouched(path, kind, read_on
     with pytest.raises(StorageFormatError, match="format 99" if kind == "newer" else "not a Repertory store"):
         await SqliteStorage(path, read_only=read_only).open()
     assert path.read_bytes() == before
-
-
-async def test_each_migration_is_applied_whole_or_not_at_all(path, monkeypatch):
-    steps = [*sqlite_rows.MIGRATIONS, "CREATE TABLE second (x)", "DELETE FROM rows; SELECT mistake"]
-    monkeypatch.setattr(sqlite, "MIGRATIONS", steps)
-    with pytest.raises(StorageFormatError, match="once for writing"):
-        await SqliteStorage(path, read_only=True).open()
-    with pytest.raises(StorageError, match="mistake"):
-        await SqliteStorage(path).open()
-    assert run_sql(path, "PRAGMA user_version; SELECT count(*) FROM second") == [(2,), (0,)]
-    steps[-1] = "DELETE FROM rows WHERE key = 'a'"
-    async with opened(SqliteStorage(path)) as store:
-        assert await store.get(["a", "b"]) == [None, ONE]
-    assert run_sql(path, "PRAGMA user_version") == [(3,)]
 
 
 @pytest.mark.parametrize("durability", ["process", "power"])
@@ -243,3 +228,11 @@ def test_a_reader_without_write_access_never_goes_stale(path, tmp_path_factory):
         pytest.skip("a read-only view of a folder needs a Linux mount namespace")
     printed = subprocess.check_output([*private, sys.executable, "-c", WITHOUT_WRITE_ACCESS, path.parent, view])
     assert b"A writer changed" in printed
+
+
+async def test_finding_a_small_row_reads_no_large_neighbour(tmp_path):
+    async with opened(store := SqliteStorage(tmp_path / "store.db")):
+        await store.commit({f"row/{number:02}": pack("x" * (number % 2) * 500_000) for number in range(20)})
+    async with opened(store), store.snapshot() as snapshot:
+        assert await snapshot.get([f"row/{number:02}" for number in range(0, 20, 2)]) == [pack("")] * 10
+        assert snapshot.connection.status(apsw.SQLITE_DBSTATUS_CACHE_MISS)[0] < 30

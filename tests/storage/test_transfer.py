@@ -105,7 +105,7 @@ async def test_an_export_survives_a_text_editor(export, saved):
         (lambda text: b"", "not a Repertory export"),
         (gzip.compress, "uncompressed"),
         (lambda text: text.decode().encode("utf-16"), "UTF-8"),
-        (lambda text: seal({"repertory": "export", "format": 2}), "has format 2"),
+        (lambda text: seal({"repertory": "export", "format": 99}), "has format 99"),
     ],
 )
 async def test_what_is_not_an_export_is_refused_before_any_write(export, saved, message):

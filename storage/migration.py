@@ -1,0 +1,89 @@
+"""From format 1 to today's. Back ends hand over their old rows, and only `upgrade` knows what is in them."""
+
+import asyncio
+import logging
+import shutil
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Final, NamedTuple, TypeAlias
+
+from .backend import FORMAT, checksum
+from .errors import StorageError
+from .protocol import Row
+
+PAGE_ROWS: Final = 500
+PAGE_BYTES: Final = 4 * 1024 * 1024
+_REPORT_SECONDS: Final = 5
+
+log: Final = logging.getLogger("repertory")
+
+Stored: TypeAlias = tuple[str, bytes, int]
+"""A key, a body and a checksum, as they were found."""
+
+
+def upgrade(rows: Sequence[Row]) -> dict[str, bytes]:
+    """The rows that take the place of some sound rows of format 1. Every back end, and the import, goes through here.
+
+    It gets one partition's rows a page at a time, and must give the same rows whenever it gets the same page.
+    """
+    return dict(rows)
+
+
+class Page(NamedTuple):
+    old: Sequence[Row]
+    new: Mapping[str, bytes]
+    damaged: Sequence[Stored]
+    """Carried over as they are, so that they go on failing the reads that reach them."""
+
+
+class OldStore(NamedTuple):
+    name: str
+    total: int
+    rows: Callable[[], AsyncIterator[Stored]]
+
+    async def pages(self, doing: str) -> AsyncIterator[Page]:
+        """All of its rows, upgraded. Progress is logged as a warning, which shows without any set-up."""
+        done, reported = 0, -float("inf")
+        async for found in self._in_pages():
+            if time.monotonic() - reported >= _REPORT_SECONDS:
+                log.warning("%s has format 1. %s: %s of %s rows.", self.name, doing, f"{done:,}", f"{self.total:,}")
+                reported = time.monotonic()
+            sound = {key: body for key, body, stored in found if checksum(key, body) == stored}
+            old = list(sound.items())
+            yield Page(old, upgrade(old), [row for row in found if row[0] not in sound])
+            done += len(found)
+            await asyncio.sleep(0)
+
+    async def _in_pages(self) -> AsyncIterator[list[Stored]]:
+        page: list[Stored] = []
+        size = 0
+        async for row in self.rows():
+            page.append(row)
+            size += len(row[1])
+            if len(page) >= PAGE_ROWS or size >= PAGE_BYTES:
+                yield page
+                page, size = [], 0
+        if page:
+            yield page
+
+    async def verify_copy(self, read: Callable[[Sequence[str]], Mapping[str, bytes]]) -> None:
+        """`read` gives the sound rows among some keys of the copy."""
+        async for page in self.pages("Verifying the migrated copy"):
+            if read(list(page.new)) != page.new:
+                raise StorageError(
+                    f"The migrated copy of {self.name} does not read back as it was written, so the store was left as "
+                    "it is. Check the disk, and open the store again."
+                )
+
+
+def require_space(name: str, folder: Path, needed: int) -> None:
+    if (free := shutil.disk_usage(folder).free) < needed:
+        raise StorageError(
+            f"Migrating {name} to format {FORMAT} takes up to {needed / 1e6:,.1f} MB in {folder}, which has "
+            f"{free / 1e6:,.1f} MB free. The store was left as it is. Make room, and open it again."
+        )
+
+
+def announce(name: str) -> None:
+    log.warning("%s is migrated to format %d.", name, FORMAT)
