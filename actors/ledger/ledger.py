@@ -144,6 +144,8 @@ class Ledger(ProcessBound):
 
     def leave_to_parent(self) -> None:
         super().leave_to_parent()
+        # The two loops share one epoll. Closing this one would take out the socket by which threads wake the parent's.
+        self.loop.close = lambda: None  # type: ignore[method-assign]
         self.error = HarnessClosed(
             f"This harness was open when the process forked, and it stays with the parent. {FORK_REMEDY}"
         )

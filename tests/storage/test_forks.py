@@ -91,6 +91,19 @@ reap(child)
 asyncio.run(show())
 """
 
+CHILD_UNWINDS = """
+async def main():
+    async with harness:
+        await ask("before")
+        if not (child := os.fork()):
+            sys.exit()
+        reap(child)
+        await ask("after")
+    await show()
+
+asyncio.run(main())
+"""
+
 NOT_OPEN_AT_THE_FORK = """
 async def visit(text):
     async with harness:
@@ -111,6 +124,7 @@ asyncio.run(show())
     [
         pytest.param(USED_IN_THE_CHILD, "before after after", id="any use in the child raises"),
         pytest.param(CHILD_OUTLIVES_THE_OPENING, "first second third", id="a late exit undoes nothing"),
+        pytest.param(CHILD_UNWINDS, "before after", id="the child exits through the parent's blocks"),
         pytest.param(NOT_OPEN_AT_THE_FORK, "made parent closed parent", id="a harness that was not open works"),
     ],
 )
