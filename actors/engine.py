@@ -26,7 +26,7 @@ from .errors import Superseded, describe
 from .ledger.draft import Draft
 from .ledger.ledger import Ledger
 from .tasks.circles import InlineWaits
-from .tasks.rules import Claim, TaskRules
+from .tasks.lifecycle import Claim, TaskRules
 from .tasks.tree import Tree
 
 Result = TypeVar("Result")
@@ -148,7 +148,7 @@ class Attempt:
         """Which of the task's hooks or phases a part is for. It is the same in a rerun."""
         self.calls_made: dict[str, int] = {}
         """By their target, the calls with no key that the stage has made."""
-        self._whole = self
+        self._whole: Attempt | None = None
 
     async def load(self) -> None:
         """Sets the conversation and its agent's code, which then stay as they are now."""
@@ -168,6 +168,7 @@ class Attempt:
         """The attempt as one hook, tool or phase has it. A part can also be revoked by itself, as a timeout does."""
         part = object.__new__(Attempt)
         vars(part).update(vars(self))
+        part._whole = self._whole or self
         if stage is not None:
             part.stage, part.calls_made = stage, {}
         return part
@@ -187,7 +188,7 @@ class Attempt:
         """If storage rejects the change, it is tried again, unless it is `refusable`."""
 
         def fenced(tx: Draft) -> Result:
-            if self.revoked or self._whole.revoked or not self.is_current(tx):
+            if self.revoked or (self._whole and self._whole.revoked) or not self.is_current(tx):
                 raise Superseded(
                     f"This step of task {self.task.id} was aborted, timed out or has finished, so its context can no "
                     "longer commit. Let the cancellation through, and start work that outlives a step as a task."

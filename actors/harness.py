@@ -12,8 +12,7 @@ from ..storage import Durability, Entry, Json, Storage, keys, storage_for
 from ..storage.transfer import Progress
 from .api import inputs
 from .api.conversation import Conversation, find, find_or_create
-from .api.handles import Submission, TaskHandle
-from .api.origin import commit_from
+from .api.handles import Submission, TaskHandle, commit_from
 from .api.protocols import HarnessLike
 from .api.transaction import Transaction, as_change
 from .conversations import pruning

@@ -55,7 +55,7 @@ class Opening:
         engine.kinds |= {kind.name: kind for kind in (Runs(engine), self._calls, Compactions(engine))}
         ledger.system = ActorSystem(AsyncioBase(ledger.poison, self._refuse), transientUnique=True)
         ledger.address = ledger.system.createActor(partial(LedgerActor, ledger))
-        ledger.feed.subscribe(self._follow_agents)
+        ledger.feed.listeners[AGENT] = self._follow_agents
         self._actors = ledger.system._systemBase
         self._snapshot = AsyncExitStack()
         self._close_code = close_code

@@ -9,8 +9,7 @@ from ...storage import Entry, Json, keys, search_entries
 from ...storage.records import ConversationRecord, Lane, TaskRecord
 from ...storage.values import freeze
 from ..conversations.inbox import queued
-from ..conversations.names import existing, named
-from ..conversations.records import agent_key, create_conversation, in_transcript
+from ..conversations.records import agent_key, create_conversation, existing, in_transcript, named
 from ..conversations.states import new_compaction
 from ..conversations.transcripts import entry_ranges, read_entries
 from ..definitions.agents import Agent
@@ -30,10 +29,9 @@ from ..views.infos import ConversationInfo, conversation_info
 from ..views.tasks import TasksView
 from ..views.watch import Watch, events_of, frames_of, view_of
 from . import inputs, removal
-from .handles import Submission, TaskHandle
+from .handles import Handle, Origin, Submission, TaskHandle, calling_attempt, commit_from, engine_of
 from .inputs import Content, Delivery, WhenBusy
 from .once import code_digest, digest, once_by_content
-from .origin import Handle, Origin, calling_attempt, commit_from, engine_of
 from .protocols import ConversationLike
 from .transaction import Transaction, as_change, kept, on_behalf, restored
 

@@ -12,8 +12,7 @@ from ..conversations.sweeping import ask_for_reclaim, entomb, family_records, li
 from ..engine import Engine
 from ..errors import NotFound, SelfWait
 from ..ledger.draft import Draft
-from .handles import TaskHandle
-from .origin import Origin, calling_attempt, commit_from, engine_of
+from .handles import Origin, TaskHandle, calling_attempt, commit_from, engine_of
 
 PATIENT_ROUNDS: Final = 5
 """How often new work is aborted and waited for. After that it is cut off, or a busy client could stall a deletion."""

@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 from ...storage import Entry, Json
 from ...storage.records import TaskRecord
 from ...storage.values import EMPTY, FrozenDict, freeze_exact
-from ..conversations.names import resolve
-from ..conversations.records import append_entry, store_agent, stored_agent
+from ..conversations.records import append_entry, resolve, store_agent, stored_agent
 from ..definitions.checks import HasId, checked_id, checked_metadata, checked_name, checked_request_id
 from ..definitions.documents import Document
 from ..definitions.tasks import Task

@@ -1,4 +1,4 @@
-"""A conversation's own rows: creating and forking it, its entries, its agent and its usage."""
+"""A conversation's own rows: creating, forking and finding it, its entries, its agent and its usage."""
 
 import base64
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,8 +8,9 @@ from typing import Final
 from ...storage import Entry, Json, keys
 from ...storage.records import ConversationRecord, DocumentRecord
 from ...storage.values import EMPTY, FrozenDict
+from ..definitions.checks import HasId, checked_id, checked_name
 from ..definitions.model import Image, Usage
-from ..errors import InvalidInput
+from ..errors import InvalidInput, NotFound
 from ..ledger.documents import document_value, fork_documents, write_document
 from ..ledger.draft import Draft
 from .events import ConversationCreated
@@ -107,6 +108,7 @@ def stored_agent(tx: Draft, conversation_id: str) -> Mapping[str, Json]:
 
 def store_agent(tx: Draft, conversation_id: str, data: Mapping[str, Json]) -> None:
     write_document(tx, DocumentRecord(conversation_id, AGENT, fork="as_of", history=True, value=FrozenDict(data)))
+    tx.topics.append(AGENT)
 
 
 def ancestors(tx: Draft, conversation: ConversationRecord) -> list[ConversationRecord]:
@@ -150,3 +152,24 @@ def images_data(images: Sequence[Image]) -> list[Json]:
 def images_in(data: Mapping[str, Json]) -> Sequence[Image]:
     stored = data.get("images")
     return tuple(Image(base64.b64decode(each["data"]), each["media_type"]) for each in stored) if stored else ()
+
+
+def named(tx: Draft, name: str) -> ConversationRecord | None:
+    """The conversation with this name, or this id."""
+    if keys.is_id(name, "c"):
+        return tx.conversation(name)
+    found = tx.get(keys.name(name))
+    return None if found is None else tx.conversation(found)
+
+
+def existing(tx: Draft, name: str) -> ConversationRecord:
+    if (record := named(tx, name)) is None:
+        raise NotFound(f"There is no conversation named {name!r}.")
+    return record
+
+
+def resolve(tx: Draft, conversation: HasId | str) -> str:
+    """Its id. Wherever a conversation is asked for, its handle, its id and its name all do."""
+    if isinstance(conversation, str):
+        return existing(tx, checked_name(conversation, "A conversation's name")).id
+    return checked_id(conversation, "c")

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Final, TypeVar
+from typing import Final
 
 from ...storage import Json
 from ...storage.records import TaskRecord
@@ -15,8 +15,6 @@ from ..ledger.draft import Draft
 RUN: Final = "repertory.run"
 TOOL_CALL: Final = "repertory.tool"
 COMPACTION: Final = "repertory.compaction"
-
-State = TypeVar("State")
 
 
 @dataclass
@@ -79,13 +77,17 @@ class Run:
 
     @classmethod
     def of(cls, task: TaskRecord) -> "Run":
-        run = _load(cls, task.state)
-        run.phase = _load(Calling, task.state) if "calls" in task.state else _load(Asking, task.state)
-        return run
+        own = dict(task.state)
+        kind, names = (Calling, _CALLING) if "calls" in own else (Asking, _ASKING)
+        phase = kind(**{name: own.pop(name) for name in names & own.keys()})
+        return cls(**own, phase=phase)
 
     def save(self, task: TaskRecord) -> None:
-        task.state = _data(self) | _data(self.phase)
+        task.state = _data(self, self.phase)
         del task.state["phase"]
+
+
+_ASKING, _CALLING = Asking.__dataclass_fields__.keys(), Calling.__dataclass_fields__.keys()
 
 
 @dataclass
@@ -110,7 +112,7 @@ class CallState:
 
     @classmethod
     def of(cls, task: TaskRecord) -> "CallState":
-        return _load(cls, task.state or {})
+        return cls(**task.state or {})
 
     def save(self, task: TaskRecord) -> None:
         task.state = _data(self)
@@ -129,7 +131,7 @@ class Summarizing(Requesting):
 
     @classmethod
     def of(cls, task: TaskRecord) -> "Summarizing":
-        return _load(cls, task.state or {})
+        return cls(**{"shortened" if name == "halved" else name: value for name, value in (task.state or {}).items()})
 
     def save(self, task: TaskRecord) -> None:
         task.state = _data(self)
@@ -174,10 +176,5 @@ def new_compaction(
     return task
 
 
-def _load(kind: type[State], data: Mapping[str, Json]) -> State:
-    known = kind.__dataclass_fields__  # type: ignore[attr-defined]
-    return kind(**{name: value for name, value in data.items() if name in known})
-
-
-def _data(state: object) -> dict[str, Json]:
-    return {name: value for name, value in vars(state).items() if value}
+def _data(*states: object) -> dict[str, Json]:
+    return {name: value for state in states for name, value in vars(state).items() if value}

@@ -39,7 +39,7 @@ class Sweeper:
         self._ledger = ledger
         self._latest: asyncio.Task[Exception | None] | None = None
         self._queued = False
-        ledger.feed.subscribe(self._follow)
+        ledger.feed.listeners[keys.SWEEPS] = self._follow
 
     def start(self) -> "asyncio.Task[Exception | None]":
         """A pass that begins after now. Passes run one at a time."""
@@ -59,8 +59,7 @@ class Sweeper:
             await asyncio.wait([self._latest])
 
     def _follow(self, commit: Publication) -> None:
-        if keys.SWEEPS in commit.topics:
-            self.start()
+        self.start()
 
     async def _pass(self, before: "asyncio.Task[Exception | None] | None") -> Exception | None:
         if before is not None:

@@ -24,6 +24,8 @@ class Publication(Protocol):
 class Feed:
     def __init__(self) -> None:
         self._subscribers: tuple[Callable[[Publication], None], ...] = ()
+        self.listeners: dict[str, Callable[[Publication], None]] = {}
+        """By topic, what is called for each commit that announces it."""
         self._waiters: dict[str, dict[asyncio.Future[None], None]] = {}
 
     def subscribe(self, subscriber: Callable[[Publication], None]) -> Callable[[], None]:
@@ -42,7 +44,10 @@ class Feed:
             except Exception:
                 log.exception("A subscriber raised, and missed commit %d", commit.seq)
         for topic in commit.topics:
-            self.announce(topic)
+            if topic in self._waiters:
+                self.announce(topic)
+            if topic in self.listeners:
+                self.listeners[topic](commit)
 
     def watch(self, topics: Iterable[str], waiter: "asyncio.Future[None]") -> None:
         for topic in topics:

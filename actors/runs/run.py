@@ -22,7 +22,7 @@ from ..definitions.answers import problems_with
 from ..definitions.model import Deferred, ModelError, Request, Response, UnknownModel
 from ..engine import Attempt, Decision, TaskKind
 from ..ledger.draft import Draft
-from ..tasks.rules import Claim
+from ..tasks.lifecycle import Claim
 from ..tasks.waits import sleep
 from .compaction import COMPACTED, start_automatic_compaction
 from .hooks import HookFailed, ask_hook, why_no_model
@@ -100,7 +100,7 @@ class Runs(TaskKind):
             if isinstance(reply, Deferred):
                 defer(attempt, asking, reply, asked)
                 return self._pause(run, reply.poll_after)
-            return await self._responded(attempt, await rewrite_response(attempt, reply), asked)
+            return await self._responded(attempt, run, await rewrite_response(attempt, reply), asked)
         except HookFailed as error:
             failed = self._hook_failed(error)
         except RepertoryError as error:
@@ -153,7 +153,7 @@ class Runs(TaskKind):
 
         return decide
 
-    async def _responded(self, attempt: Attempt, response: Response, model: str) -> Decision:
+    async def _responded(self, attempt: Attempt, before: Run, response: Response, model: str) -> Decision:
         text, usage = freeze(response.text, "The answer"), usage_data(response.usage, turns=1)
         data: dict[str, Json] = {"model": model, "usage": usage}
         if response.truncated:
@@ -166,8 +166,8 @@ class Runs(TaskKind):
         def record(tx: Draft, task: TaskRecord, **more: Json) -> tuple[Run, str]:
             clear_streamed(tx, task)
             add_usage(tx, task.conversation, usage)
-            task.input, run = {"extensions": attempt.code.extensions}, Run.of(task)
-            run.turns, run.phase = run.turns + 1, Asking()
+            task.input = {"extensions": attempt.code.extensions}
+            run = Run(**vars(before) | {"turns": before.turns + 1, "phase": Asking()})
             return run, append_entry(tx, task.conversation, "assistant", text, None, FrozenDict(data, **more)).id
 
         if response.calls:

@@ -21,7 +21,7 @@ from ..engine import Attempt, Blocked, Decision, EffectLost, Engine, TaskKind
 from ..errors import ToolError
 from ..ledger.draft import Draft
 from ..supervision.recovery import RESTART_LIMIT
-from ..tasks.rules import Claim
+from ..tasks.lifecycle import Claim
 from ..tasks.waits import sleep
 from ..views.infos import wake_of
 from .hooks import HookFailed, ask_hook, hook_failure, require_extensions, why_no_model

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Final
 
-from ..tasks.rules import Claim
+from ..tasks.lifecycle import Claim
 
 _RETURNING: Final = (sys.maxsize,)
 """The depth of a task that comes back to its reservation, which no other reservation may hold up."""

@@ -1,9 +1,11 @@
-"""The states of a task, and every move between them."""
+"""The states of a task, every move between them, and the say that its kind has in those."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Final, Literal
 
 from ...storage.records import TaskRecord, TaskStatus
+from ..ledger.draft import Draft
 
 Event = Literal["start", "advance", "interrupt", "wait", "sleep", "wake", "abort", "decide", "finish"]
 
@@ -29,3 +31,38 @@ def move(task: TaskRecord, event: Event) -> None:
         task.status = LIFECYCLE[task.status][event]
     except KeyError:
         raise RuntimeError(f"Task {task.id} is {task.status}, and cannot {event}.") from None
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """A place in a limited pool. Tasks that name the same `holder` share one."""
+
+    pool: str
+    size: int
+    holder: str
+    kept_while_awaiting: bool = False
+    depth: tuple[int, ...] = ()
+    """Work that a task can await is deeper than it, and may use the place that it keeps meanwhile."""
+
+
+class TaskRules:
+    """The methods that take a `tx` run inside the commit that causes them, and are given the task to edit."""
+
+    name: str
+    version: int = 1
+
+    def claims(self, task: TaskRecord) -> Sequence[Claim]:
+        return ()
+
+    def obstacle(self, task: TaskRecord) -> str | None:
+        """Why it cannot run a task of its own version."""
+        return None
+
+    def woke(self, tx: Draft, task: TaskRecord) -> None:
+        """Its wait or sleep is over. It is pending, and may be decided at once."""
+
+    def marked(self, tx: Draft, task: TaskRecord) -> None:
+        """It was marked for abort."""
+
+    def decided(self, tx: Draft, task: TaskRecord) -> None:
+        """It has an outcome, whichever and from whomever."""

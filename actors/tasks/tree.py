@@ -11,8 +11,7 @@ from ...storage.records import ConversationRecord, Outcome, TaskRecord
 from ...storage.values import EMPTY, clean_text
 from ..definitions.transitions import WaitPolicy
 from ..ledger.draft import Draft
-from .lifecycle import move
-from .rules import TaskRules
+from .lifecycle import TaskRules, move
 
 
 def idle_topic(conversation_id: str) -> str:

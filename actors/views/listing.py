@@ -8,8 +8,7 @@ from typing import Any, Final
 
 from ...storage import Json, keys
 from ...storage.records import TaskRecord
-from ..conversations.names import resolve
-from ..conversations.records import ancestors
+from ..conversations.records import ancestors, resolve
 from ..conversations.states import TOOL_CALL
 from ..definitions.checks import HasId
 from ..engine import Engine

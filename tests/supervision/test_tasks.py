@@ -85,7 +85,7 @@ def exits(ctx):
         (lambda ctx: Sleep(deadline=1e9), "made no progress"),
         (lambda ctx: Goto("elsewhere"), "has no phase 'elsewhere'"),
         (lambda ctx: Done("seven"), "result of task job does not fit"),
-        (lambda ctx: Goto("<lambda>", object()), "cannot be stored"),
+        (lambda ctx: Goto("<lambda>", object()), "is not JSON data"),
         (lambda ctx: Wait([ctx.task_id]), "own foreground children"),
         (lambda ctx: Wait(ctx.task_id), "Wait([child])"),
         (lambda ctx: Done(1, commit=lambda tx: (tx.append("half"), 1 / 0)), "ZeroDivisionError"),
