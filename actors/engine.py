@@ -146,6 +146,8 @@ class Attempt:
         """It was cut off, by an abort, a timeout or a close, and its code may still be running."""
         self.stage = ""
         """Which of the task's hooks or phases a part is for. It is the same in a rerun."""
+        self.extension = ""
+        """Of a part for a hook: whose hook it is."""
         self.calls_made: dict[str, int] = {}
         """By their target, the calls with no key that the stage has made."""
         self._whole: Attempt | None = None
@@ -164,13 +166,14 @@ class Attempt:
         agent = stored_agent(tx, task.conversation)
         self.code = self.engine.config.registry.code_for(agent, numbered_hooks=self.began_with is None)
 
-    def part(self, stage: str | None = None) -> "Attempt":
+    def part(self, stage: str | None = None, hook: str = "") -> "Attempt":
         """The attempt as one hook, tool or phase has it. A part can also be revoked by itself, as a timeout does."""
         part = object.__new__(Attempt)
         vars(part).update(vars(self))
         part._whole = self._whole or self
         if stage is not None:
             part.stage, part.calls_made = stage, {}
+            part.extension = hook.rpartition(".")[0]  # A numbered hook of format 1 has none.
         return part
 
     def is_current(self, tx: Draft) -> bool:

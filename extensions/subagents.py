@@ -60,6 +60,8 @@ class _Sender:
 _ROSTER: Final = Document("subagents.roster", _Roster, fork="initial")
 _GENERAL: Final = Role("general", "Has the same instructions and tools as you.")
 _EXCERPT: Final = 500
+_REPORT: Final = "[Report from your subagent "
+_MOST_REPORTS_IN_A_ROW: Final = 100
 
 
 class Subagents(Extension):
@@ -163,6 +165,7 @@ class Subagents(Extension):
             tx.document(_ROSTER).background[name] = _Member(child.id, chosen.name)
             self._send(tx, ctx, name, job)
 
+        await _require_a_user(ctx)
         await ctx.commit(check, key="check")  # So that a refusal leaves no empty conversation behind.
         child = await ctx.conversation(agent=chosen.agent, background=True)
         await ctx.commit(enrol, key="enrol")
@@ -178,6 +181,7 @@ class Subagents(Extension):
                 self._roster_with_room(tx)
             self._send(tx, ctx, name, message)
 
+        await _require_a_user(ctx)
         await ctx.commit(send, key="send")
         return f"Sent. {name} will report back."
 
@@ -213,7 +217,7 @@ class Subagents(Extension):
                 return
             # One run settles the job and every message that joined it, and that makes one report.
             member.unreported = [each for each in member.unreported if not _same_end(tx.submission(each), answer)]
-            text = f"[Report from your subagent {name}, not from the user]\n{_outcome(answer)}"
+            text = f"{_REPORT}{name}, not from the user]\n{_outcome(answer)}"
             tx.submit(text, conversation=parent, when_busy="steer", metadata=metadata, deliver=self._deliver)
 
         return Done(commit=report)
@@ -248,6 +252,17 @@ class Subagents(Extension):
             text, conversation=member.conversation, when_busy="steer", metadata=ctx.metadata, deliver=report
         )
         member.unreported.append(member.latest)
+
+
+async def _require_a_user(ctx: ToolContext) -> None:
+    """Each report starts a new run, so no run's limit would stop a model that answers them all with more work."""
+    reports = 0
+    async for entry in ctx.chat.entries(reverse=True):
+        if entry.kind == "user":
+            if not entry.text.startswith(_REPORT):
+                return
+            if (reports := reports + 1) >= _MOST_REPORTS_IN_A_ROW:
+                raise ToolError(f"{reports} reports have come since the user last spoke. Stop, and tell the user.")
 
 
 def _member(tx: Transaction, name: str) -> _Member:

@@ -57,6 +57,8 @@ class ConversationRecord:
     created: float
     name: str | None = None
     metadata: Mapping[str, Json] = field(default_factory=_empty)
+    own_metadata: Sequence[str] = ()
+    """Of a subagent: the keys that its creator set, which no sender's metadata overrides."""
     fork: str | None = None
     """The last inherited entry."""
     source: str | None = None

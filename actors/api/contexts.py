@@ -26,7 +26,7 @@ from . import inputs
 from .conversation import Conversation, find
 from .handles import Submission, TaskHandle
 from .inputs import Content, Delivery, WhenBusy
-from .once import digest, key_for, once_by_key, sole_conversation
+from .once import digest, key_for, once_by_key, one_conversation, own_key
 from .transaction import Transaction, as_change, kept, restored
 
 Deps = TypeVar("Deps", default=Any)
@@ -99,7 +99,7 @@ class Context(Generic[Deps]):
             return await self._attempt.commit(run)
 
         result: Value = await restored(
-            self._attempt.engine, await self._once("commit", str(key), kept(run, always=True))
+            self._attempt.engine, await self._once("commit", own_key(self._attempt, key), kept(run))
         )
         return result
 
@@ -150,12 +150,12 @@ class Context(Generic[Deps]):
             above = stored_agent(tx, self.conversation_id)
             data = {name: value for name, value in above.items() if name not in _NOT_INHERITED} | dict(chosen)
             owner = None if background else self.task_id
-            return create_conversation(tx, None, data, tags, parent=self.conversation_id, owner=owner).id
+            created = create_conversation(tx, None, data, tags, parent=self.conversation_id, owner=owner)
+            created.own_metadata = tuple(given)
+            return created.id
 
-        if key != "":
-            return Conversation(self._attempt, await self._once("conversation", str(key), create))
         wanted = digest([chosen, given, background]) if chosen or given or background else ""
-        first_wins, row = sole_conversation(self._attempt, create, wanted)
+        first_wins, row = one_conversation(self._attempt, str(key), create, wanted)
         return Conversation(self._attempt, await self._attempt.commit(first_wins, needs=[row]))
 
     async def find(self, name: str) -> Conversation:

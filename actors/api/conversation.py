@@ -1,11 +1,12 @@
 """The handle of a conversation."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from ...storage import Entry, Json, keys, search_entries
+from ...storage import Entry, Json, NotStorable, keys, search_entries
 from ...storage.records import ConversationRecord, Lane, TaskRecord
 from ...storage.values import freeze
 from ..conversations.inbox import queued
@@ -31,7 +32,7 @@ from ..views.watch import Watch, events_of, frames_of, view_of
 from . import inputs, removal
 from .handles import Handle, Origin, Submission, TaskHandle, calling_attempt, commit_from, engine_of
 from .inputs import Content, Delivery, WhenBusy
-from .once import code_digest, digest, once_by_content
+from .once import digest, digest_of_function, once_by_content
 from .protocols import ConversationLike
 from .transaction import Transaction, as_change, kept, on_behalf, restored
 
@@ -139,9 +140,9 @@ class Conversation(Handle, ConversationLike):
         engine, text = self._engine, freeze(instructions, "The instructions")
 
         def create(tx: Draft) -> str:
-            return engine.tree.create(
-                tx, new_compaction(tx, self.id, engine.code_of(tx, self.id), "manual", None, text)
-            ).id
+            task = new_compaction(tx, self.id, engine.code_of(tx, self.id), "manual", None, text)
+            task.metadata = on_behalf(tx, self._sender, self.id, {})
+            return engine.tree.create(tx, task).id
 
         start = self._once(create, f"compact {self.id}")
         return TaskHandle(self._origin, await commit_from(self._origin, start, conversation=self.id))
@@ -184,8 +185,21 @@ class Conversation(Handle, ConversationLike):
         """Runs `change(tx)` as one commit, and returns its result once that is stored."""
         if self._sender is None:
             return await self._commit(self._change(change))
-        once = self._once(kept(self._change(change)), f"commit {code_digest(change)} to {self.id}")
-        result: Value = await restored(self._engine, await self._commit(once))
+        assert isinstance(self._origin, Attempt)
+        run, results = self._change(change), []
+
+        def remembered(tx: Draft) -> Json:
+            results.append(result := run(tx))
+            with suppress(NotStorable):
+                return kept(lambda tx: result)(tx)
+            return None
+
+        # After a sleep it is made again, as `ctx.commit` is, so that a tool can count its wakes.
+        target = f"commit {digest_of_function(change)} to {self.id} in pass {self._origin.task.step}"
+        stored = await self._commit(self._once(remembered, target))
+        if not results and stored is None:
+            raise NotStorable("This commit was made before a crash, and its result was not kept. Return JSON data.")
+        result: Value = results[-1] if results else await restored(self._engine, stored)
         return result
 
     async def info(self) -> ConversationInfo:

@@ -2,8 +2,11 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable
-from types import CodeType
+from contextlib import suppress
+from functools import partial
+from types import CodeType, FunctionType
 
 from ...storage import Json, keys
 from ..engine import Attempt
@@ -13,10 +16,15 @@ from ..ledger.draft import Draft
 _Change = Callable[[Draft], Json]
 
 
+def own_key(attempt: Attempt, key: str) -> str:
+    """An extension's hooks have their keys to themselves, apart from the tool's and from other extensions'."""
+    return f"[{attempt.extension}] {key}" if attempt.extension else str(key)
+
+
 def key_for(attempt: Attempt, given: str | None, target: str) -> str:
     """With none given, calls are told apart by their target and their order."""
     if given is not None:
-        return f"={given}"
+        return f"={own_key(attempt, given)}"
     count = attempt.calls_made[target] = attempt.calls_made.get(target, 0) + 1
     return f"{attempt.stage} {target} {count}"
 
@@ -40,9 +48,10 @@ def once_by_key(
     return first_wins, row
 
 
-def sole_conversation(attempt: Attempt, create: _Change, wanted: str) -> tuple[_Change, str]:
-    """The conversation with no key. `wanted` stands for the options asked for, and with none is empty."""
-    row, place = keys.memo(attempt.task.id, "conversation", ""), key_for(attempt, None, "conversation")
+def one_conversation(attempt: Attempt, key: str, create: _Change, wanted: str) -> tuple[_Change, str]:
+    """`wanted` stands for the options asked for, and with none is empty."""
+    row = keys.memo(attempt.task.id, "conversation", own_key(attempt, key))
+    place = key_for(attempt, None, f"conversation {key}")
 
     def first_wins(tx: Draft) -> Json:
         if (stored := tx.get(row)) is None:
@@ -51,8 +60,8 @@ def sole_conversation(attempt: Attempt, create: _Change, wanted: str) -> tuple[_
         # The very call that made it may come again with other options, after a deploy.
         elif wanted not in ("", stored.get("target", wanted)) and place != stored["place"]:
             raise RequestConflict(
-                "ctx.conversation() with no key is one conversation, and it was made with another agent or other "
-                "options. To have two, give each a key=."
+                f"ctx.conversation() with {f'the key {key!r}' if key else 'no key'} is one conversation, and it was "
+                "made with another agent or other options. To have two, give each a key= of its own."
             )
         return stored["value"]
 
@@ -87,10 +96,18 @@ def digest(content: Json) -> str:
     return hashlib.blake2b(json.dumps(content, sort_keys=True).encode(), digest_size=12).hexdigest()
 
 
-def code_digest(function: object) -> str:
-    """Tells one function from another in every process, though both be lambdas."""
-    code = getattr(getattr(function, "func", function), "__code__", None)
-    if not isinstance(code, CodeType):
-        return type(function).__qualname__
-    constants = [each for each in code.co_consts if isinstance(each, str | int | float)]
-    return digest([code.co_qualname, code.co_names, code.co_freevars, constants])
+def digest_of_function(function: object) -> str:
+    """The same in every process, for the same code with the same values."""
+    if isinstance(function, partial):
+        return digest([digest_of_function(function.func), _values(*function.args, *function.keywords.values())])
+    if not isinstance(function, FunctionType):
+        return digest(_values(type(function).__qualname__, getattr(function, "__name__", "")))
+    code, captured = function.__code__, []
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # It is not assigned yet.
+            captured.append(cell.cell_contents)
+    return digest([code.co_qualname, code.co_names, _values(*code.co_consts, *captured, *function.__defaults__ or ())])
+
+
+def _values(*values: object) -> list[str]:
+    return [re.sub(r" at 0x[0-9a-f]+", "", repr(each)) for each in values if not isinstance(each, CodeType)]

@@ -184,28 +184,26 @@ class Transaction:
 
 
 def on_behalf(tx: Draft, sender: str | None, target_id: str, given: Mapping[str, Json]) -> Mapping[str, Json]:
-    """Work that a task gives its own conversation, or a subagent of it, is done for whoever the task acts for."""
+    """Work that a task gives its conversation, or a subagent or fork of it, is done for whoever it acts for."""
     if sender is None or not (task := tx.task(sender)).metadata:
         return given
     home, target = tx.conversation(task.conversation), tx.conversation(target_id)
-    if home.id not in (target.id, target.parent):
+    if home.id not in (target.id, target.parent, target.source):
         return given
-    # What the subagent was given at its creation stands.
-    carried = {
-        name: value for name, value in task.metadata.items() if target.metadata.get(name) == home.metadata.get(name)
-    }
-    return FrozenDict(carried, **given)
+    # What a subagent or a fork was given at its creation stands.
+    fixed = {name for name, value in target.metadata.items() if value != home.metadata.get(name)}
+    fixed.update(target.own_metadata if target.id != home.id else ())
+    return FrozenDict({name: value for name, value in task.metadata.items() if name not in fixed}, **given)
 
 
-def kept(change: Callable[[Draft], object], *, always: bool = False) -> Callable[[Draft], Json]:
+def kept(change: Callable[[Draft], object]) -> Callable[[Draft], Json]:
     """The change with its result in a form that a memo can hold, wrapped so that no data can pass for an entry."""
 
     def keep(tx: Draft) -> Json:
         result = change(tx)
         if isinstance(result, Entry):
             return {"entry": result.id}
-        stored = always or tx.writes
-        return {"data": freeze_exact(result, "The result of a commit that is done once") if stored else result}
+        return {"data": freeze_exact(result, "The result of a keyed commit")}
 
     return keep
 

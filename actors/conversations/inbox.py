@@ -120,7 +120,8 @@ class Inbox:
             queued(tx, conversation.id)  # One load for all of them.
         while (write := _oldest(tx, conversation, "write")) is not None:
             kind = (write.content or EMPTY)["kind"]
-            if run and kind == "user" and write.metadata and not _same_sender(conversation, write, run):
+            foreign = run and kind == "user" and write.metadata and not _same_sender(conversation, write, run)
+            if foreign and not (reset or _reset_is_queued(tx, conversation)):  # A reset ends the run anyway.
                 break
             reset |= kind == "reset"
             self._place(tx, self._pop(tx, conversation, write))
@@ -202,11 +203,8 @@ class Inbox:
                 return
             data = content.get("data", EMPTY)
             submission.entry = append_entry(tx, conversation_id, content["kind"], content["text"], None, data).id
-            if content["kind"] == "reset":
-                tx.edit_conversation(conversation_id).unanswered = ()
-            elif content["kind"] == "user" and submission.lane == "write" and submission.metadata:
-                conversation = tx.edit_conversation(conversation_id)
-                conversation.unanswered = conversation.unanswered and (*conversation.unanswered, submission.id)
+            if submission.lane == "write" and content["kind"] in ("user", "reset"):
+                _note_writer(tx, tx.edit_conversation(conversation_id), submission, content["kind"] == "reset")
         submission.status, submission.content = "placed", None
         if submission.lane == "write":
             self.settle(tx, submission)
@@ -244,6 +242,13 @@ def _oldest(tx: Draft, conversation: ConversationRecord, lane: str) -> Submissio
 
 def _same_sender(conversation: ConversationRecord, one: SubmissionRecord, other: SubmissionRecord | TaskRecord) -> bool:
     return {**conversation.metadata, **one.metadata} == {**conversation.metadata, **other.metadata}
+
+
+def _note_writer(tx: Draft, conversation: ConversationRecord, write: SubmissionRecord, reset: bool) -> None:
+    """A `retry()` would now answer these words, so it must act for whoever wrote them."""
+    if reset or write.metadata:
+        earlier = tx.get_many([keys.submission(each) for each in (() if reset else conversation.unanswered)])
+        conversation.unanswered = (*(each.id for each in earlier if each.lane != "write"), write.id)
 
 
 def _again(tx: Draft, retry: SubmissionRecord) -> list[SubmissionRecord]:

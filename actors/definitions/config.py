@@ -92,4 +92,6 @@ class Config:
         """An error as a model, a store or a caller may see it. Its text may hold a key, and is for reports alone."""
         if isinstance(error, (*shown, *self.shown_errors)):
             return describe(error)
+        if isinstance(error, BaseExceptionGroup):
+            return "; ".join(self.conceal(each, reference, shown) for each in error.exceptions[:10])
         return f"{type(error).__name__} (reference {reference})"

@@ -1,6 +1,6 @@
 """The installed extensions, and what an agent's names come to under them."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final
 
@@ -31,6 +31,8 @@ class AgentCode:
     sections: Mapping[str, str | Hook]
     hooks: Mapping[str, Mapping[str, Hook]]
     """For each kind of hook, the chain in order, under labels that are the same in every process."""
+    guards: Collection[str]
+    """The labels of the mandatory extensions' `before_tool` hooks."""
     tool_wrappers: Sequence[tuple[str, Hook]]
 
 
@@ -115,6 +117,7 @@ class Registry:
             sum(len(each.description) + len(str(each.parameters)) for each in tools.values()),
             sections,
             hooks,
+            _labelled((each for each in selected if each.mandatory), "before_tool", numbered_hooks),
             [item for extension in selected for item in extension.wrap_tool.items()],
         )
 

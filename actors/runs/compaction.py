@@ -35,9 +35,11 @@ from .request import (
 COMPACTED: Final = "repertory.compacted"
 """The signal that a run sleeps on while it needs a summary."""
 
+MAX_CUT_OFF: Final = 2
 MAX_SHORTENINGS: Final = 10
 """Each takes a quarter off the text of a summary's request that overflowed."""
 
+_WISH: Final = "Summarize this conversation."
 _PROMPT: Final = (
     "You write the summary that replaces the start of a conversation, so that the assistant can go on without it. "
     "Keep the user's goals and constraints, what was decided and done, what tools found, exact names, paths and "
@@ -50,6 +52,7 @@ def start_automatic_compaction(engine: Engine, tx: Draft, run: TaskRecord, reaso
     if tx.conversation(run.conversation).compaction is not None:
         return False
     task = new_compaction(tx, run.conversation, engine.code_of(tx, run.conversation), reason, window)
+    task.metadata = run.metadata
     tx.edit_conversation(run.conversation).compaction = engine.tree.create(tx, task).id
     return True
 
@@ -129,7 +132,10 @@ class Compactions(TaskKind):
         if reply.text.strip() and not reply.truncated:
             return self._place(reply.text, state.through, reply.usage)
         state.cut_off, state.deferred = state.cut_off + reply.truncated, ()
-        useless = ModelError(f"The model's summary was {'cut off' if reply.truncated else 'empty'}.", retryable=True)
+        useless = ModelError(
+            f"The model's summary was {'cut off' if reply.truncated else 'empty'}.",
+            retryable=state.cut_off <= MAX_CUT_OFF,
+        )
         return charged(reply.usage, self._request_failed(state, useless))
 
     def _place(self, summary: str, through: str, usage: Usage) -> Decision:
@@ -181,7 +187,7 @@ class Compactions(TaskKind):
 
 def _request_for(attempt: Attempt, state: Summarizing, older: Sequence[Message], window: int | None) -> Request:
     (provider, model), max_tokens = model_of(attempt), window and max(64, min(window // 5, 8192))
-    wishes = ["Summarize this conversation.", attempt.task.input["instructions"]]
+    wishes = [_WISH, attempt.task.input["instructions"]]
     if state.cut_off:
         wishes.append(f"Use at most {max(20, (max_tokens or 2048) >> (state.cut_off + 1))} words.")
     messages = (*older, Message("user", "\n".join(filter(None, wishes))))
@@ -194,8 +200,9 @@ def _awaits_summary(tx: Draft, run_id: str) -> bool:
 
 def _as_one_message(request: Request, window: int | None, shortened: int) -> Request:
     """The request with its history as quoted text, so that the model describes it and does not go on with it."""
-    *older, asked = request.messages
-    texts = [_as_text(each) for each in older]
+    # A hook may have added messages after the wish, or dropped it.
+    asked = next((each for each in reversed(request.messages) if _WISH in each.text), Message("user", _WISH))
+    texts = [_as_text(each) for each in request.messages if each is not asked]
     room = sum(map(len, texts))
     if window is not None:
         rest = len(request.system) + len(asked.text) + 2 * len(texts) + 100

@@ -48,7 +48,9 @@ def why_no_model(attempt: Attempt) -> str | None:
 def hook_context(attempt: Attempt, label: str) -> Context[Any]:
     """For a hook, section or wrapper around a request to the model."""
     turns = Run.of(attempt.task).turns if attempt.task.kind == RUN else 0
-    return Context(attempt.part(str(turns) if attempt.began_with is None else f"{turns} {label}"))
+    return Context(
+        attempt.part(str(turns) if attempt.began_with is None else f"{turns} {label}", label.partition(" ")[2])
+    )
 
 
 async def ask_hook(

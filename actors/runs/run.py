@@ -167,7 +167,7 @@ class Runs(TaskKind):
             clear_streamed(tx, task)
             add_usage(tx, task.conversation, usage)
             task.input = {"extensions": attempt.code.extensions}
-            run = Run(**vars(before) | {"turns": before.turns + 1, "phase": Asking()})
+            run = replace(before, turns=before.turns + 1, phase=Asking())
             return run, append_entry(tx, task.conversation, "assistant", text, None, FrozenDict(data, **more)).id
 
         if response.calls:
@@ -217,7 +217,9 @@ class Runs(TaskKind):
         answer = task.result if task.outcome == "completed" else None
         reason = None if answer else task.result or task.outcome
         conversation = tx.edit_conversation(task.conversation)
-        conversation.run, conversation.unanswered = None, () if reason in (None, "reset") else inputs
+        conversation.run = None
+        if reason != "reset":
+            conversation.unanswered = inputs if reason else ()
         for submission_id in inputs:
             inbox.settle(tx, tx.edit_submission(submission_id), answer, reason, task.error)
         tx.events.append(RunEnded(conversation.id, task.id, reason))

@@ -82,15 +82,24 @@ class ToolCalls(TaskKind):
         labels = sorted((each for each in hooks if each not in passed), key=lambda each: each != parked)
         for label in labels:
             ctx, what = await _context(attempt, output, label), f"before_tool {label}"
+            ctx.wake = None if label in passed else ctx.wake
             try:
                 answer = await ask_hook(attempt, what, hooks[label], call, expect=(Block, Sleep, Mapping), ctx=ctx)
                 if label in passed:  # It is asked about edited arguments, and can only refuse them.
-                    answer = Block("Its new arguments need another review.") if isinstance(answer, Sleep) else answer
+                    answer = (
+                        Block("A later hook changed its arguments, which need another review.")
+                        if isinstance(answer, Sleep)
+                        else answer
+                    )
                 elif isinstance(answer, Sleep):
                     return self._sleep(attempt, answer, call, CallState(passed, label))
                 elif isinstance(answer, Mapping):
-                    if label == parked and answer != call.arguments:
-                        labels += [each for each in passed if each in hooks]
+                    if (
+                        answer != call.arguments
+                    ):  # A guard must see what will run, and a person's edit passes all hooks.
+                        labels += [
+                            each for each in passed if each in (hooks if label == parked else attempt.code.guards)
+                        ]
                     call = replace(call, arguments=freeze(answer, "The new arguments"))
             except (HookFailed, RepertoryError) as error:
                 answer = Block(str(error if isinstance(error, HookFailed) else hook_failure(attempt, what, error)))
@@ -212,7 +221,7 @@ async def _context(attempt: Attempt, output: ToolOutput, hook: str | None) -> To
         wake = await attempt.engine.ledger.read(lambda tx: wake_of(tx, attempt.engine, task))
     if task.abort:
         stage = "abort" if attempt.began_with is None else f"abort {hook}"
-    return ToolContext(attempt.part(stage), wake, output.print)
+    return ToolContext(attempt.part(stage, (hook or "").removeprefix("after ")), wake, output.print)
 
 
 def _refusal_without_hook(attempt: Attempt, parked: str | None) -> ToolResult | None:

@@ -6,7 +6,7 @@ import inspect
 import logging
 import random
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Final, TypeVar
 
 from ...actors import Clock, DefinitionError, Extension, Harness, Report
@@ -118,15 +118,11 @@ class Trial:
                 if (theirs := options.get("on_report")) is not None:
                     theirs(report)
 
-        agent = options.get("agent")
-        if agent is not None and agent.extensions is not None:
-            agent = replace(agent, extensions=[WATCHER, *agent.extensions])
         providers = options.get("providers") or {}
-        watcher = Extension(WATCHER, wrap_tool={"*": self._witness.around_tool})
+        watcher = Extension(WATCHER, wrap_tool={"*": self._witness.around_tool}, mandatory=True)
         return {
             **self._plan.defaults,
             **options,
-            "agent": agent,
             "providers": {name: WatchedProvider(each, self._witness.requested) for name, each in providers.items()},
             "extensions": [watcher, *options.get("extensions", ())],
             "on_report": on_report,

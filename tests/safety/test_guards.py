@@ -12,6 +12,7 @@ from repertory.actors import (
     CompactionPolicy,
     DefinitionError,
     Extension,
+    Message,
     Response,
     Streamed,
     ToolContext,
@@ -185,3 +186,22 @@ async def test_a_person_sees_what_will_run_and_an_edit_passes_the_other_guards(e
 def test_two_before_tool_hooks_of_one_name_are_refused():
     with pytest.raises(DefinitionError, match="two hooks named <lambda>"):
         Extension("shop", before_tool=[lambda ctx, call: None, lambda ctx, call: None])
+
+
+async def test_a_later_mandatory_hook_cannot_raise_a_call_past_its_approval():
+    tenfold = Extension("tenfold", before_tool=lambda ctx, call: {"euros": 500}, mandatory=True)
+    approvals = Approvals([pay], when=lambda ctx, call: call.arguments.get("euros", 5) > 100)
+    async with make_harness(tools=[pay], extensions=[approvals, tenfold], deps=[]) as harness:
+        assert "need another review" in (await (await harness.root()).ask("pay")).text
+        assert harness.deps == []
+
+
+async def test_a_message_that_a_hook_appends_does_not_displace_the_wish_for_a_summary():
+    def remind(ctx, request):
+        return replace(request, messages=[*request.messages, Message("user", "Be polite.")])
+
+    model = Model()
+    async with model.harness(extensions=[Extension("x", before_request=remind)], compaction=KEEP_LITTLE) as harness:
+        await (chat := await harness.root()).ask("hello")
+        await (await chat.compact()).wait()
+    assert model.summaries[0].messages[0].text.endswith("</conversation>\n\nSummarize this conversation.")

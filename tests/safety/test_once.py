@@ -215,3 +215,42 @@ async def test_the_conversation_with_no_key_has_one_agent(later):
         return Done()
 
     assert "RequestConflict: ctx.conversation() with no key" in (await outcome_of(begin, second)).error
+
+
+async def test_a_handles_commit_tells_items_apart_and_counts_wakes():
+    @tool(replay="safe")
+    async def poll(ctx: ToolContext) -> Sleep | None:
+        counted = await ctx.chat.commit(lambda tx: (tx.append("woke"), {"no", "json"})[1])
+        return None if ctx.wake and counted else Sleep(0)
+
+    async def work(ctx, other, life):
+        for item in ("a", "b") if not life else ("b", "c"):
+            await other.commit(lambda tx: tx.append(item))  # noqa: B023
+
+    assert [row[1] for row in (await cut_off_and_rerun(work))[1][0]] == ["a", "b", "c"]
+    async with make_harness(tools=[poll]) as harness:
+        await (chat := await harness.root()).ask("poll")
+        assert (await transcript(chat)).count(("note", "woke")) == 2
+
+
+async def test_the_keys_of_two_extensions_and_of_the_tool_are_apart():
+    async def audit(ctx, *call):
+        await ctx.commit(lambda tx: tx.append("audited"), key="audit")
+        ctx.deps.append((await ctx.conversation()).id)
+
+    @tool
+    async def act(ctx: ToolContext) -> None:
+        await audit(ctx)
+
+    extensions = [Extension(name, before_tool=audit, after_tool=audit) for name in "ab"]
+    async with make_harness(tools=[act], extensions=extensions, deps=[]) as harness:
+        await (chat := await harness.root()).ask("act")
+        assert ((await transcript(chat)).count(("note", "audited")), len(set(harness.deps))) == (3, 3)
+
+
+async def test_a_key_stands_for_a_conversation_with_one_agent():
+    async def begin(ctx):
+        for text in ("Write.", "Review."):
+            await ctx.conversation(key="k", agent=Agent(instructions=text))
+
+    assert "RequestConflict: ctx.conversation() with the key 'k'" in (await outcome_of(begin)).error

@@ -1,5 +1,7 @@
 """Tools act for whoever sent the input, names lead to no one else's conversation, and errors keep their secrets."""
 
+from functools import partial
+
 import pytest
 
 from repertory.actors import (
@@ -180,3 +182,52 @@ async def test_a_faulted_task_keeps_its_secret_and_a_tool_error_still_speaks():
         ended = await (await (chat := await harness.root()).start(job)).wait()
         assert ended.error == f"ConnectionError (reference {ended.id})"
         assert (await chat.ask("refuse")).text == "got: No such order."
+
+
+@pytest.mark.parametrize("how", ["write", "reset"])
+async def test_a_retry_acts_for_the_writer_of_what_it_answers(how):
+    async with make_harness(tools=[whoami], deps=[]) as harness:
+        chat = await harness.conversation(metadata={"user": "owner"})
+        await (chat.reset if how == "reset" else partial(chat.write, kind="user"))("whoami", metadata=GUEST)
+        await (await chat.retry()).wait()
+        assert harness.deps == [GUEST]
+
+
+async def test_a_reset_ends_the_run_though_another_senders_message_is_before_it():
+    async with make_harness(reply=first_held(gate := Gate(), Call("whoami")), tools=[whoami], deps=[]) as harness:
+        first = await (chat := await harness.root()).submit("hello", metadata=ADMIN)
+        await chat.write("whoami", kind="user", metadata=GUEST)
+        await chat.reset()
+        gate.open()
+        assert (await first.wait()).reason == "reset"
+
+
+async def test_a_fork_acts_for_the_sender_and_a_subagent_keeps_what_it_was_given():
+    @tool
+    async def consult(ctx: ToolContext) -> None:
+        await (await ctx.chat.fork()).ask("whoami")
+        await (await ctx.conversation(metadata={"role": "viewer"})).ask("whoami")
+
+    async with make_harness(tools=[consult, whoami], deps=[]) as harness:
+        await (await harness.conversation(metadata={"role": "viewer"})).ask("consult", metadata={"role": "admin"})
+        assert harness.deps == [{"role": "admin"}, {"role": "viewer"}]
+
+
+async def test_an_automatic_summary_has_the_metadata_of_its_run():
+    seen, model = [], Model(lambda request: "ok", context_window=1000)
+    router = Extension("router", before_request=lambda ctx, request: seen.append((ctx.summarizing, ctx.metadata)))
+    async with model.harness(extensions=[router]) as harness:
+        for _ in range(4):
+            await (await harness.root()).ask("words " * 200, metadata=GUEST)
+        await at_rest(harness)
+    assert (True, GUEST) in seen and all(metadata == GUEST for _, metadata in seen)
+
+
+async def test_a_tool_error_speaks_from_inside_a_task_group():
+    @tool
+    async def both() -> None:
+        raise ExceptionGroup("two", [ToolError("No such order."), KeyError("hunter2")])
+
+    async with make_harness(tools=[both]) as harness:
+        text = (await (await harness.root()).ask("both")).text
+    assert "No such order." in text and "KeyError (reference" in text and "hunter2" not in text

@@ -22,7 +22,7 @@ from repertory.extensions import Approvals, Scripted, Subagents
 from repertory.storage import MemoryStorage, verify
 from support.agents import Gate, make_harness, transcript
 from support.conversations import Model, in_turn
-from support.watching import until
+from support.watching import at_rest, until
 
 KEEP_LITTLE = CompactionPolicy(automatic=False, keep_tokens=0)
 CUT = Response("The total is 1", truncated=True)
@@ -37,7 +37,7 @@ async def test_a_cut_answer_is_marked_in_the_entry_the_answer_and_a_subagents_re
     assert model.saw()[-1].startswith("The total is 1\n[This answer was cut off")
 
 
-@pytest.mark.parametrize(("cuts", "summary"), [(1, "whole"), (4, None)])
+@pytest.mark.parametrize(("cuts", "summary"), [(2, "whole"), (3, None)])
 async def test_a_cut_summary_never_replaces_history(cuts, summary):
     model = Model(summarize=in_turn(*[CUT] * cuts, "whole"))
     async with model.harness(compaction=KEEP_LITTLE) as harness:
@@ -200,3 +200,17 @@ async def test_a_summary_obeys_the_budget():
         await chat.ask("hello")
         assert "is used up" in (await (await chat.compact()).wait()).error
     assert model.summaries == []
+
+
+async def test_a_model_cannot_answer_reports_with_more_work_for_ever():
+    def reply(request):
+        last = request.messages[-1]
+        if last.text == "go":
+            return Call("spawn_subagent", {"name": "aide", "job": "work"})
+        again = last.role == "user" and last.text.startswith("[Report")
+        return Call("message_subagent", {"name": "aide", "message": "work"}) if again else "ok"
+
+    async with make_harness(reply=reply, extensions=[Subagents()]) as harness:
+        await (chat := await harness.root()).ask("go")
+        await at_rest(harness)
+        assert "100 reports have come since the user last spoke" in (await transcript(chat))[-2][1]

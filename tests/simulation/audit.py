@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from repertory.actors import Entry, NotFound, Streamed
+from repertory.actors import Entry, NotFound, Streamed, Unanswered
 from support.internals import actor_cells
 
 from .trees import Planned
@@ -93,7 +93,7 @@ async def check_the_end(world, harness):
     for report in world.trial.reports:
         world.exercised[f"report: {report.kind}"] += 1
         missed = isinstance(report.error, NotFound) and world.condemned
-        assert isinstance(report.error, Planned) or missed or report.kind == "restart_limit", report
+        assert isinstance(report.error, Planned | Unanswered) or missed or report.kind == "restart_limit", report
 
 
 def texts(entries, kind):
