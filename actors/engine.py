@@ -178,7 +178,7 @@ class Attempt:
 
     def is_current(self, tx: Draft) -> bool:
         task: TaskRecord | None = tx.get(keys.task(self.task.id))
-        return task is not None and task.status == "running" and task.turn == self.task.turn
+        return task is not None and task.status == "running" and task.attempt == self.task.attempt
 
     def commit(
         self,
@@ -211,12 +211,12 @@ class Attempt:
 
         def begin(tx: Draft) -> None:
             check(tx)
-            tx.edit_task(self.task.id).awaiting += 1
+            tx.edit_task(self.task.id).inline_waits += 1
             counted.append(tx.seq)
 
         def end(tx: Draft) -> None:
-            if counted and self.is_current(tx) and tx.task(self.task.id).awaiting:
-                tx.edit_task(self.task.id).awaiting -= 1
+            if counted and self.is_current(tx) and tx.task(self.task.id).inline_waits:
+                tx.edit_task(self.task.id).inline_waits -= 1
 
         counted: list[int] = []
         engine = self.engine

@@ -185,9 +185,9 @@ class Invariants:
             yield Need(
                 "awaited submission", keys.submission(task.sleep["submission"]), lambda it: task.id in it.sleepers
             )
-        if task.wait:
-            self._state(key, "awaited tasks", task.wait["left"])
-        if task.awaited and task.owner and (keys.task(task.owner), "awaited tasks") in self._stated:
+        if task.child_wait:
+            self._state(key, "awaited tasks", task.child_wait["left"])
+        if task.owner_waits and task.owner and (keys.task(task.owner), "awaited tasks") in self._stated:
             self._counted[keys.task(task.owner), "awaited tasks"] += 1
         if task.id in self._runs:
             self._placed.difference_update(task.state["inputs"])

@@ -10,11 +10,24 @@ from typing import Final, NamedTuple, TypeAlias
 
 from .backend import FORMAT, checksum
 from .errors import StorageError
+from .keys import family
 from .protocol import Row
+from .values import pack, unpack
 
 PAGE_ROWS: Final = 500
 PAGE_BYTES: Final = 4 * 1024 * 1024
 _REPORT_SECONDS: Final = 5
+
+_RENAMED: Final = {
+    "conversation": {"strays": "busy_subagents"},
+    "task": {
+        "turn": "attempt",
+        "step": "checkpoints",
+        "wait": "child_wait",
+        "awaited": "owner_waits",
+        "awaiting": "inline_waits",
+    },
+}
 
 log: Final = logging.getLogger("repertory")
 
@@ -27,7 +40,19 @@ def upgrade(rows: Sequence[Row]) -> dict[str, bytes]:
 
     It gets one partition's rows a page at a time, and must give the same rows whenever it gets the same page.
     """
-    return dict(rows)
+    return {key: _renamed(key, body) for key, body in rows}
+
+
+def _renamed(key: str, body: bytes) -> bytes:
+    if (names := _RENAMED.get(family(key))) is None:
+        return body
+    try:
+        record = {names.get(name, name): value for name, value in unpack(body).items()}
+        if record.get("kind") == "repertory.compaction" and record.get("state"):
+            record["state"] = {name: value for name, value in record["state"].items() if name != "halved"}
+    except (ValueError, TypeError, AttributeError):  # It is no record, and goes on failing the reads that reach it.
+        return body
+    return pack(record)
 
 
 class Page(NamedTuple):

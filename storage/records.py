@@ -87,7 +87,7 @@ class ConversationRecord:
     """For each lane in use: its first slot, the slot after its last, and how many of them are filled."""
     usage: Mapping[str, float] = field(default_factory=_empty)
     usage_below: Mapping[str, float] = field(default_factory=_empty)
-    strays: Sequence[str] = ()
+    busy_subagents: Sequence[str] = ()
     """Foreground subagents below it that are busy again after their owner's end. An abort reaches them too."""
     deleted: bool = False
     """Gone for users. Its entries and document history stay while a fork reaches them."""
@@ -144,22 +144,22 @@ class TaskRecord:
     """Added to its conversation's."""
     key: str | None = None
     """The idempotency key."""
-    turn: int = 0
-    """Counts starts. Only the code that was started as this turn may commit for the task."""
-    step: int = 0
+    attempt: int = 0
+    """Counts starts. Only the code that was started as this attempt may commit for the task."""
+    checkpoints: int = 0
     """Counts finished phases, and a call's sleeps."""
     interrupted: bool = False
     """The present phase was started before, and cut off."""
     crashes: int = 0
     """Crashes since it last made progress."""
-    awaiting: int = 0
+    inline_waits: int = 0
     """Waits for other work that its running code is in."""
     abort: Literal["marked", "handling"] | None = None
     live: int = 0
     """Unfinished tasks and busy conversations that it owns."""
-    awaited: bool = False
+    owner_waits: bool = False
     """Its owner's wait includes it."""
-    wait: Mapping[str, Json] | None = None
+    child_wait: Mapping[str, Json] | None = None
     """While waiting: `policy`, and how many tasks are `left`."""
     sleep: Mapping[str, Json] | None = None
     """While sleeping: any of `until`, `signal`, `submission`, `details`; or the call that it comes `after`."""

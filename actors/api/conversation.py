@@ -109,7 +109,7 @@ class Conversation(Handle, ConversationLike):
 
         def mark(tx: Draft) -> list[str]:
             engine.inbox.withdraw_inputs(tx, self.id)
-            tops = {self.id, *tx.conversation(self.id).strays}
+            tops = {self.id, *tx.conversation(self.id).busy_subagents}
             return [each for each in engine.tree.abort(tx, [self.id]) if keys.conversation_of(each) in tops]
 
         marked = await commit_from(self._origin, self._once(mark, f"abort {self.id}"), conversation=self.id)
@@ -195,7 +195,7 @@ class Conversation(Handle, ConversationLike):
             return None
 
         # After a sleep it is made again, as `ctx.commit` is, so that a tool can count its wakes.
-        target = f"commit {digest_of_function(change)} to {self.id} in pass {self._origin.task.step}"
+        target = f"commit {digest_of_function(change)} to {self.id} in pass {self._origin.task.checkpoints}"
         stored = await self._commit(self._once(remembered, target))
         if not results and stored is None:
             raise NotStorable("This commit was made before a crash, and its result was not kept. Return JSON data.")

@@ -71,7 +71,7 @@ def one_conversation(attempt: Attempt, key: str, create: _Change, wanted: str) -
 def once_by_content(attempt: Attempt, target: str, content: Json, change: _Change) -> _Change:
     """For the calls of handles, which have no key. A rerun that sends other content in one's place is refused."""
     row = keys.memo(attempt.task.id, "call", key_for(attempt, None, f"{target} {digest(content)}"))
-    place = keys.memo(attempt.task.id, "call", key_for(attempt, None, f"{target} in pass {attempt.task.step}"))
+    place = keys.memo(attempt.task.id, "call", key_for(attempt, None, f"{target} in pass {attempt.task.checkpoints}"))
 
     def first_wins(tx: Draft) -> Json:
         stored, taken = tx.get_many([row, place])

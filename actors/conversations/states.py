@@ -131,7 +131,7 @@ class Summarizing(Requesting):
 
     @classmethod
     def of(cls, task: TaskRecord) -> "Summarizing":
-        return cls(**{"shortened" if name == "halved" else name: value for name, value in (task.state or {}).items()})
+        return cls(**task.state or {})
 
     def save(self, task: TaskRecord) -> None:
         task.state = _data(self)

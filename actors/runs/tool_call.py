@@ -167,7 +167,7 @@ class ToolCalls(TaskKind):
         def park(tx: Draft, task: TaskRecord) -> None:
             before, task.input = task.state, {**task.input, "arguments": call.arguments}
             state.save(task)
-            task.step += 1
+            task.checkpoints += 1
             sleep(self.tree, tx, task, wanted, again=before == task.state)
 
         return after_change(attempt, wish.commit, park)
@@ -200,7 +200,7 @@ class ToolCalls(TaskKind):
         if task.phase == "execute":
             state = CallState.of(task)
             state.interrupted = task.interrupted and state.replay == "unsafe" and not state.queued
-            state.queued |= not task.turn
+            state.queued |= not task.attempt
             state.save(task)
 
     async def abort(self, attempt: Attempt) -> None:

@@ -63,7 +63,7 @@ class UserTasks(TaskKind):
         except DefinitionError as error:
             raise Blocked(str(error)) from None
         await attempt.load()
-        return TaskContext(attempt.part("abort" if task.abort else str(task.step)), wake, given, state)
+        return TaskContext(attempt.part("abort" if task.abort else str(task.checkpoints)), wake, given, state)
 
     def _decision(self, before: TaskRecord, phase: str, returned: Transition) -> Decision:
         tree = self.engine.tree
@@ -86,7 +86,7 @@ class UserTasks(TaskKind):
         wanted = returned._stored(self.engine.ledger.clock.now()) if isinstance(returned, Sleep) else None
 
         def decide(tx: Draft, task: TaskRecord) -> None:
-            task.phase, task.state, task.step = following, state, task.step + 1
+            task.phase, task.state, task.checkpoints = following, state, task.checkpoints + 1
             if isinstance(returned, Wait):
                 row = keys.memo(task.id, *WAIT_MEMO)
                 if unchanged and tx.get(row) == {"value": awaited}:

@@ -52,13 +52,13 @@ async def reconcile(engine: Engine) -> Recovered:
     """Turns the tasks that were running into pending ones."""
     ids = [keys.last_part(key) async for page in pages(engine.ledger.storage, keys.READY) for key, _ in page]
     tasks = await _for_each(engine, ids, Draft.task)
-    executing = [task for task in tasks.values() if task.status == "running" and not task.awaiting]
+    executing = [task for task in tasks.values() if task.status == "running" and not task.inline_waits]
     culprit = _culprit(engine, executing)
 
     def recover(tx: Draft, task_id: str) -> TaskRecord:
         task = tx.edit_task(task_id)
         if task.status == "running":
-            _count_crash(engine, tx, task, "its process died", counts=not task.awaiting, certain=task_id == culprit)
+            _count_crash(engine, tx, task, "its process died", counts=not task.inline_waits, certain=task_id == culprit)
         if culprit not in (None, task_id):
             task.crashes = 0
         return task
@@ -93,7 +93,7 @@ def restart(engine: Engine, task: TaskRecord, cause: BaseException) -> Commit:
 
     def change(tx: Draft) -> None:
         now = tx.task(task.id)
-        if now.status == "running" and now.turn == task.turn:
+        if now.status == "running" and now.attempt == task.attempt:
             shown = engine.config.conceal(cause, task.id)
             _count_crash(engine, tx, tx.edit_task(task.id), shown, counts=True, certain=True)
 

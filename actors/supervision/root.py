@@ -109,10 +109,10 @@ class RootSupervisor(KernelActor):
         # Places are given back only now, so that one passes from a run to its tool calls without a gap.
         for task in tasks:
             stopped = task.status not in ("pending", "running")
-            if stopped or task.awaiting:
+            if stopped or task.inline_waits:
                 self._slots.release(task.id, awaiting=not stopped)
                 self._grant_reclaims(task.id)
-            if (stopped or task.awaiting or not task.interrupted) and self._probation.ends_with(task.id):
+            if (stopped or task.inline_waits or not task.interrupted) and self._probation.ends_with(task.id):
                 self._next_on_probation()
         if self._closing is not None:
             self._wind_down(tasks)
@@ -120,7 +120,7 @@ class RootSupervisor(KernelActor):
     def _reclaim(self, reclaim: Reclaim) -> None:
         task = self._running.get(reclaim.task.id)
         # While another of its waits goes on, it takes no place: the work that it waits for may need that one.
-        if task is None or task.turn != reclaim.task.turn or task.awaiting:
+        if task is None or task.attempt != reclaim.task.attempt or task.inline_waits:
             reclaim.granted.set()
             return
         self._reclaims.setdefault(task.id, []).append(reclaim.granted)
@@ -135,7 +135,7 @@ class RootSupervisor(KernelActor):
         before = self._running.pop(task.id, None)
         if task.status == "running":
             self._running[task.id] = task
-        if (before is None) != (task.status != "running") or (before is not None and before.turn != task.turn):
+        if (before is None) != (task.status != "running") or (before is not None and before.attempt != task.attempt):
             self._conversations.send(self, task.conversation, task, self._conversation_actor)
         if task.status == "pending":
             self._pending[task.id] = task
@@ -192,7 +192,7 @@ class RootSupervisor(KernelActor):
         for task in tasks:
             if task.status == "running":
                 spared = self._closing.grace and self._engine.kinds[task.kind].graceful
-                if not spared or (task.awaiting and not self._has_running_child(task)):
+                if not spared or (task.inline_waits and not self._has_running_child(task)):
                     self._commit(task, self._interrupt)
 
     def _has_running_child(self, task: TaskRecord) -> bool:
@@ -207,7 +207,7 @@ class RootSupervisor(KernelActor):
                 self._restart(task, failed.error)
 
     def _restart(self, task: TaskRecord, cause: BaseException) -> None:
-        if task.id in self._running and self._running[task.id].turn == task.turn:
+        if task.id in self._running and self._running[task.id].attempt == task.attempt:
             self.send(self._engine.ledger.address, restart(self._engine, task, cause))
 
     def _commit(self, task: TaskRecord, change: Callable[[Draft, str], None], more: Sequence[str] = ()) -> None:

@@ -37,8 +37,8 @@ class Tree:
 
     def start(self, task: TaskRecord) -> None:
         move(task, "start")
-        task.turn += 1
-        task.awaiting = 0
+        task.attempt += 1
+        task.inline_waits = 0
 
     def advance(self, task: TaskRecord) -> None:
         """The task goes on at once, from the phase and state that the caller has set."""
@@ -53,8 +53,8 @@ class Tree:
         found: list[TaskRecord] = tx.get_many([keys.task(child) for child in children])
         left = [child.id for child in found if child.status != "terminal"]
         for child_id in left:
-            tx.edit_task(child_id).awaited = True
-        task.wait = {"policy": policy, "left": len(left)}
+            tx.edit_task(child_id).owner_waits = True
+        task.child_wait = {"policy": policy, "left": len(left)}
         if not left:
             self.wake(tx, task, {"reason": "tasks"})
         elif any(_ends_wait(policy, child) for child in found):
@@ -67,7 +67,7 @@ class Tree:
 
     def wake(self, tx: Draft, task: TaskRecord, wake: Mapping[str, Json] | None) -> None:
         move(task, "wake")
-        task.wait = task.sleep = None
+        task.child_wait = task.sleep = None
         task.wake = wake
         if (kind := self.kinds.get(task.kind)) is not None:
             kind.woke(tx, task)
@@ -78,7 +78,7 @@ class Tree:
         """The running attempt is gone. A supervisor starts the next."""
         move(task, "interrupt")
         task.interrupted = True
-        task.awaiting = 0
+        task.inline_waits = 0
 
     def set_aside(self, task: TaskRecord) -> None:
         """The running attempt did nothing, since the code that it needs is missing."""
@@ -103,7 +103,7 @@ class Tree:
 
     def finish(self, tx: Draft, task: TaskRecord) -> None:
         move(task, "finish")
-        awaited = task.awaited
+        awaited = task.owner_waits
         ended = TaskRecord(task.id, task.kind, task.status, owner=task.owner, background=task.background, ended=tx.now)
         ended.outcome, ended.result, ended.error = task.outcome, task.result, task.error
         tx.add_task(ended)
@@ -111,8 +111,8 @@ class Tree:
         if task.owner is not None:
             owner = tx.edit_task(task.owner)
             owner.live -= 1
-            if awaited and owner.wait is not None:
-                self._awaited_ended(tx, owner, owner.wait, ended)
+            if awaited and owner.child_wait is not None:
+                self._awaited_ended(tx, owner, owner.child_wait, ended)
             else:
                 self._begin_abort_handler(tx, owner)
         elif not task.background:
@@ -129,7 +129,7 @@ class Tree:
         for task in tasks:
             move(task, "abort")
             task.abort = "marked"
-            task.wait = task.sleep = task.wake = None
+            task.child_wait = task.sleep = task.wake = None
         for task in tasks:
             if (kind := self.kinds.get(task.kind)) is not None:
                 kind.marked(tx, task)
@@ -167,15 +167,15 @@ class Tree:
             self._offer(task)
 
     def _awaited_ended(self, tx: Draft, owner: TaskRecord, wait: Mapping[str, Json], child: TaskRecord) -> None:
-        owner.wait = {**wait, "left": wait["left"] - 1}
+        owner.child_wait = {**wait, "left": wait["left"] - 1}
         if wait["left"] == 1:
             self.wake(tx, owner, {"reason": "tasks"})
         elif _ends_wait(wait["policy"], child):
             self._abort_awaited(tx, owner)
 
     def _abort_awaited(self, tx: Draft, owner: TaskRecord) -> None:
-        owner.wait = {**(owner.wait or EMPTY), "policy": "all_settled"}
-        self.abort(tx, [each for each in _owned_work(tx, owner.id) if each[0] == "t" and tx.task(each).awaited])
+        owner.child_wait = {**(owner.child_wait or EMPTY), "policy": "all_settled"}
+        self.abort(tx, [each for each in _owned_work(tx, owner.id) if each[0] == "t" and tx.task(each).owner_waits])
 
     def _conversation_gained(self, tx: Draft, conversation_id: str) -> None:
         conversation = tx.edit_conversation(conversation_id)
@@ -188,7 +188,7 @@ class Tree:
             tx.put(keys.live(conversation.owner) + conversation_id, True)
         else:
             for above in _foreground_ancestors(tx, conversation.owner):
-                above.strays = (*above.strays, conversation_id)
+                above.busy_subagents = (*above.busy_subagents, conversation_id)
 
     def _conversation_lost(self, tx: Draft, conversation_id: str) -> None:
         conversation = tx.edit_conversation(conversation_id)
@@ -198,7 +198,7 @@ class Tree:
         tx.topics.append(idle_topic(conversation_id))
         if conversation.owner is not None and not conversation.holds_owner:
             for above in _foreground_ancestors(tx, conversation.owner):
-                above.strays = tuple(each for each in above.strays if each != conversation_id)
+                above.busy_subagents = tuple(each for each in above.busy_subagents if each != conversation_id)
         elif conversation.owner is not None:
             conversation.holds_owner = False
             tx.delete(keys.live(conversation.owner) + conversation_id)
@@ -229,9 +229,9 @@ def _foreground_ancestors(tx: Draft, task_id: str) -> Iterator[ConversationRecor
             holder = conversation.owner
 
 
-def _busy_strays(tx: Draft, conversation: ConversationRecord) -> list[str]:
+def _busy_below(tx: Draft, conversation: ConversationRecord) -> list[str]:
     # One stays listed if the way up from it was pruned while it was busy.
-    found = tx.get_many([keys.conversation(each) for each in conversation.strays])
+    found = tx.get_many([keys.conversation(each) for each in conversation.busy_subagents])
     return [each.id for each in found if each is not None and each.live]
 
 
@@ -271,7 +271,7 @@ def _newest_branch_first(tx: Draft, reached: Sequence[str]) -> list[str]:
 def _unmarked_below(tx: Draft, node: str) -> Sequence[str]:
     if node[0] == "c":
         conversation = tx.conversation(node)
-        return [*(_owned_work(tx, node) if conversation.live else ()), *_busy_strays(tx, conversation)]
+        return [*(_owned_work(tx, node) if conversation.live else ()), *_busy_below(tx, conversation)]
     task = tx.task(node)
     tx.conversation(task.conversation)  # Kinds look at it when they are marked; loading it here spares a rerun each.
     # Below a marked task, all is marked already or is the work of its abort handler.

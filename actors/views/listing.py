@@ -159,6 +159,6 @@ def activity_of(task: TaskRecord, info: TaskInfo) -> str:
         return (
             f"aborting, after the {task.live} that it owns" if task.abort == "marked" else "running its abort handler"
         )
-    if task.wait is not None:
-        return f"waiting for {task.wait['left']} of its tasks ({task.wait['policy']})"
-    return "awaiting other work" if task.awaiting else task.status
+    if task.child_wait is not None:
+        return f"waiting for {task.child_wait['left']} of its tasks ({task.child_wait['policy']})"
+    return "awaiting other work" if task.inline_waits else task.status

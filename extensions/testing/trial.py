@@ -24,7 +24,7 @@ WATCHER: Final = "repertory.testing"
 _RESTART_SECONDS: Final = 0.001
 _SETTLE_SECONDS: Final = 7 * 24 * 3600.0
 _MOST_TURNS_AFTER: Final = 12
-_BUSY_UNLESS: Final = {"running": "awaiting", "completing": "live"}
+_BUSY_UNLESS: Final = {"running": "inline_waits", "completing": "live"}
 
 
 class BrokenPromise(AssertionError):

@@ -130,7 +130,7 @@ async def consult(ctx: ToolContext) -> str:
 
 @tool
 async def hire(ctx: ToolContext) -> str:
-    await ctx.conversation()
+    await ctx.conversation(metadata={"hired": True})
     return "hired"
 
 

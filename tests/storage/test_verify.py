@@ -82,7 +82,7 @@ async def test_a_row_of_the_wrong_shape_is_a_problem_and_never_a_crash(rows):
         ("conversation", lambda it: it.run, {"run": None}, "no run will answer"),
         ("conversation", lambda it: it.name, {"name": "other"}, "name/other, is missing"),
         ("task", lambda it: it.live, {"live": 0}, "counts 0 unfinished"),
-        ("task", lambda it: it.wait, {"wait": {"left": 2}}, "counts 2 awaited"),
+        ("task", lambda it: it.child_wait, {"child_wait": {"left": 2}}, "counts 2 awaited"),
         ("task", lambda it: it.sleep, {"sleep": {"signal": "other"}}, "does not agree"),
         ("task", lambda it: it.sleep, {"input": {"id": "other"}}, "has no result"),
         ("task", lambda it: it.sleep, {"owner": "t0_11_3fff"}, "older than its owner"),
