@@ -18,6 +18,7 @@ from ..actors import (
     Entry,
     Event,
     Extension,
+    File,
     Harness,
     Image,
     Json,
@@ -271,4 +272,4 @@ def _json(value: object) -> str:
 
 
 def _stand_in(value: object) -> str:
-    return f"[{value.media_type}]" if isinstance(value, Image) else str(value)
+    return f"[{value.media_type}]" if isinstance(value, Image | File) else str(value)

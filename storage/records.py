@@ -29,9 +29,9 @@ class Entry:
 
     `kind` is "user", "assistant", "tool_result", "system", "reset", "compaction" or the app's own. `data` holds:
 
-    - user: `images`
+    - user: `images`, `files`
     - assistant: `calls` (each `id`, `name`, `arguments`), `thinking`, `model`, `usage`, `native`, `truncated`
-    - tool_result: `call` (the call's id), `name`, `details`, `images`
+    - tool_result: `call` (the call's id), `name`, `details`, `images`, `files`
     - system: `sections` (name to new text, or None for a section that is gone)
     - compaction: `through` (the id of the last entry that the summary stands for)
     """

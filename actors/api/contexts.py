@@ -9,7 +9,8 @@ from typing_extensions import TypeVar
 
 from ...storage import Json, keys
 from ...storage.values import FrozenDict, freeze, freeze_exact
-from ..conversations.records import create_conversation, images_in, stored_agent
+from ..conversations.attachments import files_in, images_in
+from ..conversations.records import create_conversation, stored_agent
 from ..conversations.states import COMPACTION, new_call
 from ..definitions.agents import Agent
 from ..definitions.checks import HasId, checked_id, checked_metadata, id_of
@@ -238,7 +239,11 @@ class ToolContext(Context[Deps]):
         child = await self._once("call", key_for(self._attempt, key, f"call {call.name}"), start, f"call {call.name}")
         result = (await TaskHandle(self._attempt, child).wait()).result
         return ToolResult(
-            result["text"], details=result.get("details"), images=images_in(result), error=result.get("error")
+            result["text"],
+            details=result.get("details"),
+            images=images_in(result),
+            files=files_in(result),
+            error=result.get("error"),
         )
 
 

@@ -1,6 +1,5 @@
 """Users' arguments, checked and copied before they go near the commit line."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any, Final, Literal, TypeAlias, get_args
@@ -8,15 +7,15 @@ from typing import Any, Final, Literal, TypeAlias, get_args
 from ...storage import Json
 from ...storage.records import Lane
 from ...storage.values import EMPTY, FrozenDict, freeze, freeze_exact
-from ..conversations.records import images_data
+from ..conversations.attachments import attachments_data
 from ..definitions.agents import Agent
 from ..definitions.checks import checked_name
-from ..definitions.model import Image
+from ..definitions.model import File, Image
 from ..definitions.tasks import Task
 from ..engine import Engine
 from ..errors import DefinitionError, InvalidInput
 
-Content: TypeAlias = str | Image | Sequence[str | Image]
+Content: TypeAlias = str | Image | File | Sequence[str | Image | File]
 WhenBusy: TypeAlias = Literal["follow_up", "steer", "reject"]
 Delivery: TypeAlias = Task | tuple[Task, Any]
 
@@ -49,16 +48,13 @@ def input_content(content: Content) -> Mapping[str, Json]:
     if isinstance(content, str) and content.strip():
         return FrozenDict(kind="user", text=freeze(content, "The input"))
     parts = content if isinstance(content, list | tuple) else [content]
-    if not all(isinstance(part, str | Image) for part in parts):
-        raise InvalidInput(f"An input is a string, an Image, or a list of these, not {content!r:.80}.")
+    if not all(isinstance(part, str | Image | File) for part in parts):
+        raise InvalidInput(f"An input is a string, an Image, a File, or a list of these, not {content!r:.80}.")
     text = "\n".join(part for part in parts if isinstance(part, str))
-    images = images_data([part for part in parts if isinstance(part, Image)])
-    for media_type in (each["media_type"] for each in images):
-        if not (isinstance(media_type, str) and re.fullmatch(r"image/[a-z0-9.+-]+", media_type)):
-            raise InvalidInput(f'An image\'s media type is written as in "image/jpeg", not {media_type!r:.80}.')
-    if not text.strip() and not images:
+    attached = attachments_data(part for part in parts if not isinstance(part, str))
+    if not text.strip() and not attached:
         raise InvalidInput("The input is blank, which no model accepts. To ask again with no new message, use retry().")
-    data = {"data": {"images": images}} if images else {}
+    data = {"data": attached} if attached else {}
     frozen: Mapping[str, Json] = freeze({"kind": "user", "text": text, **data}, "The input")
     return frozen
 

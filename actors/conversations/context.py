@@ -8,8 +8,8 @@ from itertools import chain, islice
 from typing import Final, overload
 
 from ...storage import Entry
-from ..definitions.model import Call, Message
-from .records import images_in
+from ..definitions.model import Call, File, Message
+from .attachments import files_in, images_in
 
 NO_RESULT: Final = "This call has no result: the conversation went on without it."
 NO_OUTPUT: Final = "(no output)"
@@ -17,13 +17,26 @@ SUMMARY_INTRODUCTION: Final = "The earlier part of this conversation was replace
 
 CHARACTERS_PER_TOKEN: Final = 4
 _TOKENS_PER_IMAGE: Final = 1500
+_BYTES_PER_TOKEN: Final = 100
+_MOST_TOKENS_PER_FILE: Final = 20_000
 
 
 def estimate_tokens(message: Message) -> int:
     characters = len(message.text) + len(message.thinking)
     for call in message.calls:
         characters += len(str(call.arguments))
-    return 4 + characters // CHARACTERS_PER_TOKEN + _TOKENS_PER_IMAGE * len(message.images)
+    return 4 + characters // CHARACTERS_PER_TOKEN + _attachment_tokens(message)
+
+
+def _attachment_tokens(message: Message) -> int:
+    return _TOKENS_PER_IMAGE * len(message.images) + sum(map(_file_tokens, message.files))
+
+
+def _file_tokens(file: File) -> int:
+    """Size says little about a scan or a recording. A guess too high would have it summarized before it is read."""
+    if file.media_type.startswith("text/") or file.media_type.endswith(("json", "xml")):
+        return len(file.data) // CHARACTERS_PER_TOKEN
+    return min(_TOKENS_PER_IMAGE + len(file.data) // _BYTES_PER_TOKEN, _MOST_TOKENS_PER_FILE)
 
 
 def render_prompt(sections: Mapping[str, str]) -> str:
@@ -123,7 +136,7 @@ class ModelContext:
             case "assistant" if entry.error is None:
                 self._add_response(entry)
             case "user":
-                self._add_user(entry.id, Message("user", entry.text, images_in(entry.data)))
+                self._add_user(entry.id, Message("user", entry.text, images_in(entry.data), files=files_in(entry.data)))
             case "reset":
                 self._clear()
                 self._add_user(entry.id, Message("user", entry.text))
@@ -134,7 +147,7 @@ class ModelContext:
                 self._change_prompt(entry.data["sections"])
 
     def _add_user(self, entry_id: str, message: Message) -> None:
-        if message.text.strip() or message.images:
+        if message.text.strip() or message.images or message.files:
             self._close_round()
             self._append(entry_id, message)
 
@@ -160,7 +173,13 @@ class ModelContext:
         text = entry.text if entry.text.strip() else NO_OUTPUT
         images = images_in(entry.data)
         self._round[call_id] = Message(
-            "tool", text, images, call_id=call_id, name=entry.data["name"], error=entry.error
+            "tool",
+            text,
+            images,
+            call_id=call_id,
+            name=entry.data["name"],
+            error=entry.error,
+            files=files_in(entry.data),
         )
         self.ends[-1] = entry.id
         self._unanswered -= 1
@@ -179,9 +198,9 @@ class ModelContext:
         tokens = estimate_tokens(message)
         self.tokens += tokens
         self.size += 400 + 500 * len(message.calls) + CHARACTERS_PER_TOKEN * tokens
-        if message.images:
+        if message.images or message.files:
             self.has_images = True
-            self.size += sum(len(image.data) for image in message.images)
+            self.size += sum(len(each.data) for each in (*message.images, *message.files))
 
     def _compact(self, entry: Entry) -> None:
         through = entry.data["through"]

@@ -1,6 +1,5 @@
 """A conversation's own rows: creating, forking and finding it, its entries, its agent and its usage."""
 
-import base64
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from typing import Final
@@ -9,7 +8,7 @@ from ...storage import Entry, Json, keys
 from ...storage.records import ConversationRecord, DocumentRecord
 from ...storage.values import EMPTY, FrozenDict
 from ..definitions.checks import HasId, checked_id, checked_name
-from ..definitions.model import Image, Usage
+from ..definitions.model import Usage
 from ..errors import InvalidInput, NotFound
 from ..ledger.documents import document_value, fork_documents, write_document
 from ..ledger.draft import Draft
@@ -140,18 +139,6 @@ def add_usage(tx: Draft, conversation_id: str, usage: Mapping[str, float]) -> No
     conversation.usage = sum_usage(conversation.usage, usage)
     for each in ancestors(tx, conversation):
         tx.edit_conversation(each.id).usage_below = sum_usage(each.usage_below, usage)
-
-
-def images_data(images: Sequence[Image]) -> list[Json]:
-    for image in images:
-        if not (isinstance(image, Image) and isinstance(image.data, bytes) and image.data):
-            raise InvalidInput('An image is given as Image(data, "image/png"), with the bytes of the file.')
-    return [{"media_type": each.media_type, "data": base64.b64encode(each.data).decode()} for each in images]
-
-
-def images_in(data: Mapping[str, Json]) -> Sequence[Image]:
-    stored = data.get("images")
-    return tuple(Image(base64.b64decode(each["data"]), each["media_type"]) for each in stored) if stored else ()
 
 
 def named(tx: Draft, name: str) -> ConversationRecord | None:

@@ -10,7 +10,7 @@ from ...storage import Json
 from ...storage.values import freeze, thaw
 from ..errors import DefinitionError, InvalidInput
 from .checks import listed, require_number
-from .model import Image, Message
+from .model import File, Image, Message
 from .schemas import schema_checker
 
 Item = TypeVar("Item")
@@ -35,13 +35,14 @@ class InvalidArguments(InvalidInput):
 
 @dataclass(frozen=True, slots=True)
 class ToolResult:
-    """All that a tool can return. The model sees `text` and `images`; `details` are for user interfaces."""
+    """All that a tool can return. The model sees `text`, `images` and `files`; `details` are for user interfaces."""
 
     text: str | None = None
     """By default, what the tool printed."""
     _: KW_ONLY
     details: Json = None
     images: Sequence[Image] = ()
+    files: Sequence[File] = ()
     error: str | None = None
     """An error code, such as "tool_error"."""
     message: str | None = None

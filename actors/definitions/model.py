@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal, TypeAlias
 
 from ...storage import Json, RepertoryError
@@ -14,6 +14,16 @@ ThinkingLevel: TypeAlias = Literal["off", "minimal", "low", "medium", "high"]
 class Image:
     data: bytes = field(repr=False)
     media_type: str = "image/png"
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    """A document for the model, such as a PDF, a text or a recording. One that holds an image goes as an `Image`."""
+
+    data: bytes = field(repr=False)
+    media_type: str
+    _: KW_ONLY
+    name: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +55,7 @@ class Message:
     """Of a tool message: the tool's name."""
     error: str | None = None
     """Of a tool message: the error code, if the call failed."""
+    files: Sequence[File] = ()
 
 
 @dataclass(frozen=True, slots=True)

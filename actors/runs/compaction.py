@@ -227,7 +227,8 @@ def _render(texts: Sequence[str], room: int) -> str:
 def _as_text(message: Message) -> str:
     speaker = f"result of {message.name}" if message.role == "tool" else message.role
     calls = [f"[calls {each.name} with {json.dumps(each.arguments, ensure_ascii=False)}]" for each in message.calls]
-    return " ".join(filter(None, [f"{speaker}:", message.text, *calls, "[image]" * len(message.images)]))
+    files = [f"[file {each.name or each.media_type}]" for each in message.files]
+    return " ".join(filter(None, [f"{speaker}:", message.text, *calls, "[image]" * len(message.images), *files]))
 
 
 def _clip(text: str, limit: int) -> str:

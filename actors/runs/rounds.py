@@ -130,6 +130,6 @@ def _call_data(call: Call) -> Mapping[str, Json]:
 
 
 def _append_result(tx: Draft, conversation_id: str, call: Call, result: Mapping[str, Json]) -> None:
-    extras = {name: result[name] for name in ("details", "images") if name in result}
+    extras = {name: result[name] for name in ("details", "images", "files") if name in result}
     data = FrozenDict(call=call.id, name=call.name, **extras)
     append_entry(tx, conversation_id, "tool_result", result["text"], result.get("error"), data)

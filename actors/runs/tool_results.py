@@ -9,9 +9,9 @@ from pydantic_core import to_jsonable_python
 
 from ...storage import Json, RepertoryError
 from ...storage.values import clean_text, freeze
-from ..conversations.records import images_data
+from ..conversations.attachments import attachments_data
 from ..definitions.extension import ToolResult
-from ..definitions.model import Call, Image
+from ..definitions.model import Call, File, Image
 from .streaming import keep_head, keep_tail
 
 ERROR_CODES: Final = (
@@ -65,16 +65,20 @@ def _as_result(returned: object, printed: str) -> ToolResult:
             if returned.error and returned.error not in ERROR_CODES:  # It was taken for the place of a message.
                 return replace(returned, text=text, error="tool_error", message=returned.message or returned.error)
             return replace(returned, text=text, error=returned.error or None)
-        case Image():
-            return ToolResult(printed, images=[returned])
-        case list() | tuple() if _is_text_and_images(returned):
-            text = "\n".join(each for each in returned if isinstance(each, str))
-            return ToolResult(text or printed, images=[each for each in returned if isinstance(each, Image)])
+        case Image() | File():
+            return _as_result([returned], printed)
+        case list() | tuple() if _has_attachments(returned):
+            return ToolResult(
+                "\n".join(each for each in returned if isinstance(each, str)) or printed,
+                images=[each for each in returned if isinstance(each, Image)],
+                files=[each for each in returned if isinstance(each, File)],
+            )
     return ToolResult(_to_json(returned))
 
 
-def _is_text_and_images(parts: Sequence[object]) -> bool:
-    return all(isinstance(each, str | Image) for each in parts) and any(isinstance(each, Image) for each in parts)
+def _has_attachments(parts: Sequence[object]) -> bool:
+    others = [each for each in parts if not isinstance(each, str)]
+    return bool(others) and all(isinstance(each, Image | File) for each in others)
 
 
 def _to_json(value: object) -> str:
@@ -107,8 +111,8 @@ def result_data(result: ToolResult) -> Mapping[str, Json]:
         data["error"] = freeze(str(result.error))
     if result.details is not None:
         data["details"] = freeze(json.loads(_to_json(result.details)), "The result's details")
-    if result.images:
-        data["images"] = freeze(images_data(result.images), "The result's images")
+    if result.images or result.files:
+        data |= freeze(attachments_data([*result.images, *result.files]), "The result's images and files")
     if result.terminate:
         data["terminate"] = True
     if result.handoff is not None:

@@ -10,7 +10,7 @@ def request_problems(request: Request) -> Iterator[str]:
     due: list[str] = []
     used: set[str] = set()
     for index, message in enumerate(request.messages):
-        if not (message.text.strip() or message.images or message.calls):
+        if not (message.text.strip() or message.images or message.files or message.calls):
             yield f"message {index} is blank"
         if message.role == "tool":
             if not due or message.call_id != due.pop(0):

@@ -18,12 +18,17 @@ def call_text(name: str, arguments: Mapping[str, Json]) -> str:
     return spelled_out(f"{name}({', '.join(given)})")
 
 
+def _attachments(entry: Entry) -> str:
+    files = [f" [{each.get('name') or each['media_type']}]" for each in entry.data.get("files", ())]
+    return " [image]" * len(entry.data.get("images", ())) + "".join(files)
+
+
 def lines_of(entry: Entry, *, full: bool = False, skip: int = 0) -> list[str]:
     """`skip` is how much of an answer has been printed. Without `full`, calls, results and summaries are cut short."""
-    images = " [image]" * len(entry.data.get("images", ())) if entry.kind in ("user", "tool_result") else ""
+    attached = _attachments(entry) if entry.kind in ("user", "tool_result") else ""
     match entry.kind:
         case "user":
-            return ["", *(styled(f"> {line}", "cyan", bold=True) for line in _split(entry.text + images))]
+            return ["", *(styled(f"> {line}", "cyan", bold=True) for line in _split(entry.text + attached))]
         case "assistant" if entry.error == "model_error":
             return [styled(f"[the request failed] {entry.text}", "red")]
         case "assistant":
@@ -37,7 +42,7 @@ def lines_of(entry: Entry, *, full: bool = False, skip: int = 0) -> list[str]:
             ]
         case "tool_result":
             label = entry.data["name"] + (f" [{entry.error}]" if entry.error else "")
-            return _indented(f"└ {label}: {entry.text}{images}", "red" if entry.error else QUIET, full)
+            return _indented(f"└ {label}: {entry.text}{attached}", "red" if entry.error else QUIET, full)
         case "approval_request" | "approval_decision":
             reason = f" ({entry.data['reason']})" if entry.data.get("reason") else ""
             return _indented(entry.text + reason, "magenta", full)

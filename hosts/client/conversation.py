@@ -36,7 +36,7 @@ class RemoteConversation(RemoteHandle, ConversationLike):
         metadata: Mapping[str, Json] | None = None,
     ) -> RemoteSubmission:
         checked = input_content(content)
-        sent = [checked["text"], *checked.get("data", {}).get("images", ())]
+        sent = [checked["text"], *(each for kind in checked.get("data", {}).values() for each in kind)]
         return await self._admit("submissions", request_id, metadata, content=sent, when_busy=when_busy)
 
     async def write(

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 from fastapi import Query
 from pydantic import Base64Bytes, BaseModel, ConfigDict, Field
 
-from ...actors import Agent, Answer, Budget, Image, Submission, ThinkingLevel
+from ...actors import Agent, Answer, Budget, File, Submission, ThinkingLevel
 
 Item = TypeVar("Item")
 
@@ -20,9 +20,12 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
-class ImageBody(Body):
+class FileBody(Body):
+    """An image, or any other file."""
+
     data: Base64Bytes
     media_type: str = "image/png"
+    name: str | None = None
 
 
 class BudgetBody(Body):
@@ -64,14 +67,14 @@ class NewFork(NewConversation):
 
 
 class NewSubmission(Body):
-    content: str | list[str | ImageBody]
+    content: str | list[str | FileBody]
     request_id: RequestId = None
     when_busy: Literal["follow_up", "steer", "reject"] = "follow_up"
     metadata: dict[str, Any] = {}
 
-    def parts(self) -> list[str | Image]:
+    def parts(self) -> list[str | File]:
         parts = [self.content] if isinstance(self.content, str) else self.content
-        return [each if isinstance(each, str) else Image(each.data, each.media_type) for each in parts]
+        return [each if isinstance(each, str) else File(each.data, each.media_type, name=each.name) for each in parts]
 
 
 class Retry(Body):

@@ -117,6 +117,6 @@ def _explain(problem: dict[str, object]) -> str:
     if place[:2] == ("body", "content") and len(place) > 2:
         # pydantic complains once for each branch of the union, under names that mean nothing to a caller.
         if problem["type"] == "base64_decode":
-            return f"An image's data: {problem['msg']}."
-        return 'body.content is a string, or a list of strings and images, each {"data": BASE64, "media_type": TYPE}.'
+            return f"A file's data: {problem['msg']}."
+        return 'body.content is a string, or a list of strings and files, each {"data": BASE64, "media_type": TYPE}.'
     return f"{'.'.join(map(str, place)):.200}: {problem['msg']}."

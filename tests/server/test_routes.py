@@ -223,5 +223,5 @@ async def test_content_of_the_wrong_shape_is_told_the_right_one_once(content):
         response = await served.http.post("/v1/conversations/trip/submissions", json={"content": content})
     assert problem(response) == (422, "InvalidInput")
     assert response.json()["error"]["message"] == (
-        'body.content is a string, or a list of strings and images, each {"data": BASE64, "media_type": TYPE}.'
+        'body.content is a string, or a list of strings and files, each {"data": BASE64, "media_type": TYPE}.'
     )
