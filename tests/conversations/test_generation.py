@@ -209,7 +209,7 @@ async def test_a_model_that_never_fits_the_schema_is_given_up():
     model = Model(lambda request: '"seven"')
     async with model.harness(agent=Agent("test/model", output={"type": "integer"})) as harness:
         answer = await outcome(await harness.root())
-    assert (answer.reason, "not of type 'integer'" in answer.detail, len(model.requests)) == ("invalid_output", True, 4)
+    assert (answer.reason, 'not of type "integer"' in answer.detail, len(model.requests)) == ("invalid_output", True, 4)
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ async def test_a_tool_from_a_json_schema_has_its_arguments_checked():
     schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
     defined = Tool.from_schema("double", "Doubles.", schema, double)
     assert await answer_to(defined, {"n": 2}) == "4"
-    assert "n: 'two' is not of type 'integer'" in await answer_to(defined, {"n": "two"})
+    assert 'n: "two" is not of type "integer"' in await answer_to(defined, {"n": "two"})
 
 
 def sound(city: str) -> str: ...
