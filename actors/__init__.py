@@ -16,6 +16,7 @@ from .api.contexts import Context, TaskContext, ToolContext
 from .api.conversation import Conversation
 from .api.handles import Submission, TaskHandle
 from .api.protocols import ConversationLike, HarnessLike, SubmissionLike, TaskLike
+from .api.screening import InputContext
 from .api.tools import tool
 from .api.transaction import Transaction
 from .conversations.events import ConversationCreated, ConversationDeleted, RunEnded, RunStarted, Streamed, ToolStarted
@@ -52,6 +53,7 @@ from .errors import (
     HarnessClosed,
     HarnessPoisoned,
     InboxStalled,
+    InputRefused,
     InvalidInput,
     NotFound,
     ReadAfterWrite,
@@ -111,6 +113,8 @@ __all__ = [
     "HarnessPoisoned",
     "Image",
     "InboxStalled",
+    "InputContext",
+    "InputRefused",
     "Inspection",
     "InvalidInput",
     "Json",

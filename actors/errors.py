@@ -7,6 +7,10 @@ class InvalidInput(RepertoryError, ValueError):
     """An argument cannot be used. Nothing was stored."""
 
 
+class InputRefused(InvalidInput):
+    """A `before_input` hook blocked the input, for the reason that is the message. Nothing was stored."""
+
+
 class DefinitionError(RepertoryError, TypeError):
     """A tool, task, document, extension or change is wrongly defined."""
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from .approvals import Approval, Approvals, Decision, Receipt
 from .coding import Coding
 from .environments import LocalEnvironment, PrefixEnvironment
+from .guard import Guard
 from .history import HistorySearch
 from .mcp import MCP
 from .scripted import Scripted
@@ -30,6 +31,7 @@ __all__ = [
     "Approvals",
     "Coding",
     "Decision",
+    "Guard",
     "HistorySearch",
     "LocalEnvironment",
     "OpenAIChat",

@@ -218,7 +218,9 @@ class Subagents(Extension):
             # One run settles the job and every message that joined it, and that makes one report.
             member.unreported = [each for each in member.unreported if not _same_end(tx.submission(each), answer)]
             text = f"{_REPORT}{name}, not from the user]\n{_outcome(answer)}"
-            tx.submit(text, conversation=parent, when_busy="steer", metadata=metadata, deliver=self._deliver)
+            tx.submit(
+                text, conversation=parent, when_busy="steer", metadata=metadata, deliver=self._deliver, screened=True
+            )
 
         return Done(commit=report)
 
@@ -249,7 +251,12 @@ class Subagents(Extension):
     def _send(self, tx: Transaction, ctx: ToolContext, name: str, text: str) -> None:
         member, report = _member(tx, name), (self._report_task, _Sender(ctx.conversation_id, name))
         member.latest = tx.submit(
-            text, conversation=member.conversation, when_busy="steer", metadata=ctx.metadata, deliver=report
+            text,
+            conversation=member.conversation,
+            when_busy="steer",
+            metadata=ctx.metadata,
+            deliver=report,
+            screened=True,
         )
         member.unreported.append(member.latest)
 

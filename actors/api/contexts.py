@@ -176,9 +176,12 @@ class Context(Generic[Deps]):
         """Submits an input to any conversation: a handle, a name or an id."""
         key = key_for(self._attempt, key, f"submission {id_of(conversation)}")
         target = await self.find(id_of(conversation))
+        passed = await target.screen(content, metadata=metadata)
 
         def submit(tx: Transaction) -> str:
-            return tx.submit(content, conversation=target, when_busy=when_busy, metadata=metadata, deliver=deliver)
+            return tx.submit(
+                passed, conversation=target, when_busy=when_busy, metadata=metadata, deliver=deliver, screened=True
+            )
 
         change = as_change(self._attempt.engine, submit, None, sender=self.task_id)
         about = f"a submission to {target.id}" if key.startswith("=") else None

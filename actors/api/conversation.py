@@ -29,7 +29,7 @@ from ..views.frames import Frame
 from ..views.infos import ConversationInfo, conversation_info
 from ..views.tasks import TasksView
 from ..views.watch import Watch, events_of, frames_of, view_of
-from . import inputs, removal
+from . import inputs, removal, screening
 from .handles import Handle, Origin, Submission, TaskHandle, calling_attempt, commit_from, engine_of
 from .inputs import Content, Delivery, WhenBusy
 from .once import digest, digest_of_function, once_by_content
@@ -66,6 +66,14 @@ class Conversation(Handle, ConversationLike):
             reject=when_busy == "reject",
             delivery=inputs.delivery_fields(self._engine, deliver),
         )
+
+    async def screen(self, content: Content, *, metadata: Mapping[str, Json] | None = None) -> Content:
+        """The content as the `before_input` hooks leave it, for `tx.submit`. Raises `InputRefused`. Stores nothing."""
+        checked, tags = inputs.input_content(content), checked_metadata(metadata)
+        if not screening.has_input_hooks(self._engine):
+            return content
+        message = screening.message_in(checked)
+        return screening.parts_of(await screening.screen(self._engine, self.id, message, tags, self._sender))
 
     async def write(
         self,
@@ -306,6 +314,8 @@ class Conversation(Handle, ConversationLike):
     ) -> Submission:
         inbox, request_id = self._engine.inbox, checked_request_id(request_id)
         tags = checked_metadata(metadata)
+        if content and screening.has_input_hooks(self._engine):
+            content = await screening.screen_entry(self._engine, self.id, content, tags, self._sender)
         needs = [keys.conversation(self.id), agent_key(self.id)]
         if request_id is not None:
             needs.append(keys.request(self.id, request_id))

@@ -99,9 +99,19 @@ class Transaction:
         when_busy: WhenBusy = "follow_up",
         metadata: Mapping[str, Json] | None = None,
         deliver: Delivery | None = None,
+        screened: bool = False,
     ) -> str:
-        """Admits an input, as `Conversation.submit` does. Returns the submission's id."""
+        """Admits an input, as `Conversation.submit` does. Returns the submission's id.
+
+        No hook can run in a commit. So an agent with a `before_input` hook takes only content that is `screened`: it
+        comes from `Conversation.screen`, or is the app's own words.
+        """
         target = self._target(conversation)
+        if not screened and self._engine.code_of(self._draft, target).hooks["before_input"]:
+            raise DefinitionError(
+                "This agent has an input guard, which cannot run inside a commit. Nothing was stored. First get "
+                "content = await chat.screen(content), then pass screened=True. The app's own words need only the flag."
+            )
         return self._engine.inbox.admit(
             self._writing(),
             target,

@@ -19,6 +19,7 @@ Hook: TypeAlias = Callable[..., Any]
 Hooks: TypeAlias = Hook | Iterable[Hook] | Mapping[str, Hook]
 
 HOOKS: Final = (
+    "before_input",
     "before_request",
     "after_response",
     "on_yield",
@@ -55,7 +56,10 @@ class ToolResult:
 
 @dataclass(frozen=True, slots=True)
 class Block:
-    """From `before_tool`: do not run the call, and tell the model why. From `before_compaction`: decline."""
+    """From `before_tool`: do not run the call, and tell the model why. From `before_compaction`: decline.
+
+    From `before_input`: store nothing, and tell the sender why.
+    """
 
     reason: str = ""
 
@@ -145,6 +149,7 @@ class Extension:
     Each hook is a function, a list of them or a dict of them by name. It is plain or async, may return None to change
     nothing, and fails its step if it raises:
 
+    - `before_input(ctx, message) -> Block | Message | str`: before it is stored; a string is the new `text`
     - `before_request(ctx, request) -> Request`
     - `after_response(ctx, response) -> Response`
     - `on_yield(ctx, response) -> str`: a user message that keeps the run going
@@ -164,6 +169,7 @@ class Extension:
         tools: Iterable[Tool] = (),
         sections: Mapping[str, str | Hook] | None = None,
         tasks: Iterable[Any] = (),
+        before_input: Hooks = (),
         before_request: Hooks = (),
         after_response: Hooks = (),
         on_yield: Hooks = (),
@@ -182,7 +188,16 @@ class Extension:
         self.sections = _by_name(f"Extension {name}: sections", sections, '{"tone": "Be brief."}')
         self.tasks = listed(f"Extension {name}: tasks", tasks)
         self.wrap_tool = _by_name(f"Extension {name}: wrap_tool", wrap_tool, '{"*": wrapper}')
-        given = (before_request, after_response, on_yield, before_tool, after_tool, before_compaction, wrap_request)
+        given = (
+            before_input,
+            before_request,
+            after_response,
+            on_yield,
+            before_tool,
+            after_tool,
+            before_compaction,
+            wrap_request,
+        )
         self.hooks = {hook: _named_hooks(name, hook, each) for hook, each in zip(HOOKS, given, strict=True)}
         self._check()
 
