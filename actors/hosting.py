@@ -1,6 +1,6 @@
 """What the programs in `hosts/` need beyond the public names. They import nothing else of the kernel's."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from importlib import import_module
@@ -12,7 +12,7 @@ from .api.inputs import Content, WhenBusy, agent_data, input_content
 from .api.protocols import ROOT
 from .conversations.records import AGENT, ancestors, in_transcript, stored_agent
 from .conversations.states import TOOL_CALL
-from .definitions.agents import Budget
+from .definitions.agents import Budget, models_in
 from .definitions.checks import HasId, checked_id, checked_metadata, checked_name, id_of, require_number
 from .definitions.documents import HARNESS
 from .errors import InvalidInput
@@ -72,14 +72,15 @@ def storage_of(harness: Harness[Any]) -> Storage:
     return harness._config.storage
 
 
-def require_provider(harness: Harness[Any], model: str | None) -> None:
+def require_provider(harness: Harness[Any], *choices: str | Sequence[str] | None) -> None:
     """The choice is stored, so a slip would leave the conversation unable to answer anybody."""
     providers = harness._config.providers
-    if model is not None and model.partition("/")[0] not in providers:
-        raise InvalidInput(
-            f"The app has no provider for {model:.200}. Write provider/model, with one that it has: "
-            f"{', '.join(providers) or 'none'}."
-        )
+    for model in (each for choice in choices for each in models_in(choice)):
+        if model.partition("/")[0] not in providers:
+            raise InvalidInput(
+                f"The app has no provider for {model:.200}. Write provider/model, with one that it has: "
+                f"{', '.join(providers) or 'none'}."
+            )
 
 
 def conceal(harness: Harness[Any], error: BaseException, reference: str) -> str:

@@ -36,7 +36,7 @@ State = TypeVar("State", default=Any)
 Value = TypeVar("Value", default=Any)
 
 _ONLY_READ: Final[Any] = object()
-_NOT_INHERITED: Final = ("budget", "output")
+_NOT_INHERITED: Final = ("budget", "output", "tool_choice")
 
 
 class Context(Generic[Deps]):
@@ -140,8 +140,8 @@ class Context(Generic[Deps]):
     ) -> Conversation:
         """An empty conversation that this task owns, the same one for the same `key`.
 
-        It inherits the conversation's metadata and its agent, except for the budget and output type. One in the
-        `background` is not aborted with this task, and does not keep it from ending.
+        It inherits the conversation's metadata and its agent, except for the budget, output type and tool choice.
+        One in the `background` is not aborted with this task, and does not keep it from ending.
         """
         chosen = inputs.agent_data(agent)
         given = checked_metadata(metadata)

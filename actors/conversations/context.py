@@ -13,6 +13,7 @@ from .attachments import files_in, images_in
 
 NO_RESULT: Final = "This call has no result: the conversation went on without it."
 NO_OUTPUT: Final = "(no output)"
+NO_TEXT: Final = "(no text)"
 SUMMARY_INTRODUCTION: Final = "The earlier part of this conversation was replaced by this summary:\n\n"
 
 CHARACTERS_PER_TOKEN: Final = 4
@@ -21,11 +22,19 @@ _BYTES_PER_TOKEN: Final = 100
 _MOST_TOKENS_PER_FILE: Final = 20_000
 
 
+def text_tokens(text: str) -> int:
+    """Four characters of English make a token, two of Russian or Greek, and one of Chinese, Japanese or Korean."""
+    if text.isascii():
+        return len(text) // CHARACTERS_PER_TOKEN
+    further_bytes = len(text.encode(errors="replace")) - len(text)  # UTF-8 has one for Russian, and two for Chinese.
+    return (2 * len(text) + 3 * further_bytes) // 8
+
+
 def estimate_tokens(message: Message) -> int:
-    characters = len(message.text) + len(message.thinking)
+    text = message.text + message.thinking
     for call in message.calls:
-        characters += len(str(call.arguments))
-    return 4 + characters // CHARACTERS_PER_TOKEN + _attachment_tokens(message)
+        text += str(call.arguments)
+    return 4 + text_tokens(text) + _attachment_tokens(message)
 
 
 def _attachment_tokens(message: Message) -> int:
@@ -87,6 +96,7 @@ class ModelContext:
         "has_images",
         "last",
         "measured",
+        "paused",
         "prompt_history",
         "restarted",
         "sections",
@@ -113,6 +123,8 @@ class ModelContext:
         """Whether the first message is a summary."""
         self.restarted = False
         """Whether the first message is a reset's text."""
+        self.paused = False
+        """Whether the newest response broke off to be continued."""
         self.tokens = 0
         self.measured = False
         """Whether `tokens` builds on a provider's count, and so includes the prompt and the tools."""
@@ -124,7 +136,7 @@ class ModelContext:
         return Messages(self._messages, tuple(map(_result, self._round.values())) if self._round else ())
 
     def awaits_answer(self) -> bool:
-        return bool(self._round or (self._messages and self._messages[-1].role != "assistant"))
+        return bool(self._round or (self._messages and (self.paused or self._messages[-1].role != "assistant")))
 
     def add(self, entry: Entry) -> None:
         if entry.id <= self.last:
@@ -155,12 +167,18 @@ class ModelContext:
         data = entry.data
         calls = tuple([Call(call["name"], call["arguments"], call["id"]) for call in data.get("calls", ())])
         text = entry.text if entry.text.strip() else ""
+        self.paused = "paused" in data
         if not (text or calls):
-            return
+            if "keep" not in data:
+                return
+            text = NO_TEXT  # For any other model. The one that wrote it gets its native parts.
         self._close_round()
-        message = Message("assistant", text, (), calls, data.get("thinking", ""), data.get("model"), data.get("native"))
+        model = data.get("asked") or data.get("model")
+        message = Message("assistant", text, (), calls, data.get("thinking", ""), model, data.get("native"))
         self._append(entry.id, message)
-        if (usage := data.get("usage")) and "input_tokens" in usage:
+        if "context_tokens" in data:
+            self.tokens, self.measured = data["context_tokens"], True
+        elif (usage := data.get("usage")) and "input_tokens" in usage:
             self.tokens, self.measured = usage["input_tokens"] + usage.get("output_tokens", 0), True
         if calls:
             self._unanswered = len(calls)
@@ -205,14 +223,14 @@ class ModelContext:
     def _compact(self, entry: Entry) -> None:
         through = entry.data["through"]
         kept = [(end, message) for end, message in zip(self.ends, self._messages, strict=True) if end > through]
-        open_round, unanswered = self._round, self._unanswered
+        open_round, unanswered, paused = self._round, self._unanswered, self.paused
         self._clear()
         self._append(through, Message("user", SUMMARY_INTRODUCTION + entry.text))
         self.summarized = True
         for end, message in kept:
             self._append(end, message)
         if kept:
-            self._round, self._unanswered = open_round, unanswered
+            self._round, self._unanswered, self.paused = open_round, unanswered, paused
 
     def _change_prompt(self, changes: Mapping[str, str | None]) -> None:
         sections = {name: text for name, text in {**self.sections, **changes}.items() if text is not None}

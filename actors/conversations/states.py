@@ -26,6 +26,10 @@ class Requesting:
     """The agent's model when a reply was deferred, and the handle to poll."""
     deferred_by: str | None = None
     """The model that has the job, which a hook may have chosen."""
+    passed_over: int = 0
+    """The models of the agent's list that have failed since the last wait."""
+    may_recover: bool = False
+    """One of those failed for a passing reason."""
 
     def handle_for(self, model: str | None) -> Json:
         return self.deferred[1] if self.deferred and self.deferred[0] == model else None
@@ -68,6 +72,8 @@ class Run:
     turns: int = 0
     corrections: int = 0
     """Answers that did not fit the output type."""
+    answered_by: int = 0
+    """The place in the agent's list of the model that gave the last response. The run stays with it."""
     no_images: bool = False
     last_calls: str = ""
     """A digest of the calls in the last response."""

@@ -42,8 +42,8 @@ class Budget:
 class Agent:
     """What a conversation talks to. Only names are stored. A field left None follows the harness's default agent."""
 
-    model: str | None = None
-    """ "provider/model"."""
+    model: str | Sequence[str] | None = None
+    """ "provider/model", or a list of them: when one fails or refuses, the next is asked."""
     instructions: str | None = None
     thinking: ThinkingLevel | None = None
     extensions: Sequence[str | Named] | None = None
@@ -58,10 +58,21 @@ class Agent:
     budget: Budget | None = None
     output: type[Any] | Mapping[str, Json] | None = None
     """A pydantic model, a dataclass or a JSON Schema that every final answer must fit."""
+    temperature: float | None = None
+    tool_choice: str | None = None
+    """ "auto", "none", "required" or a tool's name. The last two hold only for a run's first response."""
+    parallel_calls: bool | None = None
+    """False asks the model for at most one call in a response."""
+    vendor_fields: Mapping[str, Mapping[str, Json]] | None = None
+    """Further fields of a request's body, by the "provider" or "provider/model" that they are for."""
+    summary_model: str | Sequence[str] | None = None
+    """What writes the summaries of compactions. By default, `model`."""
 
     def __post_init__(self) -> None:
-        if self.model is not None and not (isinstance(self.model, str) and all(self.model.partition("/"))):
-            raise InvalidInput(f'A model is named "provider/model", as in "local/smollm2", and not {self.model!r}.')
+        for name in ("model", "summary_model"):
+            if (chosen := getattr(self, name)) is not None:
+                object.__setattr__(self, name, _checked_models(chosen))
+        self._check_settings()
         if self.thinking is not None and self.thinking not in get_args(ThinkingLevel):
             raise InvalidInput(f"{self.thinking!r} is no thinking level. Use {', '.join(get_args(ThinkingLevel))}.")
         if not isinstance(self.instructions, str | None):
@@ -78,6 +89,20 @@ class Agent:
             if (chosen := getattr(self, selection)) is not None:
                 object.__setattr__(self, selection, _names(selection, chosen))
 
+    def _check_settings(self) -> None:
+        require_number("Agent.temperature", self.temperature, 0, optional=True)
+        if not isinstance(self.tool_choice, str | None) or self.tool_choice == "":
+            raise InvalidInput(
+                f'Agent.tool_choice is "auto", "none", "required" or a tool\'s name, not {self.tool_choice!r:.80}.'
+            )
+        if not isinstance(self.parallel_calls, bool | None):
+            raise InvalidInput(f"Agent.parallel_calls is True or False, not {self.parallel_calls!r:.80}.")
+        given = {} if self.vendor_fields is None else self.vendor_fields
+        if not (isinstance(given, Mapping) and all(isinstance(each, Mapping) for each in given.values())):
+            raise InvalidInput(
+                'Agent.vendor_fields names the provider that its fields are for, as in {"openai": {"top_p": 0.9}}.'
+            )
+
     def to_data(self) -> Mapping[str, Json]:
         """The fields that are set, as they are stored."""
         data = {each.name: value for each in fields(self) if (value := getattr(self, each.name)) is not None}
@@ -91,6 +116,18 @@ class Agent:
     @classmethod
     def from_data(cls, data: Mapping[str, Json]) -> "Agent":
         return cls(**{**data, "budget": Budget(**data["budget"]) if data.get("budget") else None})
+
+
+def models_in(choice: str | Sequence[str] | None) -> Sequence[str]:
+    return (choice,) if isinstance(choice, str) else choice or ()
+
+
+def _checked_models(choice: object) -> str | Sequence[str]:
+    several = tuple(choice) if isinstance(choice, list | tuple) and choice else (choice,)
+    for each in several:
+        if not (isinstance(each, str) and all(each.partition("/"))):
+            raise InvalidInput(f'A model is named "provider/model", as in "local/smollm2", and not {each!r:.200}.')
+    return choice if isinstance(choice, str) else several
 
 
 def _names(selection: str, chosen: Sequence[str | Named]) -> tuple[str, ...]:
@@ -121,7 +158,7 @@ class RetryPolicy:
     def _wait(self, failures: int, asked: float | None) -> float:
         """Seconds before the next try. What the server `asked` for is honoured, for up to an hour."""
         backoff = min(self.delay * 2.0 ** min(failures - 1, 60), self.max_delay) * (1 - self.jitter * random.random())
-        return min(asked, 3600.0) if asked is not None and asked >= 0 else backoff
+        return min(asked, 3600.0) if asked is not None and asked > 0 else backoff
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

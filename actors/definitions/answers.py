@@ -1,6 +1,7 @@
 """Typed final answers. A conversation stores the JSON Schema; the class's own validators apply where it is known."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, Final
@@ -16,6 +17,8 @@ from .schemas import explain, schema_checker
 _MARK: Final = "x-repertory-class"
 """The key in a stored schema that says which class it came from."""
 
+_END_OF_THINKING: Final = re.compile(r"</(?:think|thinking|thought|reasoning)>")
+
 adapter_for: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
@@ -27,7 +30,7 @@ def _schema_for(output: Any) -> Mapping[str, Json]:
     return marked
 
 
-def _unmarked(schema: Mapping[str, Json]) -> Mapping[str, Json]:
+def unmarked(schema: Mapping[str, Json]) -> Mapping[str, Json]:
     return {key: value for key, value in schema.items() if key != _MARK}
 
 
@@ -46,21 +49,24 @@ def schema_of(output: Any) -> Mapping[str, Json]:
 
 
 def instructions_for(schema: Mapping[str, Json]) -> str:
-    shown = json.dumps(_unmarked(schema))
+    shown = json.dumps(unmarked(schema), ensure_ascii=False)
     return f"Your final answer must be one JSON value, with no other text, that fits this schema:\n{shown}"
 
 
 def json_in(answer: str) -> str:
-    """Models fence their JSON even when asked not to."""
+    """Models fence their JSON even when asked not to, and some servers leave the thinking in front of it."""
     text = answer.strip()
+    # The opening tag may have been part of the prompt's template. JSON itself may quote the closing one.
+    if not text.startswith(("{", "[", '"', "```")):
+        text = _END_OF_THINKING.split(text, maxsplit=1)[-1].strip()
     if not (text.startswith("```") and text.endswith("```")):
-        return answer
+        return text
     text = text.strip("`")
     return text[4:] if text[:4].lower() == "json" else text
 
 
 def problems_with(answer: str, schema: Mapping[str, Json]) -> str | None:
-    known = class_for(schema.get(_MARK), _unmarked(schema))
+    known = class_for(schema.get(_MARK), unmarked(schema))
     try:
         if known is None:
             return schema_checker(schema, "Agent.output")(json.loads(json_in(answer)))

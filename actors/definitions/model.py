@@ -71,7 +71,8 @@ class Request:
     """One request to a model.
 
     In `messages`, each call is followed by its one result, in call order; no message is blank; and the last is not the
-    assistant's. Two user messages may be neighbours, and a user message may follow a result.
+    assistant's, unless this very model `paused` in it. Two messages of the user, or of the assistant, may be
+    neighbours, and a user message may follow a result.
     """
 
     model: str
@@ -95,6 +96,18 @@ class Request:
     """The handle of a `Deferred` reply to poll, in place of a new request."""
     estimated_tokens: int = 0
     """The kernel's estimate of the request's size."""
+    temperature: float | None = None
+    tool_choice: str | None = None
+    """ "auto", "none", "required", or the name of one of `tools`."""
+    parallel_calls: bool | None = None
+    output_schema: Mapping[str, Json] | None = None
+    """What a final answer must fit. The prompt says so too, and the kernel checks it."""
+    vendor_fields: Mapping[str, Json] = field(default_factory=dict)
+    """The agent's further fields for the body of a request to this model."""
+    metadata: Mapping[str, Json] = field(default_factory=dict)
+    """The conversation's."""
+    has_fallback: bool = False
+    """Another model is asked if this request fails, so a provider should rather fail than wait or pass on a refusal."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,7 +136,19 @@ class Response:
     native: Json = None
     """What the provider needs to send this message back, such as signatures. Stored as it is."""
     truncated: bool = False
-    """The model was stopped by the output limit or a content filter."""
+    """The model was stopped by the output limit, by a content filter, or for a reason that is not known."""
+    paused: bool = False
+    """The server broke off a long turn, and the model goes on when it is sent this message back."""
+    keep: bool = False
+    """`native` has parts that must go back to the model, even if there is no text and no call."""
+    context_tokens: int | None = None
+    """The size of the context with this reply, where `usage` is a sum over several passes of the model."""
+    model: str | None = None
+    """The model that answered, as the server names it."""
+    id: str | None = None
+    """The server's id for the reply."""
+    fell_back: bool = False
+    """The server had `model` answer in place of the one that was asked."""
 
     def __post_init__(self) -> None:
         sound_calls = not self.calls or all(
@@ -151,18 +176,32 @@ class ModelInfo:
     """In tokens. With None, only an overflow error leads to a compaction."""
     priced: bool = False
     """Whether its replies state their cost."""
+    address: str | None = None
+    """The URL of its server, for telemetry."""
 
 
 class ModelError(RepertoryError):
-    """A request failed. The message is stored and shown, so it must hold no secret."""
+    """A request failed. The message is stored and shown, so it must hold no secret.
+
+    `status` is the server's HTTP status, if it gave one. `usage` is what the failed request was billed for.
+    """
 
     def __init__(
-        self, message: str, *, retryable: bool = False, retry_after: float | None = None, overflow: bool = False
+        self,
+        message: str,
+        *,
+        retryable: bool = False,
+        retry_after: float | None = None,
+        overflow: bool = False,
+        status: int | None = None,
+        usage: Usage | None = None,
     ) -> None:
         super().__init__(message)
         self.retryable = retryable
         self.retry_after = retry_after
         self.overflow = overflow
+        self.status = status
+        self.usage = usage or Usage()
 
 
 class UnknownModel(ModelError):

@@ -8,15 +8,17 @@ from typing import Final
 
 from ...storage.records import TaskRecord
 from ...storage.values import EMPTY, FrozenDict, clean_text, freeze
-from ..conversations.context import CHARACTERS_PER_TOKEN, estimate_tokens
+from ..conversations.context import CHARACTERS_PER_TOKEN, estimate_tokens, text_tokens
 from ..conversations.inbox import is_stale
 from ..conversations.records import add_usage, append_entry, usage_data
 from ..conversations.states import COMPACTION, Summarizing, new_compaction
+from ..definitions.agents import models_in
 from ..definitions.extension import Block, Compacting
 from ..definitions.model import Deferred, Message, ModelError, Request, Usage
 from ..engine import Attempt, Decision, Engine, TaskKind
 from ..ledger.draft import Draft
 from ..tasks.waits import sleep
+from .fallback import Choice, choose_model, falls_back
 from .hooks import HookFailed, ask_hook, why_no_model
 from .request import (
     Allowance,
@@ -24,12 +26,11 @@ from .request import (
     charged,
     defer,
     load_with_budgets,
-    model_of,
+    request_to,
     retry_wait,
     rewrite_request,
     rewrite_response,
     send,
-    window_of,
 )
 
 COMPACTED: Final = "repertory.compacted"
@@ -65,7 +66,7 @@ class Compactions(TaskKind):
         allowance, given, state = await load_with_budgets(attempt), attempt.task.input, Summarizing.of(attempt.task)
         if problem := why_no_model(attempt):
             return self._fail(problem)
-        window = min(filter(None, (given["window"], window_of(attempt))), default=None)
+        choice, window = choose_model(attempt, state), _window_to_fit(attempt)
         context = await self.engine.contexts.get(attempt.conversation.id)
         messages, first_try = context.messages(), not state.through
         if first_try:
@@ -81,7 +82,7 @@ class Compactions(TaskKind):
             cut = bisect_right(context.ends, state.through)
             cut = len(messages) if cut == len(context.ends) else cut  # With the results of a round that is still open.
         try:
-            return await self._summarize(attempt, allowance, state, messages[:cut], window) if cut else self._needless
+            return await self._summarize(attempt, allowance, state, choice, messages[:cut]) if cut else self._needless
         except HookFailed as error:
             return self._fail(error)
 
@@ -102,9 +103,9 @@ class Compactions(TaskKind):
         return cut
 
     async def _summarize(
-        self, attempt: Attempt, allowance: Allowance, state: Summarizing, older: Sequence[Message], window: int | None
+        self, attempt: Attempt, allowance: Allowance, state: Summarizing, choice: Choice, older: Sequence[Message]
     ) -> Decision:
-        given, handle = attempt.task.input, state.handle_for(attempt.code.agent.model)
+        given, handle = attempt.task.input, state.handle_for(choice.model)
         if handle is None:
             compacting = Compacting(older, given["reason"], given["instructions"])
             for label, hook in attempt.code.hooks["before_compaction"].items():
@@ -115,15 +116,18 @@ class Compactions(TaskKind):
                     return self._place(answer, state.through, Usage())
             if allowance.exhausted:
                 return self._fail(allowance.exhausted)
+        # What the summary's own model can read may be more, or less, than what the conversation must fit.
+        own_model = attempt.code.agent.summary_model is not None
+        window = choice.window if own_model and choice.window else _least(given["window"], choice.window)
         # Hooks get the messages one by one, as in any other request, and before any is cut.
-        request = await rewrite_request(attempt, _request_for(attempt, state, older, window))
+        request = await rewrite_request(attempt, _request_for(attempt, state, choice, older))
         request = replace(_as_one_message(request, window, state.shortened), deferred=handle)
         try:
-            reply, asked = await send(attempt, allowance, state, request, lambda channel, text: None)
+            reply, asked = await send(attempt, allowance, state, choice, request, lambda channel, text: None)
         except ModelError as error:
-            return self._request_failed(state, error)
+            return charged(error.usage, self._request_failed(state, choice, error))
         if isinstance(reply, Deferred):
-            defer(attempt, state, reply, asked)
+            defer(state, choice, reply, asked)
             return self._pause(state, reply.poll_after)
         try:
             reply = await rewrite_response(attempt, reply)
@@ -136,7 +140,7 @@ class Compactions(TaskKind):
             f"The model's summary was {'cut off' if reply.truncated else 'empty'}.",
             retryable=state.cut_off <= MAX_CUT_OFF,
         )
-        return charged(reply.usage, self._request_failed(state, useless))
+        return charged(reply.usage, self._request_failed(state, choice, useless))
 
     def _place(self, summary: str, through: str, usage: Usage) -> Decision:
         text, data = freeze(summary, "The summary"), FrozenDict(through=through)
@@ -154,10 +158,10 @@ class Compactions(TaskKind):
 
         return decide
 
-    def _request_failed(self, state: Summarizing, error: ModelError) -> Decision:
+    def _request_failed(self, state: Summarizing, choice: Choice, error: ModelError) -> Decision:
         if error.overflow and state.shortened < MAX_SHORTENINGS:
             return self._pause(replace(state, shortened=state.shortened + 1, deferred=()), 0)
-        seconds = retry_wait(self.engine.config, state, error)
+        seconds = 0 if falls_back(choice, state, error) else retry_wait(self.engine.config, state, error)
         return self._fail(error) if seconds is None else self._pause(state, seconds)
 
     def _pause(self, state: Summarizing, seconds: float) -> Decision:
@@ -185,13 +189,25 @@ class Compactions(TaskKind):
         await cancel_deferred(attempt, Summarizing.of(attempt.task))
 
 
-def _request_for(attempt: Attempt, state: Summarizing, older: Sequence[Message], window: int | None) -> Request:
-    (provider, model), max_tokens = model_of(attempt), window and max(64, min(window // 5, 8192))
+def _least(*windows: int | None) -> int | None:
+    return min(filter(None, windows), default=None)
+
+
+def _window_to_fit(attempt: Attempt) -> int | None:
+    """That of the agent's first model, or less if the run which asked for the compaction has less."""
+    name, _, model = next(iter(models_in(attempt.code.agent.model)), "").partition("/")
+    provider = attempt.engine.config.providers.get(name)
+    return _least(attempt.task.input["window"], provider.describe(model).context_window if provider else None)
+
+
+def _request_for(attempt: Attempt, state: Summarizing, choice: Choice, older: Sequence[Message]) -> Request:
+    window = _least(_window_to_fit(attempt), choice.window)
+    max_tokens = window and max(64, min(window // 5, 8192))
     wishes = [_WISH, attempt.task.input["instructions"]]
     if state.cut_off:
         wishes.append(f"Use at most {max(20, (max_tokens or 2048) >> (state.cut_off + 1))} words.")
     messages = (*older, Message("user", "\n".join(filter(None, wishes))))
-    return Request(model, messages, _PROMPT, (), None, max_tokens, provider, attempt.conversation.id)
+    return request_to(attempt, choice, messages, _PROMPT, max_tokens=max_tokens)
 
 
 def _awaits_summary(tx: Draft, run_id: str) -> bool:
@@ -206,7 +222,9 @@ def _as_one_message(request: Request, window: int | None, shortened: int) -> Req
     room = sum(map(len, texts))
     if window is not None:
         rest = len(request.system) + len(asked.text) + 2 * len(texts) + 100
-        room = min(room, max(window, (window - (request.max_tokens or 0)) * CHARACTERS_PER_TOKEN - rest))
+        characters_per_token = min(CHARACTERS_PER_TOKEN, room / max(1, sum(map(text_tokens, texts))))
+        left = int((window - (request.max_tokens or 0)) * characters_per_token) - rest
+        room = min(room, max(int(window * characters_per_token) // CHARACTERS_PER_TOKEN, left))
     quoted = Message(
         "user", f"<conversation>\n{_render(texts, int(room * 0.75**shortened))}\n</conversation>\n\n{asked.text}"
     )

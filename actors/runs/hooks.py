@@ -11,6 +11,7 @@ from ..definitions.extension import Hook
 from ..engine import Attempt, Blocked
 from ..errors import DefinitionError
 from ..system.effects import call_user_code
+from .fallback import listed_models
 
 
 class HookFailed(Exception):
@@ -27,22 +28,26 @@ def require_extensions(attempt: Attempt) -> None:
 
 
 def why_no_model(attempt: Attempt) -> str | None:
-    """Why the agent's model cannot be asked, now or later. Raises `Blocked` if other code could ask it."""
-    model, task, config = attempt.code.agent.model, attempt.task, attempt.engine.config
-    if model is None:
+    """Why none of the agent's models can be asked, now or later. Raises `Blocked` if other code could ask one."""
+    task, config = attempt.task, attempt.engine.config
+    if not (listed := listed_models(attempt)):
         problem = 'The conversation has no model. Pass agent=Agent(model="provider/model") to it or to the harness.'
         if attempt.engine.ledger.predates_opening(Run.of(task).inputs[0] if task.kind == RUN else task.id):
             raise Blocked(problem)
         return problem
-    if (name := model.partition("/")[0]) in config.providers:
-        return None
-    if name in config.registry.retired:
-        return f"The provider of the model {model} is retired. Configure another model, then call retry()."
-    raise Blocked(
-        f"The model {model} needs a provider named {name!r}, and the harness has: "
-        f"{', '.join(config.providers) or 'none'}. Add it to providers=, configure another model, or pass "
-        f"retired=[{name!r}] to the harness."
-    )
+    for model in listed:
+        if (name := model.partition("/")[0]) not in config.providers and name not in config.registry.retired:
+            raise Blocked(
+                f"The model {model} needs a provider named {name!r}, and the harness has: "
+                f"{', '.join(config.providers) or 'none'}. Add it to providers=, configure another model, or pass "
+                f"retired=[{name!r}] to the harness."
+            )
+    if not any(model.partition("/")[0] in config.providers for model in listed):
+        return f"The provider of the model {listed[0]} is retired. Configure another model, then call retry()."
+    for key in attempt.code.agent.vendor_fields or ():
+        if (name := key.partition("/")[0]) not in config.providers and name not in config.registry.retired:
+            return f"Agent.vendor_fields is for the provider {name!r}, which the harness lacks. Correct the name."
+    return None
 
 
 def hook_context(attempt: Attempt, label: str) -> Context[Any]:

@@ -3,22 +3,26 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Final
+from typing import Any, Final
 
 from ...storage import Json
 from ...storage.records import TaskRecord
-from ...storage.values import FrozenDict, clean_text, freeze
-from ..conversations.context import CHARACTERS_PER_TOKEN, ModelContext, render_prompt
+from ...storage.values import EMPTY, FrozenDict, clean_text, freeze
+from ..conversations.context import CHARACTERS_PER_TOKEN, ModelContext, render_prompt, text_tokens
 from ..conversations.records import add_usage, ancestors, append_entry, stored_agent, sum_usage, usage_data
-from ..conversations.states import Requesting
+from ..conversations.states import COMPACTION, Requesting, Run
+from ..definitions.answers import unmarked
 from ..definitions.config import Config
 from ..definitions.model import Deferred, Emit, Message, ModelError, Request, Response, UnknownModel, Usage
 from ..engine import Attempt, Decision, keys_to_start
 from ..ledger.draft import Draft
 from ..supervision.task_actor import CANCEL_GRACE
+from .fallback import Choice
 from .hooks import ask_hook, hook_context, require_extensions, wrapped
 
 IMAGE_LEFT_OUT: Final = "[An image was left out here, since the model's provider refused a request that held it.]"
+GO_ON: Final = "Go on."
+"""What a model is told when another has paused."""
 
 
 class Unpriced(ModelError):
@@ -42,17 +46,6 @@ async def load_with_budgets(attempt: Attempt) -> Allowance:
     allowance = await attempt.engine.ledger.read(look, keys_to_start(attempt.task))
     require_extensions(attempt)
     return allowance
-
-
-def model_of(attempt: Attempt) -> tuple[str, str]:
-    """The names of the agent's provider and model."""
-    provider, _, model = str(attempt.code.agent.model).partition("/")
-    return provider, model
-
-
-def window_of(attempt: Attempt) -> int | None:
-    provider, model = model_of(attempt)
-    return attempt.engine.config.providers[provider].describe(model).context_window
 
 
 def _allowance(tx: Draft, attempt: Attempt) -> Allowance:
@@ -93,26 +86,56 @@ def estimate(attempt: Attempt, context: ModelContext) -> int:
     """The tokens of the next request."""
     if context.measured:
         return context.tokens
-    characters = sum(map(len, context.sections.values())) + attempt.code.spec_characters
-    return context.tokens + characters // CHARACTERS_PER_TOKEN
+    prompt = sum(map(text_tokens, context.sections.values()))
+    return context.tokens + prompt + attempt.code.spec_characters // CHARACTERS_PER_TOKEN
 
 
-def build_request(attempt: Attempt, context: ModelContext, *, images: bool, deferred: Json) -> Request:
-    agent, (provider, model) = attempt.code.agent, model_of(attempt)
-    messages = context.messages()
+def request_to(attempt: Attempt, choice: Choice, messages: Sequence[Message], system: str, **fields: Any) -> Request:
+    provider, _, model = choice.model.partition("/")
     return Request(
         model,
-        messages if images else _without_images(messages),
-        render_prompt({name: context.sections[name] for name in attempt.code.sections if name in context.sections}),
-        attempt.code.specs,
-        agent.thinking,
-        agent.max_tokens,
-        provider,
-        attempt.conversation.id,
-        context.prompt_history,
-        deferred,
-        estimate(attempt, context),
+        messages,
+        system,
+        provider=provider,
+        conversation_id=attempt.conversation.id,
+        metadata=attempt.conversation.metadata,
+        has_fallback=choice.has_fallback,
+        **fields,
     )
+
+
+def build_request(attempt: Attempt, choice: Choice, context: ModelContext, run: Run, deferred: Json) -> Request:
+    code, agent, messages = attempt.code, attempt.code.agent, context.messages()
+    return request_to(
+        attempt,
+        choice,
+        _without_images(messages) if run.no_images else messages,
+        render_prompt({name: context.sections[name] for name in code.sections if name in context.sections}),
+        tools=code.specs,
+        thinking=agent.thinking,
+        max_tokens=agent.max_tokens,
+        system_history=context.prompt_history,
+        deferred=deferred,
+        estimated_tokens=estimate(attempt, context),
+        temperature=agent.temperature,
+        # A model that had to call a tool in every response could never answer.
+        tool_choice=agent.tool_choice if agent.tool_choice == "none" or not run.turns else None,
+        parallel_calls=agent.parallel_calls,
+        output_schema=code.output_schema and unmarked(code.output_schema),
+    )
+
+
+def _for_its_model(attempt: Attempt, request: Request) -> Request:
+    """Adds what depends on the model, which is settled only once the hooks and wrappers have had their say."""
+    model = f"{request.provider}/{request.model}"
+    if request.tool_choice not in (None, "auto", "none", "required", *(each.name for each in request.tools)):
+        raise ModelError(f"tool_choice names {request.tool_choice!r}, which is not among the agent's tools.")
+    if (given := attempt.code.agent.vendor_fields) and attempt.task.kind != COMPACTION:
+        fields = {**given.get(request.provider, EMPTY), **given.get(model, EMPTY), **request.vendor_fields}
+        request = replace(request, vendor_fields=fields)
+    if request.messages and request.messages[-1].role == "assistant" and request.messages[-1].model != model:
+        request = replace(request, messages=(*request.messages, Message("user", GO_ON)))
+    return request
 
 
 def _without_images(messages: Sequence[Message]) -> Sequence[Message]:
@@ -144,17 +167,22 @@ async def rewrite_response(attempt: Attempt, response: Response) -> Response:
                 changed,
                 native=changed.native if same else None,
                 truncated=truncated,
+                paused=response.paused,
+                keep=response.keep and same,
+                context_tokens=response.context_tokens,
+                model=response.model,
+                fell_back=response.fell_back,
                 usage=response.usage if changed.usage == Usage() else changed.usage,
             )
     return response
 
 
 async def send(
-    attempt: Attempt, allowance: Allowance, so_far: Requesting, request: Request, emit: Emit
+    attempt: Attempt, allowance: Allowance, so_far: Requesting, choice: Choice, request: Request, emit: Emit
 ) -> tuple[Response | Deferred, str]:
     """The reply, and the "provider/model" that gave it. Raises only `ModelError`, unless the attempt was cut off."""
     providers = attempt.engine.config.providers
-    asked = polled = so_far.deferred_by or str(attempt.code.agent.model)
+    asked = polled = so_far.deferred_by or choice.model
 
     async def generate(request: Request) -> Response | Deferred:
         nonlocal asked
@@ -168,13 +196,13 @@ async def send(
                 f"A cost budget applies, and no price is known for {asked}, so it could never be used up. Give the "
                 "provider the model's price, or make it a budget of tokens. Then call retry()."
             )
-        return await provider.generate(request, emit)
+        return await provider.generate(_for_its_model(attempt, request), emit)
 
     if request.deferred is not None:
         name, _, model = polled.partition("/")
         request = replace(request, provider=name, model=model)
     elif not request.provider:  # A hook made a request of its own.
-        request = replace(request, provider=model_of(attempt)[0])
+        request = replace(request, provider=choice.model.partition("/")[0], metadata=attempt.conversation.metadata)
     asked = f"{request.provider}/{request.model}"
     try:
         if wrappers := attempt.code.hooks["wrap_request"]:
@@ -192,8 +220,8 @@ async def send(
     return reply, asked
 
 
-def defer(attempt: Attempt, so_far: Requesting, reply: Deferred, asked: str) -> None:
-    so_far.deferred, so_far.deferred_by = (attempt.code.agent.model, freeze(reply.handle, "The deferred handle")), asked
+def defer(so_far: Requesting, choice: Choice, reply: Deferred, asked: str) -> None:
+    so_far.deferred, so_far.deferred_by = (choice.model, freeze(reply.handle, "The deferred handle")), asked
 
 
 def retry_wait(config: Config, so_far: Requesting, error: ModelError) -> float | None:
@@ -206,7 +234,8 @@ def retry_wait(config: Config, so_far: Requesting, error: ModelError) -> float |
 
 def charged(usage: Usage, decision: Decision) -> Decision:
     """A response that is of no use was still paid for."""
-    spent = usage_data(usage)
+    if not (spent := usage_data(usage)):
+        return decision
 
     def decide(tx: Draft, task: TaskRecord) -> None:
         add_usage(tx, task.conversation, spent)

@@ -25,6 +25,7 @@ from ..ledger.draft import Draft
 from ..tasks.lifecycle import Claim
 from ..tasks.waits import sleep
 from .compaction import COMPACTED, start_automatic_compaction
+from .fallback import Choice, choose_model, falls_back
 from .hooks import HookFailed, ask_hook, why_no_model
 from .request import (
     Allowance,
@@ -39,7 +40,6 @@ from .request import (
     rewrite_request,
     rewrite_response,
     send,
-    window_of,
 )
 from .rounds import start_round
 from .streaming import PartialAnswer
@@ -82,40 +82,47 @@ class Runs(TaskKind):
     ) -> Decision:
         if not context.awaits_answer():
             return self._give_up("nothing_to_answer", "The transcript does not end on an input. Submit one.")
-        deferred = asking.handle_for(attempt.code.agent.model)
-        request = build_request(attempt, context, images=not run.no_images, deferred=deferred)
+        choice = choose_model(attempt, asking, run.answered_by)
+        deferred = asking.handle_for(choice.model)
+        request = build_request(attempt, choice, context, run, deferred)
         has_images, tokens = context.has_images, request.estimated_tokens
         partial = PartialAnswer(attempt)
         if attempt.code.hooks["after_response"]:  # No text is shown before the hooks have passed it.
             partial.close()
         try:
-            if deferred is None and (waiting := await self._make_room(attempt, run, asking, request)):
+            if deferred is None and (waiting := await self._make_room(attempt, run, asking, request, choice.window)):
                 return waiting
-            reply, asked = await send(attempt, allowance, asking, await rewrite_request(attempt, request), partial.emit)
+            request = await rewrite_request(attempt, request)
+            reply, asked = await send(attempt, allowance, asking, choice, request, partial.emit)
         except ModelError as error:
-            return self._request_failed(run, asking, error, tokens, has_images)
+            return charged(error.usage, self._request_failed(run, asking, choice, error, tokens, has_images))
         finally:
             partial.close()
         try:
             if isinstance(reply, Deferred):
-                defer(attempt, asking, reply, asked)
+                defer(asking, choice, reply, asked)
                 return self._pause(run, reply.poll_after)
-            return await self._responded(attempt, run, await rewrite_response(attempt, reply), asked)
+            answered = replace(run, answered_by=choice.place) if choice.place != run.answered_by else run
+            return await self._responded(attempt, answered, await rewrite_response(attempt, reply), asked)
         except HookFailed as error:
             failed = self._hook_failed(error)
         except RepertoryError as error:
             attempt.reraise_if_stopped(error)
-            failed = self._request_failed(run, asking, ModelError(f"The response cannot be stored: {error}"), tokens)
+            unfit = ModelError(f"The response cannot be stored: {error}")
+            failed = self._request_failed(run, asking, choice, unfit, tokens)
         return charged(reply.usage, failed) if isinstance(reply, Response) else failed
 
-    async def _make_room(self, attempt: Attempt, run: Run, asking: Asking, request: Request) -> Decision | None:
-        policy, window, tokens = self.engine.config.compaction, window_of(attempt), request.estimated_tokens
+    async def _make_room(
+        self, attempt: Attempt, run: Run, asking: Asking, request: Request, window: int | None
+    ) -> Decision | None:
+        policy, tokens = self.engine.config.compaction, request.estimated_tokens
         if window is None or not policy.automatic or asking.compacted:
             return None
         if tokens > min(window * policy.blocking_at, window - min(request.max_tokens or 0, window // 2)):
             return self._await_summary(run, asking, "blocking", window)
         # Only on the first try, or an outage would multiply the summary's retries by ours.
-        if tokens > window * policy.background_at and attempt.conversation.compaction is None and not asking.failures:
+        first_try = not (asking.failures or asking.passed_over)
+        if tokens > window * policy.background_at and attempt.conversation.compaction is None and first_try:
             await attempt.update(
                 lambda tx, task: start_automatic_compaction(self.engine, tx, task, "background", window)
             )
@@ -132,23 +139,26 @@ class Runs(TaskKind):
         return decide
 
     def _request_failed(
-        self, run: Run, asking: Asking, error: ModelError, tokens: int, has_images: bool = False
+        self, run: Run, asking: Asking, choice: Choice, error: ModelError, tokens: int, has_images: bool = False
     ) -> Decision:
         config, message = self.engine.config, clean_text(str(error)[:10_000])
-        if isinstance(error, UnknownModel | Unpriced):
-            return self._give_up("no_model" if isinstance(error, UnknownModel) else "no_price", message)
+        cannot_be_asked = isinstance(error, UnknownModel | Unpriced)
         if error.overflow and config.compaction.automatic and not asking.overflowed:
             then = self._await_summary(run, replace(asking, deferred=()), "overflow", tokens)
-        elif has_images and not (error.overflow or error.retryable or run.no_images):
+        elif has_images and not (error.overflow or error.retryable or cannot_be_asked or run.no_images):
             then = self._ask_again(replace(run, no_images=True))  # An unreadable image would fail every later request.
+        elif falls_back(choice, asking, error):
+            then = self._ask_again(replace(run, no_images=False))
         elif (seconds := retry_wait(config, asking, error)) is not None:
             then = self._pause(run, seconds)
+        elif cannot_be_asked:
+            return self._give_up("no_model" if isinstance(error, UnknownModel) else "no_price", message)
         else:
             then = self._give_up("model_error", message)
 
         def decide(tx: Draft, task: TaskRecord) -> None:
             clear_streamed(tx, task)
-            append_entry(tx, task.conversation, "assistant", message, "model_error")
+            append_entry(tx, task.conversation, "assistant", message, "model_error", FrozenDict(model=choice.model))
             then(tx, task)
 
         return decide
@@ -156,8 +166,11 @@ class Runs(TaskKind):
     async def _responded(self, attempt: Attempt, before: Run, response: Response, model: str) -> Decision:
         text, usage = freeze(response.text, "The answer"), usage_data(response.usage, turns=1)
         data: dict[str, Json] = {"model": model, "usage": usage}
-        if response.truncated:
-            data["truncated"] = True
+        data |= {flag: True for flag in ("truncated", "paused", "keep") if getattr(response, flag)}
+        if response.fell_back and response.model:
+            data |= {"model": clean_text(f"{model.partition('/')[0]}/{response.model}"), "asked": model}
+        if response.context_tokens is not None:
+            data["context_tokens"] = int(response.context_tokens)
         if response.thinking:
             data["thinking"] = freeze(response.thinking, "The thinking")
         if response.native is not None:
@@ -172,6 +185,8 @@ class Runs(TaskKind):
 
         if response.calls:
             return start_round(attempt, response, record)
+        if response.paused:
+            return lambda tx, task: self._ask_again(record(tx, task)[0])(tx, task)
         problems, continuation = await _review(attempt, response)
         return lambda tx, task: self._answered(tx, task, *record(tx, task), problems, continuation)
 

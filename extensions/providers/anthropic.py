@@ -10,6 +10,8 @@ from .base import HttpProvider
 from .failures import Rejection
 from .history import NO_REASONING, encoded, laid_out, result_text, tool_name, with_system
 from .reader import Reader, argument_text, reported_cost, response, stop_for, tokens
+from .schemas import closed_schema
+from .settings import NO_NATIVE_OUTPUT, NO_TEMPERATURE, merged
 
 DROP_STALE_THINKING: Final = "drop_stale_thinking"
 OFF_IS_BETWEEN_TOOLS: Final = "off_is_between_tools"
@@ -22,6 +24,8 @@ _THINKING_BLOCKS: Final = ("thinking", "redacted_thinking")
 # Written as "every Claude but the old ones", so that a new model gets the new behaviour.
 _ADAPTIVE: Final = re.compile(r"claude-(?!3|\w+-4(-[015])?(-\d{8}|-latest|@|$))")
 _FIXED_SAMPLING: Final = re.compile(r"claude-(?!3|\w+-4(-[0156])?(-\d{8}|-latest|@|$))")
+_NATIVE_OUTPUT: Final = re.compile(r"claude-(?!3|\w+-4(-[01])?(-\d{8}|-latest|@|$))")
+_TOOL_MODES: Final = {"auto": "auto", "none": "none", "required": "any"}
 _TAKES_SYSTEM_UPDATES: Final = re.compile(r"claude-(fable|mythos|opus-(4-8|[5-9]))")
 
 
@@ -51,7 +55,13 @@ class Anthropic(HttpProvider):
             "stream": True,
             "max_tokens": request.max_tokens or usual_limit,
         }
-        body |= _thinking(request, body["max_tokens"], workarounds) | dict(self._extra_body)
+        if request.tools:
+            body["tools"] = [
+                {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
+                for tool in request.tools
+            ]
+        body |= _thinking(request, body["max_tokens"], workarounds)
+        body = merged(body, self._extra_body, self._settings(request, workarounds), request.vendor_fields)
         keep_thinking = True
         if DROP_STALE_THINKING in workarounds:
             # The server can drop stale blocks for us only with adaptive thinking.
@@ -66,11 +76,6 @@ class Anthropic(HttpProvider):
             bool(_TAKES_SYSTEM_UPDATES.search(request.model)) if self._system_updates is None else self._system_updates
         )
         system, history = with_system(request, inline and ONE_SYSTEM_PROMPT not in workarounds)
-        if request.tools:
-            body["tools"] = [
-                {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
-                for tool in request.tools
-            ]
         if system.strip():
             body["system"] = [_text(system)]
         body["messages"] = _turns(history, keep_thinking)
@@ -80,6 +85,20 @@ class Anthropic(HttpProvider):
         for blocks in filter(None, [body.get("system") or body.get("tools"), *user_turns[-2:]]):
             blocks[-1] = {**blocks[-1], "cache_control": {"type": "ephemeral"}}
         return body
+
+    def _settings(self, request: Request, workarounds: Set[str]) -> dict[str, Json]:
+        settings: dict[str, Json] = {}
+        if request.temperature is not None and NO_TEMPERATURE not in workarounds:
+            settings["temperature"] = request.temperature
+        if self._has_tools(request) and (request.tool_choice or request.parallel_calls is not None):
+            mode = _TOOL_MODES.get(request.tool_choice or "auto")
+            settings["tool_choice"] = {"type": mode} if mode else {"type": "tool", "name": request.tool_choice}
+            if request.parallel_calls is False and mode != "none":
+                settings["tool_choice"]["disable_parallel_tool_use"] = True
+        native = request.output_schema and NO_NATIVE_OUTPUT not in workarounds and _NATIVE_OUTPUT.search(request.model)
+        if native and (schema := closed_schema(request.output_schema or {}, all_required=False)):
+            settings["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
+        return settings
 
     def _remedies(self, request: Request, rejection: Rejection) -> Iterator[str]:
         said = rejection.evidence
@@ -104,7 +123,8 @@ def _thinking(request: Request, max_tokens: int, workarounds: Set[str]) -> dict[
             return {"thinking": {"type": "between_tools" if OFF_IS_BETWEEN_TOOLS in workarounds else "disabled"}}
         effort = "low" if level in ("off", "minimal") else level
         return {"thinking": {"type": "adaptive", "display": "summarized"}, "output_config": {"effort": effort}}
-    if level == "off" or max_tokens <= _BUDGETS["minimal"] or _in_unsigned_turn(request.messages):
+    forced = request.tool_choice not in (None, "auto", "none")  # Refused together with thinking on a budget.
+    if level == "off" or forced or max_tokens <= _BUDGETS["minimal"] or _in_unsigned_turn(request.messages):
         return {}
     budget = max(_BUDGETS["minimal"], min(_BUDGETS[level], max_tokens * 3 // 4))
     return {"thinking": {"type": "enabled", "budget_tokens": budget}}
@@ -222,6 +242,7 @@ class AnthropicReader(Reader):
     def reply(self) -> Response:
         if self._stop == "schema_enforcement_failed":
             raise ModelError("The model stopped with schema_enforcement_failed.", retryable=True)
+        self.refused = stop_for(self._stop) == "refusal"
         texts, thoughts, calls = [], [], []
         parts: list[Json] = []
         for index, block in self._blocks.items():

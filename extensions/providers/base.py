@@ -24,6 +24,7 @@ from ...actors import (
     Request,
     Response,
     UnknownModel,
+    Usage,
 )
 from ...storage import clean_text
 from .catalog import Price, cost_at, is_listed, listed_cost, listed_window, load_catalog
@@ -31,8 +32,9 @@ from .endpoint import Endpoint, is_among
 from .events import DONE, events_of, json_or_text, payload
 from .failures import EmptyReply, Rejection
 from .history import CUTS, NO_IMAGES, fitted, own_native
-from .reader import Reader
+from .reader import Reader, refusal
 from .request_limiter import RequestLimiter
+from .settings import NO_NATIVE_OUTPUT, merged, settings_remedies
 
 log: Final = logging.getLogger("repertory.providers")
 
@@ -66,8 +68,9 @@ class HttpProvider(Provider):
     def __init__(self, base_url: str | None = None, api_key: str | None = None, **options: Unpack[Options]) -> None:
         if unknown := options.keys() - Options.__annotations__:
             raise TypeError(
-                f"{type(self).__name__} has no option {min(unknown)!r}. Pass fields of the request, such as "
-                f"temperature, in extra_body. The options are: {', '.join(Options.__annotations__)}."
+                f"{type(self).__name__} has no option {min(unknown)!r}. Settings such as temperature belong "
+                f"in the Agent, and other fields of the request in extra_body. "
+                f"The options are: {', '.join(Options.__annotations__)}."
             )
         from_variable = os.environ.get(f"{self._vendor}_BASE_URL")
         base_url = base_url or from_variable or self._vendor_url
@@ -109,13 +112,16 @@ class HttpProvider(Provider):
     def _remedies(self, request: Request, rejection: Rejection) -> Iterator[str]:
         """The names of workarounds that may get a refused request through, best first."""
 
+    def _has_tools(self, request: Request) -> bool:
+        return bool(request.tools or self._extra_body.get("tools") or request.vendor_fields.get("tools"))
+
     def _protocol_headers(self, body: Json) -> dict[str, str]:
         return {"authorization": f"Bearer {self._endpoint.key}"} if self._endpoint.key else {}
 
     def describe(self, model: str) -> ModelInfo:
         window = self._context_window if isinstance(self._context_window, int) else self._context_window.get(model)
         priced = self._price(model) or self._endpoint.url.host in _REPORT_COST or is_listed(self._listed_as, model)
-        return ModelInfo(context_window=window or listed_window(self._listed_as, model), priced=bool(priced))
+        return ModelInfo(window or listed_window(self._listed_as, model), bool(priced), self.base_url)
 
     def _price(self, model: str) -> Price | None:
         return self._prices if isinstance(self._prices, Price) else self._prices.get(model)
@@ -126,10 +132,11 @@ class HttpProvider(Provider):
     async def generate(self, request: Request, emit: Emit) -> Response | Deferred:
         self._check_credentials()
         try:
-            async with self._limiter.slot(request.conversation_id):
+            async with self._limiter.slot(request.conversation_id, patient=not request.has_fallback):
                 reply = await self._answer(request, emit)
         except ModelError as error:
             failure = self._presented(error, request.model)
+            failure.usage = self._costed(error.usage, request.model, request)
         else:
             return self._priced(reply, request) if isinstance(reply, Response) else reply
         # Raised out here, so that it has no link to the original, which may hold the key.
@@ -150,8 +157,11 @@ class HttpProvider(Provider):
                 log.info("%s refused a request to %s; sending it again with %s", self.base_url, request.model, remedy)
                 workarounds.add(remedy)
             else:
+                if reader.refused and request.has_fallback:
+                    raise refusal(reply.usage if isinstance(reply, Response) else None)
                 workarounds.discard(NO_OUTPUT_LIMIT)
-                self._learned.setdefault(request.model, set()).update(workarounds - CUTS)
+                # Another conversation's schema may well be taken.
+                self._learned.setdefault(request.model, set()).update(workarounds - CUTS - {NO_NATIVE_OUTPUT})
                 return self._stamped(reply, workarounds)
 
     def _known_workarounds(self, request: Request) -> set[str]:
@@ -166,6 +176,7 @@ class HttpProvider(Provider):
         if rejection.no_such_model or not (rejection.status in (400, 404, 415, 422) or unsupported):
             return
         yield from self._remedies(request, rejection)
+        yield from settings_remedies(request, rejection)
         blames_image = re.search("image|multi-?modal", rejection.evidence, re.IGNORECASE) and not rejection.overflow
         if blames_image and any(message.images for message in request.messages):
             yield NO_IMAGES
@@ -228,11 +239,14 @@ class HttpProvider(Provider):
             usage = replace(
                 usage, input_tokens=request.estimated_tokens, output_tokens=written // _CHARACTERS_PER_TOKEN
             )
-        if price := self._price(request.model):
-            cost = cost_at(price, usage)
-        else:
-            cost = usage.cost or listed_cost(self._listed_as, request.model, usage, self._extra_body)
-        return replace(reply, usage=replace(usage, cost=cost))
+        known = reply.fell_back and reply.model and self.describe(reply.model).priced
+        return replace(reply, usage=self._costed(usage, str(reply.model) if known else request.model, request))
+
+    def _costed(self, usage: Usage, model: str, request: Request) -> Usage:
+        if price := self._price(model):
+            return replace(usage, cost=cost_at(price, usage))
+        fields = merged(self._extra_body, request.vendor_fields)
+        return replace(usage, cost=usage.cost or listed_cost(self._listed_as, model, usage, fields))
 
     def _check_credentials(self) -> None:
         self._endpoint.check_credentials(required=self.base_url == self._vendor_url)
@@ -244,12 +258,19 @@ class HttpProvider(Provider):
         elif model and error.no_such_model:
             return UnknownModel(
                 f"{self.base_url} has no model {model!r}. Name one that it serves in Agent(model=...) or "
-                f"--model. It said: {said}"
+                f"--model. It said: {said}",
+                status=error.status,
             )
         else:
             advice = self._advice(error)
             message = f"{self.base_url} answered {error.status}: {said}" + (f" ({advice})" if advice else "")
-        return ModelError(message, retryable=error.retryable, retry_after=error.retry_after, overflow=error.overflow)
+        return ModelError(
+            message,
+            retryable=error.retryable,
+            retry_after=error.retry_after,
+            overflow=error.overflow,
+            status=error.status,
+        )
 
     def _advice(self, rejection: Rejection) -> str | None:
         if rejection.status == 401 and not self._endpoint.key_variable:

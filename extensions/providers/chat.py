@@ -12,6 +12,7 @@ from .chat_reader import ChatReader
 from .effort import effort, effort_remedies
 from .failures import EmptyReply, Rejection
 from .history import NO_REASONING, data_url, digest, result_text, tool_name, with_system
+from .settings import TOOL_MODES, merged, openai_format, openai_settings
 
 ALTERNATE_ROLES: Final = "alternate_roles"
 ALWAYS_REASONING_CONTENT: Final = "always_reasoning_content"
@@ -94,7 +95,16 @@ class OpenAIChat(HttpProvider):
             _mark_for_caching(messages)
         elif request.conversation_id and is_openai_model(request.model) and self.base_url == self._vendor_url:
             body["prompt_cache_key"] = digest(request.conversation_id, 32)
-        return body | dict(self._extra_body)
+        return merged(body, self._extra_body, self._settings(request, needs), request.vendor_fields)
+
+    def _settings(self, request: Request, workarounds: Set[str]) -> dict[str, Json]:
+        settings = openai_settings(request, workarounds, self._has_tools(request))
+        if settings.get("tool_choice", "auto") not in TOOL_MODES:
+            settings["tool_choice"] = {"type": "function", "function": {"name": request.tool_choice}}
+        # Other servers hold every reply to the format, so that the model can no longer call a tool.
+        if (not request.tools or is_openai_model(request.model)) and (form := openai_format(request, workarounds)):
+            settings["response_format"] = {"type": "json_schema", "json_schema": form}
+        return settings
 
     def _remedies(self, request: Request, rejection: Rejection) -> Iterator[str]:
         if rejection.overflow:

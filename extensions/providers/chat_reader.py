@@ -48,6 +48,7 @@ class ChatReader(Reader):
         self._read_reasoning(delta)
         self._read_content(delta.get("content"))
         self._read_content(delta.get("refusal"))
+        self.refused = self.refused or bool(delta.get("refusal"))
         for piece in delta.get("tool_calls") or ():
             self._read_call(piece)
         if finish := choice.get("finish_reason"):
@@ -129,6 +130,7 @@ class ChatReader(Reader):
         if empty and self._finish in ("tool_calls", "function_call"):
             raise ModelError("The model stopped to call a tool, and the server sent no call.", retryable=True)
         usage, stop = _usage(self._usage), self._stop()
+        self.refused = self.refused or stop == "refusal"
         if stop == "length" and not (self.progress or usage.output_tokens):
             stop = "window"
         detail_ids = {detail.get("id") for detail in self._details}

@@ -62,7 +62,7 @@ class Rejection(ModelError):
         messages = dict.fromkeys(str(error["message"]) for error in errors if error.get("message"))
         super().__init__(": ".join(messages) or (json.dumps(body, ensure_ascii=False) if body else "No reason given"))
 
-        self.status = status or _status_of(codes)
+        self.status: int = status or _status_of(codes)
         self.evidence = " ".join([str(self), *codes, *(str(error.get("param") or "") for error in errors)])
         self.overflow = self.status == 413 or bool(_OVERFLOW.search(self.evidence))
         self.no_such_model = self.status in (400, 404) and bool(_NO_SUCH_MODEL.search(self.evidence))

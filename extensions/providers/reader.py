@@ -34,6 +34,8 @@ class Reader(ABC):
         """The reply is whole, though usage or an error may still follow."""
         self.ended = False
         """Nothing more is to come."""
+        self.refused = False
+        """The model or a filter declined, whatever text there is."""
 
     @abstractmethod
     def feed(self, event: Json) -> None: ...
@@ -80,13 +82,16 @@ def reported_cost(usage: Json) -> float:
     return figure(usage, "cost") + (figure(usage, "cost_details", "upstream_inference_cost") if own_key else 0)
 
 
+def refusal(usage: Usage | None, explanation: str = "") -> ModelError:
+    said = f"The model or its content filter refused to answer. Reword the request. {explanation}"
+    return ModelError(said.strip(), usage=usage)
+
+
 def response(
     *, text: str, thinking: str, calls: Sequence[Call], usage: Usage, native: Json, stop: Stop, explanation: str = ""
 ) -> Response:
     if stop == "refusal" and (calls or not text.strip()):
-        raise ModelError(
-            f"The model or its content filter refused to answer. Reword the request. {explanation}".strip()
-        )
+        raise refusal(usage, explanation)
     if stop == "window" and not (calls or text.strip()):
         raise ModelError("The context window was full before the model could answer.", overflow=True)
     whole = [call if str(call.arguments).strip() else replace(call, arguments={}) for call in calls]

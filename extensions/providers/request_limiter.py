@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Final
 
+from ...actors import ModelError
 from .failures import Rejection
 
 DEFAULT_PAUSE: Final = 1.0
@@ -30,7 +31,9 @@ class RequestLimiter:
         self._timer: asyncio.TimerHandle | None = None
 
     @asynccontextmanager
-    async def slot(self, conversation: str) -> AsyncIterator[None]:
+    async def slot(self, conversation: str, *, patient: bool = True) -> AsyncIterator[None]:
+        if not patient and (pause := self._paused_until - time.monotonic()) > 0:
+            raise ModelError("Requests are paused after a rate limit.", retryable=True, retry_after=pause, status=429)
         admitted = asyncio.get_running_loop().create_future()
         self._waiting.setdefault(conversation, deque()).append(admitted)
         self._admit()

@@ -15,6 +15,7 @@ from .effort import effort, effort_remedies
 from .failures import Rejection
 from .history import NO_REASONING, data_url, digest, laid_out, result_text, tool_name, with_system
 from .reader import Reader, argument_text, reported_cost, response, stop_for, tokens
+from .settings import TOOL_MODES, merged, openai_format, openai_settings
 
 NO_INCLUDE: Final = "no_include"
 NO_SUMMARY: Final = "no_summary"
@@ -118,7 +119,15 @@ class OpenAIResponses(HttpProvider):
             body["reasoning"] = {"effort": level, "summary": "auto"} if summarize else {"effort": level}
         if request.conversation_id and NO_CACHE_KEY not in workarounds:
             body["prompt_cache_key"] = digest(request.conversation_id, 32)
-        return body | dict(self._extra_body)
+        return merged(body, self._extra_body, self._settings(request, workarounds), request.vendor_fields)
+
+    def _settings(self, request: Request, workarounds: Set[str]) -> dict[str, Json]:
+        settings = openai_settings(request, workarounds, self._has_tools(request))
+        if settings.get("tool_choice", "auto") not in TOOL_MODES:
+            settings["tool_choice"] = {"type": "function", "name": request.tool_choice}
+        if (not request.tools or is_openai_model(request.model)) and (form := openai_format(request, workarounds)):
+            settings["text"] = {"format": {"type": "json_schema", **form}}
+        return settings
 
     def _remedies(self, request: Request, rejection: Rejection) -> Iterator[str]:
         yield from effort_remedies(request, rejection)
@@ -215,6 +224,7 @@ class ResponsesReader(Reader):
             if item.get("type") == "message":
                 pieces = (piece.get("text") or piece.get("refusal") or "" for piece in item.get("content") or ())
                 texts.append(clean_text("".join(pieces)))
+                self.refused = self.refused or any(piece.get("refusal") for piece in item.get("content") or ())
                 parts.append(kept | {"length": len(texts[-1])})
             elif item.get("type") == "function_call":
                 calls.append(Call(item.get("name") or "", argument_text(item.get("arguments"))))
@@ -227,6 +237,7 @@ class ResponsesReader(Reader):
         stop = stop_for((self._final.get("incomplete_details") or {}).get("reason") or "")
         if stop == "end" and "incomplete" in (status, *(item.get("status") for item in self._output())):
             stop = "length"
+        self.refused = self.refused or stop == "refusal"
         return response(
             text="".join(texts or self._text),
             thinking="\n\n".join(thoughts) or "".join(self._thinking),

@@ -1,4 +1,4 @@
-"""Fits a tool's JSON Schema to what model servers take. Calls are still checked against the schema as it was given."""
+"""Fits JSON Schemas to what model servers take. Calls and answers are still checked against the original."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -9,6 +9,49 @@ from ...actors import Json, ToolSpec
 
 _COMBINATORS: Final = ("allOf", "anyOf", "oneOf")
 _REFUSED_AT_THE_TOP: Final = (*_COMBINATORS, "not", "enum")
+_ENFORCED: Final = ("type", "enum", "const", "required", "$ref", "title", "description")
+
+
+class _UnclosableError(Exception):
+    pass
+
+
+def closed_schema(schema: Mapping[str, Json], *, all_required: bool) -> Json:
+    """The shape of a schema, in the subset that servers can make a model follow. None if it would lose valid answers.
+
+    With `all_required`, a property that has a default must be written out, and any other optional one is too much.
+    """
+
+    def closed(node: Json) -> Json:
+        if not isinstance(node, Mapping) or node.keys() & {"allOf", "prefixItems", "patternProperties"}:
+            raise _UnclosableError
+        if "$ref" in node and "$defs" not in node:
+            return {"$ref": node["$ref"]}
+        result = {word: node[word] for word in _ENFORCED if word in node}
+        for word in ("$defs", "definitions", "properties"):
+            if word in node:
+                result[word] = {name: closed(each) for name, each in node[word].items()}
+        if alternatives := node.get("anyOf") or node.get("oneOf"):
+            result["anyOf"] = [*map(closed, alternatives)]
+        elif "type" not in node:
+            raise _UnclosableError
+        if "array" in node.get("type", ()):
+            result["items"] = closed(node.get("items"))
+        if "object" in node.get("type", ()):
+            properties, required = node.get("properties"), node.get("required", ())
+            if not properties or node.get("additionalProperties") or any(name not in properties for name in required):
+                raise _UnclosableError
+            result["additionalProperties"] = False
+            if all_required:
+                if any(name not in required and "default" not in each for name, each in properties.items()):
+                    raise _UnclosableError
+                result["required"] = list(properties)
+        return result
+
+    try:
+        return closed(schema)
+    except _UnclosableError:
+        return None
 
 
 def fitted_tool(tool: ToolSpec) -> ToolSpec:

@@ -37,7 +37,7 @@ class BudgetBody(Body):
 class AgentBody(Body):
     """A field that is null follows the harness's default."""
 
-    model: str | None = None
+    model: str | list[str] | None = None
     instructions: str | None = None
     thinking: ThinkingLevel | None = None
     extensions: list[str] | None = None
@@ -47,6 +47,11 @@ class AgentBody(Body):
     max_tokens: int | None = None
     budget: BudgetBody | None = None
     output: dict[str, Any] | None = None
+    temperature: float | None = None
+    tool_choice: str | None = None
+    parallel_calls: bool | None = None
+    vendor_fields: dict[str, dict[str, Any]] | None = None
+    summary_model: str | list[str] | None = None
 
     def changes(self) -> dict[str, Any]:
         given = self.model_dump(exclude_unset=True)

@@ -58,7 +58,7 @@ async def find_or_create_conversation(access: RequestAccess, body: bodies.NewCon
     """With no name, always a new one. `agent` counts only at creation, and `metadata` that contradicts is refused."""
     if body.agent is not None:
         await access.require("configure", name=body.name)
-        require_provider(access.harness, body.agent.model)
+        require_provider(access.harness, body.agent.model, body.agent.summary_model)
     return await (await access.find_or_create(body.name, "read", **body.options())).info()
 
 
@@ -211,7 +211,7 @@ async def fork(access: RequestAccess, name: Name, body: bodies.NewFork | None = 
     await access.require("read", source)
     if body.agent is not None:
         await access.require("configure", source)
-        require_provider(access.harness, body.agent.model)
+        require_provider(access.harness, body.agent.model, body.agent.summary_model)
     elif await fork_reconfigures(source, body.at):
         access.require_right("configure", "fork under a budget, or from before a change of the agent")
         await access.require("configure", source)
@@ -228,6 +228,6 @@ async def read_agent(access: RequestAccess, name: Name) -> dict[str, Any]:
 async def configure(access: RequestAccess, name: Name, body: bodies.AgentBody) -> dict[str, Any]:
     """Changes the fields that the body names."""
     chat = await access.conversation(name, "configure")
-    require_provider(access.harness, body.model)
+    require_provider(access.harness, body.model, body.summary_model)
     await chat.configure(**body.changes())
     return dict((await chat.agent()).to_data())

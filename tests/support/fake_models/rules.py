@@ -38,7 +38,8 @@ def check(request):
         json.dumps(request.body, ensure_ascii=False, allow_nan=False).encode()
         require(request.body.get("tools") != [], "tools must not be empty")
         for tool in request.body.get("tools", ()):
-            _schema(tool.get("input_schema") or tool.get("function", tool)["parameters"])
+            if tool.get("type", "function") == "function":
+                _schema(tool.get("input_schema") or tool.get("function", tool)["parameters"])
         {"chat": _chat, "responses": _responses, "anthropic": _anthropic}[request.protocol](
             request.body, request.headers
         )
