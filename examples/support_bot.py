@@ -1,6 +1,6 @@
 """A support bot inside a FastAPI app. A thread is a fork of the customer's chat, and a refund waits for the staff.
 
-    uvicorn support_bot:app --app-dir examples --timeout-graceful-shutdown 2
+    uvicorn support_bot:app --app-dir examples
     send() { curl "http://127.0.0.1:8000/customers/ada/$1" -H 'Content-Type: application/json' -d "$2"; }
     send messages '{"id": "m1", "text": "Where is A-17?"}'
     send threads/refund/messages '{"id": "m2", "text": "Please refund A-17."}'

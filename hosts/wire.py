@@ -1,6 +1,5 @@
 """What the server and the client agree on. It needs none of the server's dependencies."""
 
-import json
 from collections.abc import Mapping
 from typing import Any, Final
 
@@ -58,7 +57,6 @@ class TooManyWatchers(LimitExceeded):
     """The server has as many open streams as it allows."""
 
 
-def event_parts(event: ConversationEvent) -> tuple[str, str]:
-    """An event's name, and its fields as one line of JSON."""
-    fields: Json = as_data(event)
-    return _EVENT_NAMES[type(event)], json.dumps(fields, separators=(",", ":"))
+def event_parts(event: ConversationEvent) -> tuple[str, Mapping[str, Json]]:
+    """An event's name and its fields."""
+    return _EVENT_NAMES[type(event)], as_data(event)

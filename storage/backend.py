@@ -65,7 +65,8 @@ class Backend:
     def _locked(self) -> StorageLocked:
         return StorageLocked(
             f"Another writer has {self.name} open, and a store has one at a time. "
-            "Close the other, wait for it with lock_timeout=SECONDS, or open with read_only=True."
+            "If several processes need it, as the workers of a web server do, run `repertory serve` once and give each "
+            "a Client. Otherwise close the other, wait for it with lock_timeout=SECONDS, or open with read_only=True."
         )
 
     @property

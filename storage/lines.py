@@ -17,7 +17,7 @@ def seal(fields: dict[str, Any]) -> bytes:
     return _to_json({**fields, "checksum": crc32(pack(fields))}).encode() + b"\n"
 
 
-def unseal(line: bytes) -> dict[str, Any]:
+def unseal(line: bytes | bytearray) -> dict[str, Any]:
     """Raises ValueError, with the cause as the end of a sentence that begins with "it"."""
     try:
         fields = json.loads(line.decode("utf-8-sig"))

@@ -11,7 +11,7 @@ from typing import BinaryIO, Final, TypeAlias
 from . import keys, migration
 from .backend import FORMAT, require_known_format
 from .disk import flush, flush_names, make_file, make_folder
-from .errors import StorageCorrupt, StorageError, StorageFormatError
+from .errors import LimitExceeded, StorageCorrupt, StorageError, StorageFormatError
 from .lines import row_line, row_of, seal, unseal
 from .protocol import Counts, Reader, Row, Storage, pages, snapshot_of
 from .values import pack
@@ -22,6 +22,8 @@ IMPORTING: Final = "importing"
 Progress: TypeAlias = Callable[[int, int | None], None]
 """Takes the number of rows done, and their total if it is known."""
 OnDamage: TypeAlias = Callable[[StorageCorrupt], None]
+
+MAX_LINE_BYTES: Final = 256 * 1024 * 1024
 
 _PAGE_ROWS: Final = 500
 _PAGE_BYTES: Final = 4 * 1024 * 1024
@@ -99,7 +101,7 @@ async def export_store(
 
 def _write_rows(file: BinaryIO, rows: Sequence[Row]) -> None:
     try:
-        file.writelines(row_line(key, body) for key, body in rows)
+        file.writelines(_importable_line(key, body) for key, body in rows)
     except ValueError as error:
         raise StorageCorrupt(f"The store cannot be exported: {error}. Run `repertory verify`.") from error
 
@@ -127,12 +129,32 @@ def exported_rows(path: str | os.PathLike[str], progress: Progress | None) -> It
         yield rows(file, _format_in_header(path, file.readline(4096)) < FORMAT)
 
 
+def _importable_line(key: str, body: bytes) -> bytes:
+    if len(line := row_line(key, body)) > MAX_LINE_BYTES:
+        raise LimitExceeded(f"The row {key} is too large for an export. Copy the store with `repertory backup`.")
+    return line
+
+
+def _lines(file: BinaryIO) -> Iterator[bytearray]:
+    """One that is too long is given as soon as that shows."""
+    line = bytearray()
+    while part := file.readline(_PAGE_BYTES):
+        line += part
+        if part.endswith(b"\n") or len(line) > MAX_LINE_BYTES:
+            yield line
+            line = bytearray()
+    if line:
+        yield line
+
+
 def _read_rows(path: Path, file: BinaryIO) -> Iterator[list[Row]]:
-    lines = ((number, line) for number, line in enumerate(file, 2) if line.strip())
+    lines = ((number, line) for number, line in enumerate(_lines(file), 2) if not line.isspace())
     page: list[Row] = []
     previous, count, size = "", 0, 0
     for number, line in lines:
         try:
+            if len(line) > MAX_LINE_BYTES:
+                raise ValueError(f"is longer than {MAX_LINE_BYTES:,} bytes, which no row is")
             fields = unseal(line)
             if "rows" in fields:
                 if fields["rows"] != count:

@@ -157,6 +157,18 @@ def thaw(value: Json) -> Json:
     return value
 
 
+def takes_more_than(value: Json, size: int) -> bool:
+    """Whether it surely needs more bytes, however it is encoded. The time this takes follows `size`, not the value."""
+    parts = [value]
+    for part in parts:
+        if isinstance(part, str | list | dict):
+            if (size := size - len(part)) < 0:
+                return True
+            if not isinstance(part, str):
+                parts += [*part, *part.values()] if isinstance(part, dict) else part
+    return False
+
+
 class _Packers(threading.local):
     """Making a packer costs more than most rows do, and one cannot be shared between threads."""
 

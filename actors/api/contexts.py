@@ -145,7 +145,7 @@ class Context(Generic[Deps]):
         """
         chosen = inputs.agent_data(agent)
         given = checked_metadata(metadata)
-        tags = FrozenDict({**self._attempt.conversation.metadata, **given})
+        tags = checked_metadata({**self._attempt.conversation.metadata, **given})
 
         def create(tx: Draft) -> str:
             above = stored_agent(tx, self.conversation_id)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from ...storage import Entry, Json
 from ...storage.records import TaskRecord
-from ...storage.values import EMPTY, FrozenDict, freeze_exact
+from ...storage.values import EMPTY, freeze_exact
 from ..conversations.records import append_entry, resolve, store_agent, stored_agent
 from ..definitions.checks import HasId, checked_id, checked_metadata, checked_name, checked_request_id
 from ..definitions.documents import Document
@@ -203,7 +203,7 @@ def on_behalf(tx: Draft, sender: str | None, target_id: str, given: Mapping[str,
     # What a subagent or a fork was given at its creation stands.
     fixed = {name for name, value in target.metadata.items() if value != home.metadata.get(name)}
     fixed.update(target.own_metadata if target.id != home.id else ())
-    return FrozenDict({name: value for name, value in task.metadata.items() if name not in fixed}, **given)
+    return checked_metadata({name: value for name, value in task.metadata.items() if name not in fixed} | dict(given))
 
 
 def kept(change: Callable[[Draft], object]) -> Callable[[Draft], Json]:

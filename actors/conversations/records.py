@@ -7,7 +7,7 @@ from typing import Final
 from ...storage import Entry, Json, keys
 from ...storage.records import ConversationRecord, DocumentRecord
 from ...storage.values import EMPTY, FrozenDict
-from ..definitions.checks import HasId, checked_id, checked_name
+from ..definitions.checks import HasId, checked_id, checked_metadata, checked_name
 from ..definitions.model import Usage
 from ..errors import InvalidInput, NotFound
 from ..ledger.documents import document_value, fork_documents, write_document
@@ -45,7 +45,7 @@ def create_conversation(
         record.depth = tx.conversation(parent).depth + 1
     tx.assume_absent(agent_key(record.id))
     if source is not None:
-        record.metadata = FrozenDict({**source.metadata, **metadata})
+        record.metadata = checked_metadata({**source.metadata, **metadata})
         author, seq = (last.conversation_id, last.seq) if last and fork and fork[1] else (source.id, tx.seq)
         fork_documents(tx, record.id, source.id, author, seq)
     tx.put(keys.conversation(record.id), record)

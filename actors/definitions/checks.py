@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Final, Protocol, TypeVar
 
 from ...storage import Json, LimitExceeded, keys
-from ...storage.values import EMPTY, freeze, freeze_exact, pack
+from ...storage.values import EMPTY, freeze, freeze_exact, pack, takes_more_than
 from ..errors import DefinitionError, InvalidInput, NotFound
 from ..system.effects import is_async
 
@@ -57,7 +57,9 @@ def checked_metadata(metadata: Mapping[str, Json] | None) -> Mapping[str, Json]:
         return EMPTY
     if not isinstance(metadata, Mapping):
         raise InvalidInput(f'Metadata is a dict, as in {{"tenant": "acme"}}, not {type(metadata).__name__}.')
-    frozen: Mapping[str, Json] = freeze_exact(dict(metadata), "The metadata")
+    if takes_more_than(copy := dict(metadata), MAX_METADATA_BYTES):
+        raise LimitExceeded(f"The metadata takes more than its limit of {MAX_METADATA_BYTES:,} bytes. Use a document.")
+    frozen: Mapping[str, Json] = freeze_exact(copy, "The metadata")
     if (size := len(pack(frozen))) > MAX_METADATA_BYTES:
         raise LimitExceeded(f"The metadata takes {size:,} bytes of at most {MAX_METADATA_BYTES:,}. Use a document.")
     return frozen

@@ -9,7 +9,7 @@ from typing import Any, Final, Literal, TypeAlias, get_args
 from ...storage import Json, keys
 from ...storage.values import freeze, freeze_exact
 from ..errors import InvalidInput
-from .checks import HasId, id_of
+from .checks import HasId, checked_name, id_of
 
 KEEP: Final[Any] = object()
 """The checkpoint stays as it is."""
@@ -85,8 +85,8 @@ class Sleep:
             raise InvalidInput("A deadline needs a time zone, as in datetime.now(UTC).")
         if isinstance(self.deadline, int | float) and 0 < self.deadline < 1e6:
             raise InvalidInput(f"A deadline is a point in time. For a duration, write Sleep(seconds={self.deadline}).")
-        if self.signal is not None and not (isinstance(self.signal, str) and self.signal):
-            raise InvalidInput(f"A signal's name is a string that is not empty, and is {self.signal!r:.80}.")
+        if self.signal is not None:
+            checked_name(self.signal, "A signal's name")
         if self.submission is not None and not keys.is_id(id_of(self.submission), "s"):
             raise InvalidInput(f"{self.submission!r} is not a submission or the id of one.")
 

@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from ...storage import Json
 from ...storage.records import TaskRecord
-from ...storage.values import EMPTY, FrozenDict, FrozenList, clean_text, freeze, pack
+from ...storage.values import EMPTY, MAX_VALUE_BYTES, FrozenDict, FrozenList, clean_text, freeze, pack
 from ..conversations.events import ToolStarted
 from ..conversations.records import append_entry
 from ..conversations.states import Calling, CallState, Run, call_in, new_call, run_of
@@ -27,6 +27,7 @@ def start_round(attempt: Attempt, response: Response, record: Callable[..., tupl
         Call(clean_text(each.name), _parse_arguments(each.arguments, cut_off=response.truncated and each is last))
         for each in response.calls
     ]
+    calls = list(_within_limit(calls))
     refusals = [result_data(refused) if refused else None for refused in (refusal(attempt, each) for each in calls)]
     digest = hashlib.blake2b(pack([(each.name, each.arguments) for each in calls]), digest_size=8).hexdigest()
 
@@ -120,6 +121,17 @@ def _parse_arguments(arguments: Mapping[str, Json] | str, *, cut_off: bool) -> M
     except Exception as error:
         return f"they are not valid JSON ({error})."
     return frozen
+
+
+def _within_limit(calls: Iterable[Call]) -> Iterator[Call]:
+    """One entry holds the arguments of them all."""
+    room = MAX_VALUE_BYTES
+    for call in calls:
+        if (size := len(pack(_call_data(call)))) > room:
+            yield Call(call.name, "one response cannot hold so much. Make this call again, by itself.")
+        else:
+            room -= size
+            yield call
 
 
 def _call_data(call: Call) -> Mapping[str, Json]:

@@ -24,6 +24,5 @@ class Frame:
 
     @cached_property
     def _json(self) -> bytes:
-        """`seq` with either `view` or `ops`, on one line. It is encoded once for all watchers."""
-        body = {"view": self.view} if self.ops is None else {"ops": self.ops}
-        return json.dumps({"seq": self.seq, **body}, separators=(",", ":")).encode()
+        """`seq` and `ops`, on one line. They are encoded once for all watchers."""
+        return json.dumps({"seq": self.seq, "ops": self.ops}, separators=(",", ":")).encode()

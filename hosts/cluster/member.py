@@ -25,6 +25,7 @@ from ..server.access import RequestAccess
 from ..server.bodies import NewConversation, NewFork
 from ..server.errors import error_response, reported
 from ..server.request_checks import route_of
+from ..server.waiting import unwanted
 from . import listings
 from .forwarding import PARTITION_HEADER
 from .ownership import Ownership
@@ -95,11 +96,13 @@ class Member(Server):
 
     async def _dispatch(self, caller: Caller, scope: Scope, receive: Receive, send: Send) -> None:
         call = _Call(caller, scope, await Request(scope, receive).body())
-        answering, hang_up = asyncio.create_task(self._respond(call, send)), asyncio.ensure_future(receive())
+        answering, hang_up = asyncio.create_task(self._respond(call, send)), asyncio.create_task(unwanted(receive))
         try:
             await asyncio.wait([answering, hang_up], return_when=asyncio.FIRST_COMPLETED)
             if answering.done() or scope["method"] != "GET":  # A change goes on without its caller, as on one host.
                 await answering
+            else:
+                raise HarnessClosed("This member is stopping, or the request was given up. Try again.")
         finally:
             hang_up.cancel()
             answering.cancel()

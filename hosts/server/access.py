@@ -11,6 +11,7 @@ from fastapi.security import HTTPBearer
 from pydantic import AfterValidator
 
 from ...actors import Conversation, ConversationInfo, Harness, InvalidInput, Json, NotFound, Submission, TaskHandle
+from ...actors.hosting import checked_metadata
 from ..wire import Forbidden
 from .callers import RIGHTS, Action, Attempt, Authorize, Caller, Right, ask_hook
 from .streams import Check, Streams
@@ -131,7 +132,7 @@ class Access:
 
     def _check_claims(self, claims: Mapping[str, Json], known: Mapping[str, Json]) -> None:
         """Tools trust metadata. So a request changes none, and adds some only if the app trusts its caller as much."""
-        for key, value in claims.items():
+        for key, value in checked_metadata(claims).items():
             if key not in known:
                 self.require_right("annotate", f"set the metadata {key!r:.80}")
             elif value != known[key]:

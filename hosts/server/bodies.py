@@ -1,15 +1,18 @@
 """The bodies of requests and responses."""
 
 from dataclasses import dataclass, fields
+from itertools import islice
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from fastapi import Query
-from pydantic import Base64Bytes, BaseModel, ConfigDict, Field
+from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, model_validator
 
 from ...actors import Agent, Answer, Budget, File, Submission, ThinkingLevel
 
 Item = TypeVar("Item")
 
+Items = Annotated[list[Item], Field(fail_fast=True)]
+"""A list in a body. Only its first wrong item is reported, since wording a million would hold the loop."""
 RequestId = Annotated[str | None, Field(min_length=1, max_length=1000, description="Makes a retry harmless.")]
 Limit = Annotated[int, Query(ge=1, le=1000)]
 Window = Annotated[int, Query(ge=0, le=1000, description="How many of the newest entries the view holds.")]
@@ -18,6 +21,12 @@ Seconds = Annotated[float, Query(ge=0, le=3600, description="The most seconds to
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _enough_to_refuse(cls, given: Any) -> Any:
+        """Each unknown field makes an error of its own, and any hundred fields have some among them."""
+        return dict(islice(given.items(), 100)) if isinstance(given, dict) else given
 
 
 class FileBody(Body):
@@ -40,8 +49,8 @@ class AgentBody(Body):
     model: str | list[str] | None = None
     instructions: str | None = None
     thinking: ThinkingLevel | None = None
-    extensions: list[str] | None = None
-    tools: list[str] | None = None
+    extensions: Items[str] | None = None
+    tools: Items[str] | None = None
     directory: str | None = None
     max_turns: int | None = None
     max_tokens: int | None = None
@@ -72,7 +81,7 @@ class NewFork(NewConversation):
 
 
 class NewSubmission(Body):
-    content: str | list[str | FileBody]
+    content: str | Items[str | FileBody]
     request_id: RequestId = None
     when_busy: Literal["follow_up", "steer", "reject"] = "follow_up"
     metadata: dict[str, Any] = {}

@@ -12,6 +12,7 @@ from ...storage import keys
 from . import bodies
 from .access import Name, RequestAccess
 from .bodies import Limit, Page, Seconds, SubmissionState, state_of
+from .waiting import while_wanted
 
 _MOST_EXAMINED: Final = 2000
 """For one page of a listing, of which the caller may be allowed to see little."""
@@ -68,14 +69,10 @@ async def read_conversation(access: RequestAccess, name: Name) -> ConversationIn
 
 
 @router.get("/{name}/idle")
-async def await_idle(access: RequestAccess, name: Name, wait: Seconds = 0) -> dict[str, bool]:
+async def await_idle(access: RequestAccess, request: Request, name: Name, wait: Seconds = 0) -> dict[str, bool]:
     """`idle` is true once it has no run and no foreground task."""
     chat = await access.conversation(name)
-    try:
-        await chat.idle(wait)
-    except TimeoutError:
-        return {"idle": False}
-    return {"idle": True}
+    return {"idle": await while_wanted(request.receive, chat.idle(wait))}
 
 
 @router.delete("/{name}", status_code=204)

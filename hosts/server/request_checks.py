@@ -13,9 +13,6 @@ from starlette.types import Message, Receive, Scope
 from ..wire import BodyTooLarge, Forbidden
 
 _HOST: Final = re.compile(r"\[(?P<v6>[0-9a-f:.]+)\](?::\d+)?|(?P<name>[^:/@\s]+?)\.?(?::\d+)?")
-_NAME_WITH_SLASHES: Final = re.compile(
-    r"/v1/conversations/(?![^/]+/(?:tasks/watch|documents/[^/]+(?:/watch)?)$)(.+/.*)/(submissions|entries|watch)"
-)
 
 
 class AllowedSites:
@@ -63,9 +60,14 @@ def route_of(scope: Scope) -> str:
     root: str = scope.get("root_path", "")
     raw: str = scope["raw_path"].decode(errors="replace") if scope.get("raw_path") else quote(scope["path"])
     mounted = root.count("/") if (scope["path"] + "/").startswith(root + "/") else 0
-    route = "/" + "/".join(raw.partition("?")[0].split("/")[1 + mounted :])
-    bare = _NAME_WITH_SLASHES.fullmatch(route)
-    return f"/v1/conversations/{bare[1].replace('/', '%2F')}/{bare[2]}" if bare else route
+    match segments := raw.partition("?")[0].split("/")[1 + mounted :]:
+        case ["v1", "conversations", _, "tasks", "watch"]:
+            pass
+        case ["v1", "conversations", _, "documents", _] | ["v1", "conversations", _, "documents", _, "watch"]:
+            pass
+        case ["v1", "conversations", *name, "submissions" | "entries" | "watch" as last] if name:
+            segments = ["v1", "conversations", "%2F".join(name), last]
+    return "/" + "/".join(segments)
 
 
 async def read_body(scope: Scope, receive: Receive, limit: int) -> Receive:

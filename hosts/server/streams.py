@@ -1,7 +1,7 @@
 """Watches as server-sent events."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, Final, TypeAlias
 
 from starlette.responses import Response
@@ -10,9 +10,12 @@ from starlette.types import Receive, Scope, Send
 from ...actors import ConversationEvent, Frame, Harness, Watch
 from ..wire import HEARTBEAT, TooManyWatchers, event_parts
 from .errors import status_and_body
+from .pieces import evened, json_pieces
+from .waiting import first_of, unwanted
 
 Check: TypeAlias = Callable[[], Awaitable[None]]
 """Raises if the reader may no longer read."""
+Encode: TypeAlias = Callable[[Any], Iterable[bytes]]
 
 _HEADERS: Final = [
     (b"content-type", b"text/event-stream"),
@@ -36,13 +39,14 @@ class Streams:
 
 
 class EventStream(Response):
-    """It takes the next frame only when the last is sent, so a reader that stalls holds one, and is later caught up."""
+    """It makes the next piece only when the last is sent, so a reader that stalls holds one, and is later caught up."""
 
     media_type = "text/event-stream"
 
-    def __init__(self, streams: Streams, watch: Watch[Any], encode: Callable[[Any], bytes], check: Check) -> None:
+    def __init__(self, streams: Streams, watch: Watch[Any], encode: Encode, check: Check) -> None:
         super().__init__()
         self._streams, self._watch, self._encode, self._check = streams, watch, encode, check
+        self._within_event = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._streams.open >= self._streams.limit:
@@ -56,15 +60,11 @@ class EventStream(Response):
                 await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
                 last = b""
                 try:
-                    async with asyncio.TaskGroup() as group:
-                        jobs = (self._pump(send), self._beat(send), _hang_up(receive))
-                        parts = [group.create_task(each) for each in jobs]
-                        await asyncio.wait(parts, return_when=asyncio.FIRST_COMPLETED)
-                        for part in parts:
-                            part.cancel()
-                except ExceptionGroup as failures:
-                    _, body = status_and_body(self._streams.harness, failures.exceptions[0])
-                    last = f"event: error\ndata: {body}\n\n".encode()
+                    await first_of(self._pump(send), self._beat(send), unwanted(receive))
+                except Exception as error:
+                    _, body = status_and_body(self._streams.harness, error)
+                    if not self._within_event:  # A reader drops an event that is cut off, and connects again.
+                        last = f"event: error\ndata: {body}\n\n".encode()
             await send({"type": "http.response.body", "body": last})
         finally:
             self._streams.open -= 1
@@ -72,28 +72,33 @@ class EventStream(Response):
     async def _pump(self, send: Send) -> None:
         await _write(send, b"retry: 1000\n")
         async for item in self._watch:
-            await _write(send, self._encode(item))
+            for piece in evened(self._encode(item)):
+                if self._within_event:
+                    await asyncio.sleep(0)  # Sending to a quick reader never waits.
+                self._within_event = True
+                await _write(send, piece)
+            self._within_event = False
 
     async def _beat(self, send: Send) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT)
             await self._check()
-            await _write(send, b":\n")
-
-
-async def _hang_up(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+            if not self._within_event:
+                await _write(send, b":\n")
 
 
 async def _write(send: Send, data: bytes) -> None:
     await send({"type": "http.response.body", "body": data, "more_body": True})
 
 
-def _frame_bytes(frame: Frame) -> bytes:
-    return b"event: %s\nid: %d\ndata: %s\n\n" % (b"view" if frame.ops is None else b"ops", frame.seq, frame._json)
+def _frame_bytes(frame: Frame) -> Iterator[bytes]:
+    yield b"event: %s\nid: %d\ndata: " % (b"view" if frame.ops is None else b"ops", frame.seq)
+    yield from json_pieces({"seq": frame.seq, "view": frame.view}) if frame.ops is None else [frame._json]
+    yield b"\n\n"
 
 
-def _event_bytes(event: ConversationEvent) -> bytes:
-    name, data = event_parts(event)
-    return f"event: {name}\ndata: {data}\n\n".encode()
+def _event_bytes(event: ConversationEvent) -> Iterator[bytes]:
+    name, fields = event_parts(event)
+    yield f"event: {name}\ndata: ".encode()
+    yield from json_pieces(fields)
+    yield b"\n\n"

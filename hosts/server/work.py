@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 
 from ...actors import InvalidInput, NotFound, TaskInfo, TaskNode
 from ...extensions.approvals import Approval, Approvals, Receipt
@@ -10,6 +10,7 @@ from . import bodies
 from .access import Access, Name, RequestAccess
 from .bodies import Page, Seconds, SubmissionState, state_of
 from .callers import Caller
+from .waiting import while_wanted
 
 router = APIRouter(prefix="/v1", tags=["work"])
 
@@ -20,12 +21,11 @@ async def read_caller(access: RequestAccess) -> Caller:
 
 
 @router.get("/submissions/{id}")
-async def read_submission(access: RequestAccess, id: str, wait: Seconds = 0) -> SubmissionState:
+async def read_submission(access: RequestAccess, request: Request, id: str, wait: Seconds = 0) -> SubmissionState:
     """`wait` waits until it is done or unanswered, and then answers however it stands."""
     submission = await access.submission(id)
     if wait:
-        with suppress(TimeoutError):
-            await submission.wait(wait)
+        await while_wanted(request.receive, submission.wait(wait))
     return await state_of(submission)
 
 
@@ -48,11 +48,11 @@ async def inspect_conversation(access: RequestAccess, name: Name) -> Page[TaskNo
 
 
 @router.get("/tasks/{id}")
-async def read_task(access: RequestAccess, id: str, wait: Seconds = 0) -> TaskInfo:
+async def read_task(access: RequestAccess, request: Request, id: str, wait: Seconds = 0) -> TaskInfo:
     """`wait` waits until it has ended."""
     task = await access.task(id)
-    with suppress(TimeoutError):
-        await task.wait(wait)
+    if wait:
+        await while_wanted(request.receive, task.wait(wait))
     return await task.info()
 
 

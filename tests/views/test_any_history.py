@@ -116,8 +116,10 @@ class Follower:
     async def _follow(self, watch):
         async with watch:
             async for frame in watch:
-                sent = json.loads(frame._json)
-                self.view = apply_ops(self.view, sent["ops"]) if "ops" in sent else sent["view"]
+                if frame.ops is None:
+                    self.view = json.loads(json.dumps(frame.view))
+                else:
+                    self.view = apply_ops(self.view, json.loads(frame._json)["ops"])
                 assert self.view == frame.view
                 assert frame.seq > self.seq
                 self.seq = frame.seq
