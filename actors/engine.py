@@ -13,7 +13,7 @@ from typing import Literal, TypeAlias, TypeVar
 
 from thespian.actors import ActorAddress
 
-from ..storage import RepertoryError, keys
+from ..storage import RepertoryError, StorageCorrupt, keys
 from ..storage.records import ConversationRecord, TaskRecord
 from .conversations.inbox import Inbox
 from .conversations.records import agent_key, stored_agent
@@ -88,7 +88,9 @@ class Engine:
 
     def __init__(self, config: Config, on_poison: Callable[[], None]) -> None:
         self.config = config
-        self.ledger = Ledger(config.storage, config.clock, config.partition, config.cache_bytes // 3, on_poison)
+        self.ledger = Ledger(
+            config.storage, config.clock, config.partition, config.cache_bytes // 3, on_poison, self._passed_over
+        )
         self.kinds: dict[str, TaskKind] = {}
         self.tree = Tree(self.kinds)
         self.inbox = Inbox(self.tree, config.registry)
@@ -118,6 +120,9 @@ class Engine:
         )
         self.config.report(Report("damaged", f"Task {task_id} cannot go on: {error}", task_id, error))
         self.ledger.feed.announce_all()
+
+    def _passed_over(self, error: StorageCorrupt) -> None:
+        self.config.report(Report("damaged", f"A damaged row was passed over. {error}", None, error))
 
 
 @dataclass(slots=True)

@@ -291,13 +291,20 @@ class Harness(HarnessLike[Conversation, Submission, TaskHandle], Generic[Deps]):
         after, tags = None if after is None else checked_id(after, "c"), checked_metadata(metadata)
         return listing.conversations(self._engine().ledger, tags, parent, after, reverse=reverse)
 
-    def sleeping(self, signal: str, *, below: HasId | str | None = None) -> AsyncIterator[TaskInfo]:
-        """The tasks that sleep on a signal: all, or those in a conversation and its subagents."""
-        return listing.sleeping(self._engine(), signal, below)
+    def sleeping(
+        self, signal: str, *, below: HasId | str | None = None, after: HasId | str | None = None
+    ) -> AsyncIterator[TaskInfo]:
+        """The tasks that sleep on a signal, by id: all, or those in a conversation and its subagents."""
+        return listing.sleeping(self._engine(), signal, below, None if after is None else checked_id(after, "t"))
 
-    async def inspect(self, below: HasId | str | None = None) -> listing.Inspection:
-        """The live task tree, of the whole store or of a conversation and its subagents."""
-        return await listing.inspect_tasks(self._engine(), below)
+    async def inspect(
+        self, below: HasId | str | None = None, *, after: str | None = None, limit: int | None = None
+    ) -> listing.Inspection:
+        """The live task tree, of the whole store or of a conversation and its subagents.
+
+        With a `limit`, it is one flat page, whose `next` is the `after` of the next. `Inspection.of` joins pages.
+        """
+        return await listing.inspect_tasks(self._engine(), below, after, limit)
 
     async def commit(self, change: Callable[[Transaction], Value]) -> Value:
         """Runs `change(tx)` as one commit, and returns its result once that is stored."""

@@ -3,7 +3,7 @@
 import inspect
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from datetime import timedelta
 from typing import Any, Final, Literal, cast
@@ -136,9 +136,17 @@ class Approvals(Extension):
         """What waits, oldest first: in the whole harness, or in a conversation and all its subagents."""
         if isinstance(harness, ApprovalRelay):
             return await harness._pending_approvals(below)
-        sleeping = cast(Harness[Any], harness).sleeping(_SIGNAL, below=below)
-        found = [approval async for task in sleeping if (approval := _approval_of(task))]
+        found = [each async for each in Approvals.each_pending(cast(Harness[Any], harness), below)]
         return sorted(found, key=lambda each: each.requested)
+
+    @staticmethod
+    async def each_pending(
+        harness: Harness[Any], below: ConversationLike | str | None = None, *, after: str | None = None
+    ) -> AsyncIterator[Approval]:
+        """What `pending` lists, but read as it is asked for, in the order of the ids that follow `after`."""
+        async for task in harness.sleeping(_SIGNAL, below=below, after=after):
+            if approval := _approval_of(task):
+                yield approval
 
     @staticmethod
     async def allow(

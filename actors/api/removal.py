@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Final
 
-from ...storage import keys
 from ...storage.records import ConversationRecord
 from ..conversations.inbox import queued
 from ..conversations.sweeping import ask_for_reclaim, entomb, family_records, live_task_ids
@@ -57,7 +56,6 @@ def _abort_all(engine: Engine, tx: Draft, conversations: Sequence[ConversationRe
             engine.inbox.withdraw(tx, submission.id)
     tasks = [task_id for each in conversations for task_id in live_task_ids(tx, each.id)]
     tasks.sort(key=lambda task_id: task_id.rpartition("_")[2], reverse=True)
-    tx.get_many([keys.task(each) for each in tasks])
     engine.tree.abort(tx, [each for each in tasks if tx.task(each).owner is None])
     return tasks
 

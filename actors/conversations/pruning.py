@@ -2,24 +2,22 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
 from typing import Any, Final, TypeAlias
 
-from ...storage import Row, keys
-from ...storage.records import decode
+from ...storage import StorageCorrupt, keys
 from ...storage.transfer import Progress
 from ..definitions.checks import require_number
 from ..errors import InvalidInput
 from ..ledger.draft import Draft
 from ..ledger.ledger import Ledger
+from ..ledger.paging import indexed, pages
 from .sweeping import Sweeper, ask_for_reclaim, entomb, family_records, live_task_ids
 
 Age: TypeAlias = float | timedelta | None
 
-_PAGE: Final = 100
 _MENTION: Final = re.compile(r"[cest][0-9]{1,5}(?:_[1-9a-f][0-9a-f]+){1,2}")
 
 
@@ -66,12 +64,12 @@ class _Pruning:
         stages = {keys.TASKS: self._take_tasks}
         if self._idle_since is not None:
             stages[keys.CONVERSATIONS] = self._take_conversations
-        total = sum([len(page) for prefix in stages async for page in self._pages(prefix)]) if progress else 0
+        total = sum([len(page) for prefix in stages async for page in pages(self._ledger, prefix)]) if progress else 0
         await self._find_needed()
         taken, done = {keys.TASKS: 0, keys.CONVERSATIONS: 0}, 0
         for prefix, take in stages.items():
-            async for page in self._pages(prefix):
-                taken[prefix] += await take([decode(*row) for row in page])
+            async for page in pages(self._ledger, prefix):
+                taken[prefix] += await take([record for _, record in page if record is not None])
                 done += len(page)
                 if progress:
                     progress(done, max(done, total))
@@ -79,14 +77,14 @@ class _Pruning:
 
     async def _find_needed(self) -> None:
         """Whatever an unfinished task names anywhere, in its state, memos or documents, it may come back to."""
-        live = [keys.last_part(key) async for page in self._pages(keys.LIVE) for key, _ in page]
+        live = [each async for page in indexed(self._ledger, keys.LIVE) for each in page]
         self._needed.update(live)
         unread = [each for each in live if keys.is_id(each, "t")]
         while unread:
             task_id = unread.pop()
             for prefix in (keys.task(task_id), keys.memos(task_id), f"revision/{task_id}/"):
-                async for page in self._pages(prefix):
-                    for found in set(_MENTION.findall(repr([decode(*row) for row in page]))) - self._needed:
+                async for page in pages(self._ledger, prefix):
+                    for found in set(_MENTION.findall(repr([value for _, value in page]))) - self._needed:
                         self._needed.update([found] if found.count("_") == 1 else [found, keys.conversation_of(found)])
                         if keys.is_id(found, "t"):
                             unread.append(found)
@@ -98,15 +96,13 @@ class _Pruning:
         if self._tasks_before is None:
             return 0
         unneeded = [each for each in finished if self._needed.isdisjoint((each.id, each.owner))]
-        old = [each.id for each in unneeded if each.ended < self._tasks_before]
 
-        def change(tx: Draft) -> int:
-            doomed = tx.walk([keys.task(each) for each in old], _rows_below)
+        def change(tx: Draft, task_id: str) -> int:
             if not self._dry_run:
-                tx.writes.update(dict.fromkeys(doomed))
-            return len(old)
+                tx.writes.update(dict.fromkeys(tx.walk([keys.task(task_id)], _rows_below)))
+            return 1
 
-        return await self._ledger.commit(change, new_work=True) if old else 0
+        return await self._take(change, [each.id for each in unneeded if each.ended < self._tasks_before])
 
     async def _take_conversations(self, records: Sequence[Any]) -> int:
         def change(tx: Draft, conversation_id: str) -> int:
@@ -118,19 +114,23 @@ class _Pruning:
             return len(members)
 
         old = [each.id for each in records if each.parent is None and not each.deleted and self._is_old(each)]
-        commits = [self._ledger.commit(partial(change, conversation_id=each), new_work=True) for each in old]
-        return sum(await asyncio.gather(*commits))
+        return await self._take(change, old)
+
+    async def _take(self, change: Callable[[Draft, str], int], ids: Sequence[str]) -> int:
+        """Each has a change of its own, so that a damaged row keeps only the one that it belongs to."""
+
+        async def take(any_id: str) -> int:
+            try:
+                return await self._ledger.commit(lambda tx: change(tx, any_id), new_work=True)
+            except StorageCorrupt as error:
+                self._ledger.report_damage(error)
+                return 0
+
+        return sum(await asyncio.gather(*map(take, ids)))
 
     def _is_old(self, conversation: Any) -> bool:
         last_used = conversation.updated or conversation.created
         return conversation.id not in self._needed and bool(last_used < self._idle_since)
-
-    async def _pages(self, prefix: str) -> AsyncIterator[Sequence[Row]]:
-        start = prefix
-        while page := await self._ledger.scan(start, keys.end_of(prefix), _PAGE):
-            yield page
-            start = page[-1][0] + " "
-            await asyncio.sleep(0)  # A back end may answer without ever yielding to the loop.
 
 
 def _rows_below(tx: Draft, key: str) -> Sequence[str]:

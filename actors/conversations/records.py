@@ -1,6 +1,6 @@
 """A conversation's own rows: creating, forking and finding it, its entries, its agent and its usage."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Final
 
@@ -112,15 +112,10 @@ def store_agent(tx: Draft, conversation_id: str, data: Mapping[str, Json]) -> No
 
 def ancestors(tx: Draft, conversation: ConversationRecord) -> list[ConversationRecord]:
     """The conversations above a subagent's, nearest first."""
-    if conversation.parent is None:
-        return []
-    return [tx.conversation(each) for each in tx.walk([conversation.parent], _above)]
-
-
-def _above(tx: Draft, conversation_id: str) -> Sequence[str]:
-    tx.get(agent_key(conversation_id))  # Budgets are read next; loading it here spares a rerun each.
-    parent = tx.conversation(conversation_id).parent
-    return [parent] if parent else []
+    above: list[ConversationRecord] = []
+    while conversation.parent is not None:
+        above.append(conversation := tx.conversation(conversation.parent))
+    return above
 
 
 def usage_data(usage: Usage, **counted: int) -> Mapping[str, float]:

@@ -185,7 +185,6 @@ def family_records(tx: Draft, conversation_id: str, *, with_forks: bool = False)
     def below(tx: Draft, each: str) -> Sequence[str]:
         if tx.get(keys.conversation(each)) is None:
             return ()
-        live_task_ids(tx, each)  # Every caller asks next; loading it here spares a rerun each.
         prefixes = [keys.children(each), keys.forks(each)] if with_forks else [keys.children(each)]
         return [keys.last_part(key) for prefix in prefixes for key in tx.scan(prefix)]
 

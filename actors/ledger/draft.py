@@ -1,12 +1,12 @@
 """One change's reads and writes, before they are committed."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ...storage import keys
 from ...storage.records import ConversationRecord, Entry, SubmissionRecord, TaskRecord, copy_record
 from ..errors import NotFound
-from .view import Miss, View, remember
+from .view import View, WritesInOrder, remember
 
 
 class Draft:
@@ -15,7 +15,20 @@ class Draft:
     A record that is read belongs to the Ledger. To change one, take a private copy from an `edit_` method.
     """
 
-    __slots__ = ("_indexed", "events", "now", "numbers", "partition", "seq", "tasks", "topics", "view", "writes")
+    __slots__ = (
+        "_added",
+        "_in_order",
+        "_indexed",
+        "events",
+        "now",
+        "numbers",
+        "partition",
+        "seq",
+        "tasks",
+        "topics",
+        "view",
+        "writes",
+    )
 
     def __init__(self, view: View, seq: int, now: float, partition: int | None, numbers: Iterator[int]) -> None:
         self.view = view
@@ -32,46 +45,39 @@ class Draft:
         self.topics: list[str] = []
         """Whoever waits on one of these looks again."""
         self._indexed: dict[str, list[str]] = {}
+        self._added: list[TaskRecord] = []
+        """The tasks that may have begun or ended since the last scan."""
+        self._in_order: WritesInOrder | None = None
 
     def get(self, key: str) -> Any:
         return self.writes[key] if key in self.writes else self.view.get(key)
+
+    def get_unless_damaged(self, key: str) -> Any:
+        """For a row that the change can do without. A damaged one is reported, and reads as None."""
+        return self.writes[key] if key in self.writes else self.view.get_unless_damaged(key)
 
     def get_many(self, wanted: Sequence[str]) -> list[Any]:
         self.view.require([key for key in wanted if key not in self.writes])
         return [self.get(key) for key in wanted]
 
     def scan(self, prefix: str) -> dict[str, Any]:
-        """The rows under a prefix, in key order. It always goes to storage, so keep it off the path of a plain run."""
+        """The rows under a prefix, in key order. It always goes to storage, so keep it off the path of a plain run.
+
+        The index of live tasks is up to date. The other indexes of tasks follow only at the end of the change.
+        """
         rows = self.view.scan(prefix)
         if self.writes:
-            self.index_tasks()
-            rows |= {key: value for key, value in self.writes.items() if key.startswith(prefix)}
+            self._index(self._added)
+            self._added.clear()
+            self._in_order = self._in_order or WritesInOrder(self.writes)
+            rows.update(self._in_order.under(prefix))
         return {key: rows[key] for key in sorted(rows) if rows[key] is not None}
 
     def walk(self, starts: Sequence[str], visit: Callable[["Draft", str], Sequence[str]]) -> list[str]:
-        """The ids reached from `starts`, each before those that `visit` finds below it.
-
-        `visit` only reads. A miss loads the rest of the walk, so a deep tree costs one rerun and not one per level.
-        """
-        reached, done = list(starts), 0
-
-        def go_on() -> None:
-            nonlocal done
-            while done < len(reached):
-                reached.extend(visit(self, reached[done]))
-                done += 1
-
-        async def load_rest(view: View) -> None:
-            while True:
-                try:
-                    return go_on()
-                except Miss as miss:
-                    await miss.load(view)
-
-        try:
-            go_on()
-        except Miss:
-            raise Miss(load_rest) from None
+        """The ids reached from `starts`, each before those that `visit` finds below it."""
+        reached = list(starts)
+        for each in reached:
+            reached.extend(visit(self, each))
         return reached
 
     def put(self, key: str, value: Any) -> None:
@@ -133,14 +139,18 @@ class Draft:
 
     def add_task(self, task: TaskRecord) -> TaskRecord:
         self.tasks[task.id] = self.writes[keys.TASKS + task.id] = task
+        self._added.append(task)
         return task
 
     def index_tasks(self) -> None:
         """Brings the index rows in line with the tasks as they now stand, so that no other code has to."""
-        for task_id, task in self.tasks.items():
-            old, new = self._indexed.get(task_id, ()), task.indexes()
+        self._index(self.tasks.values())
+
+    def _index(self, tasks: Iterable[TaskRecord]) -> None:
+        for task in tasks:
+            old, new = self._indexed.get(task.id, ()), task.indexes()
             if old != new:
-                self._indexed[task_id] = new
+                self._indexed[task.id] = new
                 for key in old:
                     if key not in new:
                         self.writes[key] = None

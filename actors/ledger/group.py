@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Final
 
 from ...storage import NotStorable, StorageCorrupt, StorageRejected, keys
@@ -12,7 +13,7 @@ from ...storage.values import packers
 from .draft import Draft
 from .ledger import Ledger
 from .messages import Commit
-from .view import Miss, View, remember
+from .view import View, remember
 
 SMALL_GROUP: Final = 64
 """For storage that commits inline. It bounds how long the loop is held, and keeps the work in the processor's cache."""
@@ -66,17 +67,18 @@ def _seldom_read(value: object) -> bool:
 
 async def store_group(ledger: Ledger, commits: Sequence[Commit], *, wary: bool = False) -> Group:
     """Runs the changes in order, each seeing those before, and stores what they wrote. Raising poisons the Ledger."""
-    group = Group(View(ledger.reader, ledger.cache), ledger.seq)
+    group = Group(View(ledger.reader, ledger.cache, ledger.report_damage), ledger.seq)
     if missing := group.view.missing([key for commit in commits for key in commit.needs]):
         with contextlib.suppress(StorageCorrupt):  # The change that reads the damaged row will get the error.
             await group.view.load(missing)
     for commit in commits:
-        while not isinstance(verdict := _run(ledger, group, commit, wary), Verdict):
+        # Most changes find all in memory, so only one that has missed gets a stack of its own.
+        if (verdict := _run(ledger, group, commit, wary)) is None:
             try:
-                await verdict.load(group.view)
+                verdict = await group.view.patiently(partial(_run, ledger, group, commit, wary))
             except StorageCorrupt as error:
                 verdict = Verdict(commit, error=error)
-                break
+        assert verdict is not None
         group.verdicts.append(verdict)
     if group.view.writes:
         try:
@@ -105,7 +107,9 @@ def _encoded(writes: Mapping[str, Any]) -> dict[str, bytes | None]:
         raise NotStorable(f"The change holds a value that is not JSON data, and nothing was stored: {error}") from None
 
 
-def _run(ledger: Ledger, group: Group, commit: Commit, wary: bool) -> Verdict | Miss:
+def _run(ledger: Ledger, group: Group, commit: Commit, wary: bool) -> Verdict | None:
+    """None if the change missed a row."""
+    group.view.missed = False
     draft = Draft(group.view, group.seq + 1, ledger.clock.now(), ledger.partition, ledger.numbers)
     try:
         result = commit.change(draft)
@@ -113,17 +117,17 @@ def _run(ledger: Ledger, group: Group, commit: Commit, wary: bool) -> Verdict | 
             draft.index_tasks()
         if wary:
             _encoded(draft.writes)
-    except Miss as miss:
-        return miss.with_traceback(None)
     except (StopIteration, asyncio.CancelledError, SystemExit, GeneratorExit) as error:
         # A future cannot carry these to the caller as they are.
         wrapped = RuntimeError(f"The change raised {type(error).__name__}")
         wrapped.__cause__ = error
-        return Verdict(commit, error=wrapped)
+        return None if group.view.missed else Verdict(commit, error=wrapped)
     except KeyboardInterrupt:
         raise
     except BaseException as error:
-        return Verdict(commit, error=error)
+        return None if group.view.missed else Verdict(commit, error=error)
+    if group.view.missed:
+        return None
     if not draft.writes:
         return Verdict(commit, result)
     group.view.writes.update(draft.writes)

@@ -28,7 +28,13 @@ class Ledger(ProcessBound):
     address: ActorAddress
 
     def __init__(
-        self, storage: Storage, clock: Clock, partition: int | None, cache_bytes: int, on_poison: Callable[[], None]
+        self,
+        storage: Storage,
+        clock: Clock,
+        partition: int | None,
+        cache_bytes: int,
+        on_poison: Callable[[], None],
+        on_damage: Callable[[StorageCorrupt], None],
     ) -> None:
         self.storage = storage
         self.reader: Reader = storage
@@ -44,9 +50,11 @@ class Ledger(ProcessBound):
         self.error: RepertoryError | None = None
         """Why the Ledger takes no more commits."""
         self._on_poison = on_poison
+        self._on_damage = on_damage
+        self._damaged: set[str | None] = set()
 
     async def load(self, reader: Reader) -> None:
-        self.reader, self._committed = reader, View(reader, self.cache)
+        self.reader, self._committed = reader, View(reader, self.cache, self.report_damage)
         (body,) = await reader.get([keys.CLOCK])
         if body is not None:
             counters = decode(keys.CLOCK, body)
@@ -108,6 +116,12 @@ class Ledger(ProcessBound):
             if self.error is None:  # Otherwise the store was closed under the read.
                 self.poison(error)
             raise self.failure() from error
+
+    def report_damage(self, error: StorageCorrupt) -> None:
+        """A read went on without this row, so no caller hears of it. Each row is reported once."""
+        if error.key not in self._damaged:
+            self._damaged.add(error.key)
+            self._on_damage(error)
 
     def check(self) -> None:
         if self.error is not None:

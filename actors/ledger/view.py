@@ -1,26 +1,28 @@
-"""What a change can see without waiting, and how what it missed is loaded."""
+"""What a change can see, and how it waits for a row that is not in memory."""
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from itertools import filterfalse
-from typing import Any, Final
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from itertools import filterfalse, islice
+from typing import Any, Final, TypeVar
 
-from ...storage import Reader, keys
+from greenlet import getcurrent, greenlet
+from sortedcontainers import SortedList
+
+from ...storage import Reader, StorageCorrupt, keys
 from ...storage.protocol import pages
 from ...storage.records import DocumentRecord, decode
 from .cache import Cache
+
+Result = TypeVar("Result")
 
 _ROW_OVERHEAD: Final = 600
 """Roughly what a cached row takes beyond its encoded body."""
 
 
 class Miss(BaseException):
-    """A change needs something that is not in memory. The Ledger loads it, and runs the change again.
+    """A change needs a row that is not in memory, and cannot wait for it. Whatever it does from then on is void.
 
     It is no `Exception`, so that it passes through the handlers in users' changes.
     """
-
-    def __init__(self, load: Callable[["View"], Awaitable[None]]) -> None:
-        self.load = load
 
 
 def remember(cache: Cache[Any], key: str, value: Any, body_bytes: int) -> None:
@@ -29,40 +31,96 @@ def remember(cache: Cache[Any], key: str, value: Any, body_bytes: int) -> None:
     cache.put(key, value, body_bytes + _ROW_OVERHEAD)
 
 
+class WritesInOrder:
+    """Finds the writes under a prefix. It sorts only when asked, and only the keys that were added since."""
+
+    __slots__ = ("_keys", "_writes")
+
+    def __init__(self, writes: dict[str, Any]) -> None:
+        self._writes = writes
+        self._keys: SortedList[str] = SortedList()
+
+    def under(self, prefix: str) -> Iterator[tuple[str, Any]]:
+        self._keys.update(islice(reversed(self._writes), len(self._writes) - len(self._keys)))
+        return ((key, self._writes[key]) for key in self._keys.irange(prefix, keys.end_of(prefix)))
+
+
 class View:
     """Committed state, under the writes of the changes that are earlier in the same group."""
 
-    __slots__ = ("_ranges", "cache", "storage", "writes")
+    __slots__ = ("_in_order", "_on_damage", "_patient", "_ranges", "cache", "missed", "storage", "writes")
 
-    def __init__(self, storage: Reader, cache: Cache[Any]) -> None:
+    def __init__(self, storage: Reader, cache: Cache[Any], on_damage: Callable[[StorageCorrupt], None]) -> None:
         self.storage = storage
         self.cache = cache
         self.writes: dict[str, Any] = {}
+        self.missed = False
+        """Whether `Miss` was raised, even if a change then caught it."""
+        self._on_damage = on_damage
         self._ranges: dict[str, dict[str, Any]] = {}
+        self._in_order: WritesInOrder | None = None
+        self._patient: greenlet | None = None
 
     def get(self, key: str) -> Any:
         if key in self.writes:
             return self.writes[key]
-        try:
-            return self.cache[key]
-        except KeyError:
-            raise Miss(lambda view: view.load([key])) from None
+        if key not in self.cache:
+            self._wait_for(self.load, [key])
+        return self.cache[key]
+
+    def get_unless_damaged(self, key: str) -> Any:
+        if self.missing([key]):
+            self._wait_for(self._load_or_report, key)
+        return self.writes.get(key, self.cache.get(key))
 
     def require(self, wanted: Sequence[str]) -> None:
-        """Misses all of these at once, rather than one by one."""
-        if self.missing(wanted):
-            raise Miss(lambda view: view.load(wanted))
+        """Loads all of these in one trip."""
+        if missing := self.missing(wanted):
+            self._wait_for(self.load, missing)
 
     def scan(self, prefix: str) -> dict[str, Any]:
         """The rows under a prefix, in no order. A deleted one is None."""
         if prefix not in self._ranges:
-            raise Miss(lambda view: view._load_range(prefix))
-        return self._ranges[prefix] | {key: value for key, value in self.writes.items() if key.startswith(prefix)}
+            self._wait_for(self._load_range, prefix)
+        self._in_order = self._in_order or WritesInOrder(self.writes)
+        return self._ranges[prefix] | dict(self._in_order.under(prefix))
+
+    async def patiently(self, change: Callable[[], Result]) -> Result:
+        """Runs a plain function on a stack of its own, where it stands still while each row that it lacks is loaded.
+
+        If a load raises, the function ends by a `Miss`, so that it cannot catch the error and go on half done.
+        """
+        patient = self._patient = greenlet(change)
+        try:
+            load_or_result = patient.switch()
+            while not patient.dead:
+                await load_or_result
+                load_or_result = patient.switch()
+        finally:
+            self._patient = None
+            if not patient.dead:
+                self.missed = True
+                patient.throw(Miss)
+        result: Result = load_or_result
+        return result
+
+    def _wait_for(self, load: Callable[[Any], Awaitable[None]], what: object) -> None:
+        patient = getcurrent()
+        if patient is not self._patient or patient.parent is None:
+            self.missed = True
+            raise Miss
+        patient.parent.switch(load(what))
 
     async def load(self, wanted: Iterable[str]) -> None:
         if missing := self.missing(wanted):
             for key, body in zip(missing, await self.storage.get(missing), strict=True):
                 remember(self.cache, key, body and decode(key, body), len(body or b""))
+
+    async def _load_or_report(self, key: str) -> None:
+        try:
+            await self.load([key])
+        except StorageCorrupt as error:
+            self._on_damage(error)
 
     async def _load_range(self, prefix: str) -> None:
         self._ranges[prefix] = {

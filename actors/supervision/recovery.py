@@ -13,13 +13,13 @@ from functools import partial
 from typing import Final
 
 from ...storage import StorageCorrupt, keys
-from ...storage.protocol import pages
 from ...storage.records import TaskRecord
 from ..definitions.config import Report
 from ..engine import Engine
-from ..errors import describe
+from ..errors import NotFound, describe
 from ..ledger.draft import Draft
 from ..ledger.messages import Commit
+from ..ledger.paging import indexed
 
 RESTART_LIMIT: Final = "restart_limit"
 PROBATION_SECONDS: Final = 30.0
@@ -50,7 +50,7 @@ class Crashed:
 
 async def reconcile(engine: Engine) -> Recovered:
     """Turns the tasks that were running into pending ones."""
-    ids = [keys.last_part(key) async for page in pages(engine.ledger.storage, keys.READY) for key, _ in page]
+    ids = [each async for page in indexed(engine.ledger, keys.READY) for each in page if keys.is_id(each, "t")]
     tasks = await _for_each(engine, ids, Draft.task)
     executing = [task for task in tasks.values() if task.status == "running" and not task.inline_waits]
     culprit = _culprit(engine, executing)
@@ -126,7 +126,7 @@ async def _for_each(
         needs = [key for each in part for key in (keys.task(each), keys.conversation(keys.conversation_of(each)))]
         try:
             found |= await engine.ledger.commit(partial(several, part=part), needs=needs, kernel=True)
-        except StorageCorrupt as error:
+        except (StorageCorrupt, NotFound) as error:
             if size == 1:
                 engine.give_up(part[0], error)
             else:  # So that damage stops only the task that has it.

@@ -5,18 +5,16 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Final
 
 from thespian.actors import ActorAddress, ActorExitRequest
 
 from ...storage import StorageCorrupt, keys
 from ..engine import Engine
 from ..errors import NotFound
+from ..ledger.paging import page
 from ..system.base import KernelActor
 from ..system.effects import Effect, EffectEnded
 from ..tasks.waits import wake_if_due
-
-_PAGE: Final = 200
 
 
 @dataclass(slots=True)
@@ -74,8 +72,8 @@ class Timers(KernelActor):
         """Returns the next deadline."""
         if self._only is not None:
             return min(await asyncio.gather(*map(self._wake, self._only)), default=math.inf)
-        ledger, start, upcoming = self._engine.ledger, keys.TIMERS, math.inf
-        while rows := await ledger.scan(start, keys.end_of(keys.TIMERS), _PAGE):
+        ledger, last, upcoming = self._engine.ledger, None, math.inf
+        while rows := await page(ledger, keys.TIMERS, last):
             end_of_due = keys.end_of(keys.timer(ledger.clock.now()))
             # The index is only as fine as a millisecond, so the first task beyond those due is asked for its deadline.
             asked = [key for key, _ in rows[: 1 + sum(key < end_of_due for key, _ in rows)]]
@@ -84,7 +82,7 @@ class Timers(KernelActor):
             # If that one has woken or moved on since the scan, it says nothing of those behind it.
             if asked[-1] >= end_of_due and deadlines[-1] < math.inf and asked[-1].startswith(keys.timer(deadlines[-1])):
                 break
-            start = asked[-1] + " "
+            last = asked[-1]
         return upcoming
 
     async def _wake(self, task_id: str) -> float:

@@ -273,6 +273,5 @@ def _unmarked_below(tx: Draft, node: str) -> Sequence[str]:
         conversation = tx.conversation(node)
         return [*(_owned_work(tx, node) if conversation.live else ()), *_busy_below(tx, conversation)]
     task = tx.task(node)
-    tx.conversation(task.conversation)  # Kinds look at it when they are marked; loading it here spares a rerun each.
     # Below a marked task, all is marked already or is the work of its abort handler.
     return _owned_work(tx, node) if task.live and _can_mark(task) else ()

@@ -88,7 +88,7 @@ def wake_sleepers(tree: Tree, tx: Draft, submission: SubmissionRecord) -> None:
     """The submission has settled or stalled."""
     sleepers, submission.sleepers = submission.sleepers, ()
     for task_id in sleepers:
-        task: TaskRecord | None = tx.get(keys.task(task_id))
+        task: TaskRecord | None = tx.get_unless_damaged(keys.task(task_id))
         if task is not None and task.sleep is not None and task.sleep.get("submission") == submission.id:
             tree.wake(tx, tx.edit_task(task_id), {"reason": "submission", "value": submission.id})
 

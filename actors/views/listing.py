@@ -1,21 +1,25 @@
 """Reads that span many rows. They go through indexes, a page at a time, and never hold the commit line."""
 
+import re
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import aclosing
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import Any, Final
+from typing import Final, Self
 
 from ...storage import Json, keys
 from ...storage.records import TaskRecord
-from ..conversations.records import ancestors, resolve
+from ..conversations.records import resolve
 from ..conversations.states import TOOL_CALL
-from ..definitions.checks import HasId
+from ..definitions.checks import HasId, require_number
 from ..engine import Engine
+from ..errors import InvalidInput
 from ..ledger.ledger import Ledger
+from ..ledger.paging import indexed, records
 from .infos import ConversationInfo, TaskInfo, conversation_info, task_info
 
-_PAGE: Final = 200
+_CURSOR: Final = re.compile(r"\w{1,64}\.\w{1,64}", re.ASCII)
 _LAST_DATE: Final = 253_402_300_799
 
 
@@ -33,34 +37,29 @@ class TaskNode:
 class Inspection(list[TaskNode]):
     """Live tasks, each followed by those below it. Printing it draws the tree."""
 
+    next: str | None = None
+    """Of a page: the `after` of the next one, if there may be more."""
+
+    @classmethod
+    def of(cls, nodes: Iterable[TaskNode]) -> Self:
+        """Nodes in any order, such as those of all pages, as a tree."""
+        listed = {node.task.id: node for node in nodes}
+        below: defaultdict[str | None, list[TaskNode]] = defaultdict(list)
+        for _, node in sorted(listed.items(), reverse=True):
+            below[node.parent_id if node.parent_id in listed else None].append(node)
+        tree, stack = cls(), [replace(node, parent_id=None, depth=0) for node in below[None]]
+        while stack:
+            tree.append(node := stack.pop())
+            stack += [replace(child, depth=node.depth + 1) for child in below.get(node.task.id, ())]
+        return tree
+
     def __str__(self) -> str:
         lines = (f"{'  ' * node.depth}{node.label} ({node.task.id}): {node.activity}" for node in self)
         return "\n".join(lines) or "No live tasks."
 
 
-async def indexed(
-    ledger: Ledger, prefix: str, after: str | None = None, *, reverse: bool = False
-) -> AsyncIterator[list[str]]:
-    """The ids at the ends of the keys under a prefix, by the page."""
-    start, stop = prefix, keys.end_of(prefix)
-    position = after and prefix + after
-    while True:
-        if position:
-            start, stop = (start, position) if reverse else (position + " ", stop)
-        page = await ledger.scan(start, stop, _PAGE, reverse=reverse)
-        if page:
-            yield [keys.last_part(key) for key, _ in page]
-        if len(page) < _PAGE:
-            return
-        position = page[-1][0]
-
-
 async def _id_of(ledger: Ledger, conversation: HasId | str) -> str:
     return await ledger.read(lambda tx: resolve(tx, conversation))
-
-
-async def _records(ledger: Ledger, wanted: Sequence[str]) -> list[Any]:
-    return [each for each in await ledger.read(lambda tx: tx.get_many(wanted), wanted) if each is not None]
 
 
 async def conversations(
@@ -71,8 +70,8 @@ async def conversations(
         prefix = keys.children(await _id_of(ledger, parent))
     elif metadata:
         prefix = keys.tagged(*next(iter(metadata.items())))
-    async for ids in indexed(ledger, prefix, after, reverse=reverse):
-        for record in await _records(ledger, [keys.conversation(each) for each in ids]):
+    async for ids in indexed(ledger, prefix, after and prefix + after, reverse=reverse):
+        for record in await records(ledger, [keys.conversation(each) for each in ids]):
             if not record.deleted and all(item in record.metadata.items() for item in metadata.items()):
                 yield conversation_info(record)
 
@@ -85,54 +84,57 @@ async def family(ledger: Ledger, conversation_id: str) -> list[str]:
     return found
 
 
-async def tasks_under(ledger: Ledger, prefix: str) -> AsyncIterator[TaskRecord]:
-    async for ids in indexed(ledger, prefix):
-        for task in await _records(ledger, [keys.task(each) for each in ids if each[0] == "t"]):
+async def tasks_under(ledger: Ledger, prefix: str, after: str | None = None) -> AsyncIterator[TaskRecord]:
+    async for ids in indexed(ledger, prefix, after):
+        for task in await records(ledger, [keys.task(each) for each in ids if keys.is_id(each, "t")]):
             if task.status != "terminal":
                 yield task
 
 
-async def sleeping(engine: Engine, signal: str, below: HasId | str | None) -> AsyncIterator[TaskInfo]:
-    ledger = engine.ledger
-    top = None if below is None else await _id_of(ledger, below)
-    async for task in tasks_under(ledger, keys.sleepers(signal)):
-        if (task.sleep or {}).get("signal") == signal and (top is None or await _is_below(ledger, task, top)):
-            yield task_info(engine, task)
+async def sleeping(
+    engine: Engine, signal: str, below: HasId | str | None, after: str | None
+) -> AsyncIterator[TaskInfo]:
+    ledger, index = engine.ledger, keys.sleepers(signal)
+    prefixes = [index]
+    if below is not None:  # A task's id begins with its conversation's, so the index has a range for each.
+        members = await family(ledger, await _id_of(ledger, below))
+        prefixes = [keys.members(index.removesuffix("/"), "t", each) for each in sorted(members)]
+    for prefix in prefixes:
+        async for task in tasks_under(ledger, prefix, after and index + after):
+            if (task.sleep or {}).get("signal") == signal:
+                yield task_info(engine, task)
 
 
-async def _is_below(ledger: Ledger, task: TaskRecord, conversation_id: str) -> bool:
-    above = await ledger.read(lambda tx: ancestors(tx, tx.conversation(task.conversation)))
-    return conversation_id in (task.conversation, *(each.id for each in above))
-
-
-async def live_tasks(ledger: Ledger, members: Iterable[str] | None) -> list[tuple[TaskRecord, str | None]]:
-    """Those of these conversations, or of all, in the order of their ids. Each comes with the id of the one above."""
+async def live_tasks(
+    ledger: Ledger, members: Iterable[str] | None, after: str | None = None, limit: int | None = None
+) -> list[tuple[TaskRecord, str | None]]:
+    """Those of these conversations, or of all, in the order of their index. Each comes with the id of the one above."""
     prefixes = [keys.LIVE]
     if members is not None:
-        prefixes = [prefix for each in members for prefix in (keys.live(each), keys.members("live", "t", each))]
-    tasks = {task.id: task for prefix in prefixes async for task in tasks_under(ledger, prefix)}
-    homes = sorted({keys.conversation(task.conversation) for task in tasks.values()})
-    owners = {each.id: each.owner for each in await _records(ledger, homes)}
-    return [(task, parent_of(task, owners.get(task.conversation))) for _, task in sorted(tasks.items())]
+        prefixes = sorted(prefix for each in members for prefix in (keys.live(each), keys.members("live", "t", each)))
+    tasks: list[TaskRecord] = []
+    async with aclosing(task for each in prefixes async for task in tasks_under(ledger, each, after)) as found:
+        while len(tasks) != limit and (task := await anext(found, None)):
+            tasks.append(task)
+    homes = sorted({keys.conversation(task.conversation) for task in tasks})
+    owners = {each.id: each.owner for each in await records(ledger, homes)}
+    return [(task, parent_of(task, owners.get(task.conversation))) for task in tasks]
 
 
-async def inspect_tasks(engine: Engine, top: HasId | str | None) -> Inspection:
-    ledger = engine.ledger
-    tasks = await live_tasks(ledger, None if top is None else await family(ledger, await _id_of(ledger, top)))
-    listed = {task.id for task, _ in tasks}
-    below: defaultdict[str | None, list[TaskRecord]] = defaultdict(list)
-    for task, parent in tasks:
-        below[parent if parent in listed else None].append(task)
-    return Inspection(_in_tree_order(engine, below))
-
-
-def _in_tree_order(engine: Engine, below: Mapping[str | None, list[TaskRecord]]) -> Iterator[TaskNode]:
-    stack: list[tuple[TaskRecord, str | None, int]] = [(task, None, 0) for task in reversed(below[None])]
-    while stack:
-        task, parent, depth = stack.pop()
+async def inspect_tasks(engine: Engine, top: HasId | str | None, after: str | None, limit: int | None) -> Inspection:
+    require_number("limit", limit, 1, whole=True, optional=True)
+    if after is not None and not (isinstance(after, str) and _CURSOR.fullmatch(after)):
+        raise InvalidInput(f"after= takes the `next` of the page before, not {after!r:.80}.")
+    ledger, nodes = engine.ledger, Inspection()
+    members = None if top is None else await family(ledger, await _id_of(ledger, top))
+    for task, parent in await live_tasks(ledger, members, after and keys.LIVE + after.replace(".", "/"), limit):
         info = task_info(engine, task)
-        yield TaskNode(task=info, parent_id=parent, depth=depth, label=label_of(task), activity=activity_of(task, info))
-        stack.extend((child, task.id, depth + 1) for child in reversed(below.get(task.id, ())))
+        nodes.append(
+            TaskNode(task=info, parent_id=parent, depth=0, label=label_of(task), activity=activity_of(task, info))
+        )
+        if len(nodes) == limit:
+            nodes.next = f"{task.owner or task.conversation}.{task.id}"
+    return Inspection.of(nodes) if limit is None else nodes
 
 
 def parent_of(task: TaskRecord, conversation_owner: str | None) -> str | None:

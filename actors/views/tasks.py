@@ -32,6 +32,7 @@ class TasksView(Projection):
             self._family = set(await listing.family(ledger, root))
             self.new_subjects += self._family
         tasks = await listing.live_tasks(ledger, None if root is None else self._family)
+        tasks.sort(key=lambda each: each[0].id)
         self.value = FrozenDict(tasks=FrozenList(self._node(task, parent) for task, parent in tasks))
         return seq
 
