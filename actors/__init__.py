@@ -43,6 +43,7 @@ from .definitions.model import (
     UnknownModel,
     Usage,
 )
+from .definitions.screen import Screen
 from .definitions.tasks import Checkpoint, Task, task
 from .definitions.transitions import Done, Fail, Goto, Sleep, Wait
 from .definitions.transitions import Transition as Step
@@ -136,6 +137,7 @@ __all__ = [
     "RetryPolicy",
     "RunEnded",
     "RunStarted",
+    "Screen",
     "SelfWait",
     "Sleep",
     "Snapshot",

@@ -2,17 +2,32 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from types import UnionType
-from typing import Annotated, Any, Literal, TypedDict, Union, Unpack, get_args, get_origin, get_type_hints, overload
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    NotRequired,
+    Required,
+    TypedDict,
+    Union,
+    Unpack,
+    get_args,
+    get_origin,
+    get_type_hints,
+    overload,
+)
 
-import docstring_parser
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
-from pydantic.json_schema import GenerateJsonSchema
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import to_json
 
 from ...storage import Json
 from ...storage.values import freeze
+from ..definitions.docstrings import split_docstring
 from ..definitions.extension import InvalidArguments, Replay, Tool
 from ..definitions.schemas import explain
 from ..errors import DefinitionError
@@ -69,9 +84,36 @@ class _Binder:
         return keywords if self.context is None else {self.context: ctx, **keywords}
 
 
-class _WithoutFieldTitles(GenerateJsonSchema):
+class _SchemaForModels(GenerateJsonSchema):
+    """Fields have no titles, and the words in their `Annotated` describe them."""
+
     def field_title_should_be_set(self, schema: object) -> bool:
         return False
+
+    def model_schema(self, schema: Any) -> JsonSchemaValue:
+        return _with_notes(super().model_schema(schema), schema["cls"])
+
+    def dataclass_schema(self, schema: Any) -> JsonSchemaValue:
+        return _with_notes(super().dataclass_schema(schema), schema["cls"])
+
+    def typed_dict_schema(self, schema: Any) -> JsonSchemaValue:
+        return _with_notes(super().typed_dict_schema(schema), schema.get("cls"))
+
+
+def _with_notes(schema: JsonSchemaValue, record: object) -> JsonSchemaValue:
+    with suppress(NameError, TypeError):  # Pydantic can resolve some hints that `typing` cannot.
+        for name, hint in get_type_hints(record, include_extras=True).items():
+            if name in schema.get("properties", ()) and (notes := _notes(hint)):
+                schema["properties"][name].setdefault("description", "\n".join(notes))
+    return schema
+
+
+def _notes(hint: object) -> list[str]:
+    """The strings and `Doc`s of a hint that is `Annotated`, or a type alias of one, or a union with one."""
+    hint = getattr(hint, "__value__", hint)
+    parts = get_args(hint) if get_origin(hint) in (Union, UnionType, Annotated, Required, NotRequired) else ()
+    words = (getattr(each, "documentation", each) for each in getattr(hint, "__metadata__", ()))
+    return [*(note for each in parts for note in _notes(each)), *(each for each in words if isinstance(each, str))]
 
 
 def _define(function: Callable[..., Any], options: ToolOptions, local_names: Mapping[str, Any]) -> Tool:
@@ -88,11 +130,11 @@ def _define(function: Callable[..., Any], options: ToolOptions, local_names: Map
         hints = get_type_hints(function, localns=local_names, include_extras=True)
     except (NameError, TypeError) as error:
         raise DefinitionError(f"Tool {name}: its type hints cannot be read ({error}). Define them before it.") from None
-    docstring = docstring_parser.parse(inspect.getdoc(function) or "")
-    described = {each.arg_name: each.description for each in docstring.params if each.description}
+    signature = inspect.signature(function)
+    description, described = split_docstring(inspect.getdoc(function) or "", signature.parameters)
     context, parameters = None, {}
     fields: dict[str, Any] = {}
-    for parameter in inspect.signature(function).parameters.values():
+    for parameter in signature.parameters.values():
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise DefinitionError(f"Tool {name}: a model passes arguments by name, so {parameter} must be a named one.")
         if parameter.name == "self" and "self" not in hints:
@@ -104,16 +146,23 @@ def _define(function: Callable[..., Any], options: ToolOptions, local_names: Map
         if _is_context(hint):
             context = parameter.name
             continue
-        if parameter.name in described:
-            hint = Annotated[hint, Field(description=described[parameter.name])]
         # Fields are numbered, since a parameter may be named like an attribute of BaseModel, or start with "_".
         field = parameters[parameter.name] = f"field_{len(fields)}"
-        default = ... if parameter.default is parameter.empty else parameter.default
-        fields[field] = (Annotated[hint, Field(alias=parameter.name)], default)
+        fields[field] = _field(parameter, hint, described.get(parameter.name))
     model, schema = _arguments_model(name, fields)
     rest: dict[str, Any] = {key: value for key, value in options.items() if key not in ("name", "description")}
-    description = options.get("description", (docstring.description or "").strip())
+    description = options.get("description", description)
     return Tool(name, description, schema, function, _Binder(model, parameters, context), **rest)
+
+
+def _field(parameter: inspect.Parameter, hint: Any, described: str | None) -> Any:
+    """The parameter as a field, under its alias or its name, with all that is said of it anywhere."""
+    if (default := parameter.default) is not parameter.empty:
+        hint = Annotated[hint, default if isinstance(default, FieldInfo) else Field(default)]
+    declared = FieldInfo.from_annotation(hint)
+    notes = dict.fromkeys(filter(None, (described, declared.description, *_notes(hint))))
+    name = declared.validation_alias or parameter.name
+    return Annotated[hint, Field(validation_alias=name, description="\n".join(notes) or None)]
 
 
 def _is_context(hint: object) -> bool:
@@ -126,7 +175,7 @@ def _is_context(hint: object) -> bool:
 def _arguments_model(name: str, fields: Mapping[str, Any]) -> tuple[type[BaseModel], Mapping[str, Json]]:
     try:
         model: type[BaseModel] = create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields)
-        schema = model.model_json_schema(schema_generator=_WithoutFieldTitles)
+        schema = model.model_json_schema(schema_generator=_SchemaForModels)
     except PydanticUserError as error:
         raise DefinitionError(
             f"Tool {name} has a parameter that a model cannot fill in. Use JSON types, enums, dataclasses or pydantic "

@@ -11,6 +11,7 @@ from ...storage.values import EMPTY, MAX_VALUE_BYTES, FrozenDict, FrozenList, cl
 from ..conversations.events import ToolStarted
 from ..conversations.records import append_entry
 from ..conversations.states import Calling, CallState, Run, call_in, new_call, run_of
+from ..definitions.arguments import as_meant
 from ..definitions.extension import InvalidArguments, Tool, ToolResult
 from ..definitions.model import Call, Response
 from ..definitions.registry import AgentCode
@@ -23,10 +24,7 @@ from .tool_results import failure, result_data
 def start_round(attempt: Attempt, response: Response, record: Callable[..., tuple[Run, str]]) -> Decision:
     """`record(tx, task, calls=)` stores the response, and gives the run's state and the entry's id."""
     last, hooks, tree = response.calls[-1], attempt.code.hooks, attempt.engine.tree
-    calls = [
-        Call(clean_text(each.name), _parse_arguments(each.arguments, cut_off=response.truncated and each is last))
-        for each in response.calls
-    ]
+    calls = [_as_meant(attempt.code, each, cut_off=response.truncated and each is last) for each in response.calls]
     calls = list(_within_limit(calls))
     refusals = [result_data(refused) if refused else None for refused in (refusal(attempt, each) for each in calls)]
     digest = hashlib.blake2b(pack([(each.name, each.arguments) for each in calls]), digest_size=8).hexdigest()
@@ -107,12 +105,22 @@ def refusal(attempt: Attempt, call: Call) -> ToolResult | None:
     return failure("invalid_arguments", f"Invalid arguments for {call.name}: {problems}")
 
 
+def _as_meant(code: AgentCode, call: Call, *, cut_off: bool) -> Call:
+    """This comes before any hook or record sees the call, so that a guard judges what will run."""
+    name, arguments = clean_text(call.name), _parse_arguments(call.arguments, cut_off=cut_off)
+    if name in code.tools and not isinstance(arguments, str):
+        arguments = as_meant(arguments, code.tools[name].parameters)
+    return Call(name, arguments)
+
+
 def _parse_arguments(arguments: Mapping[str, Json] | str, *, cut_off: bool) -> Mapping[str, Json] | str:
-    """A call's arguments as stored, or what is wrong with them. They are never repaired."""
+    """A call's arguments as stored, or what is wrong with them. What is missing is never made up."""
     if cut_off:
         return "the response was cut off by the output limit. Make the call again, shorter."
     try:
         parsed = (json.loads(arguments) if arguments.strip() else None) if isinstance(arguments, str) else arguments
+        if isinstance(parsed, str) and parsed.startswith("{"):  # Some servers encode them twice.
+            parsed = json.loads(parsed)
         if parsed is None:
             return EMPTY
         if not isinstance(parsed, (dict, Mapping)):

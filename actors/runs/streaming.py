@@ -11,6 +11,7 @@ from ...storage import keys
 from ...storage.values import MAX_VALUE_BYTES, clean_text
 from ..conversations.events import Streamed
 from ..conversations.progress import Channel, clear_streamed
+from ..definitions.screen import Screen
 from ..engine import Attempt
 from ..ledger.draft import Draft
 
@@ -117,9 +118,12 @@ class PartialAnswer(_Streamer):
 
 
 class ToolOutput(_Streamer):
-    """Keeps only the end of what is printed, unless code wants the `whole` of it. Any thread may print."""
+    """Keeps the end of what is printed, as a person would see it, unless code wants the `whole` of it as it came.
 
-    __slots__ = ("_cut", "_length", "_lock", "_parts", "_sent", "_whole")
+    Watchers get it as it came. Any thread may print.
+    """
+
+    __slots__ = ("_cut", "_length", "_lock", "_parts", "_screen", "_scrolled", "_sent", "_whole")
 
     def __init__(self, attempt: Attempt, *, whole: bool) -> None:
         super().__init__(attempt)
@@ -129,6 +133,8 @@ class ToolOutput(_Streamer):
         self._length = 0
         self._sent = 0
         self._cut = False
+        self._screen = Screen()
+        self._scrolled = ""
 
     def print(self, text: str) -> None:
         with self._lock:
@@ -136,6 +142,8 @@ class ToolOutput(_Streamer):
                 return
             if self._whole is not None and self._whole.tell() <= MAX_VALUE_BYTES:  # Past that, it is refused.
                 self._whole.write(text)
+            if scrolled := self._screen.write(text):
+                self._scrolled = (self._scrolled + scrolled)[-MAX_OUTPUT_BYTES - 1 :]
             self._parts.append(text)
             self._length += len(text)
             if self._length > 2 * MAX_OUTPUT_BYTES:
@@ -150,7 +158,7 @@ class ToolOutput(_Streamer):
         with self._lock:
             if self._whole is not None:
                 return self._whole.getvalue() + clean_text(self._half)
-            return keep_tail("".join(self._parts) + self._half) if self._parts or self._half else ""
+            return keep_tail(self._scrolled + self._screen.text + self._half) if self._parts or self._half else ""
 
     def _take(self) -> tuple[Sequence[Piece], bool, float]:
         with self._lock:

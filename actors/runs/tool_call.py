@@ -16,6 +16,7 @@ from ..definitions.config import Report
 from ..definitions.extension import Block, InvalidArguments, ToolResult
 from ..definitions.model import Call
 from ..definitions.registry import AgentCode
+from ..definitions.screen import Screen
 from ..definitions.transitions import KEEP, Sleep
 from ..engine import Attempt, Blocked, Decision, EffectLost, Engine, TaskKind
 from ..errors import ToolError
@@ -266,4 +267,5 @@ def _aborted(tx: Draft, task: TaskRecord) -> ToolResult:
 
 
 def _output_of(tx: Draft, task: TaskRecord) -> str:
-    return keep_tail(streamed(tx, task).get("output", ""))
+    screen = Screen()
+    return keep_tail(screen.write(streamed(tx, task).get("output", "")) + screen.text)

@@ -1,17 +1,16 @@
 """From what a tool returned to what is stored."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence, Set
-from dataclasses import fields, is_dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Final
-
-from pydantic_core import to_jsonable_python
 
 from ...storage import Json, RepertoryError
 from ...storage.values import clean_text, freeze
 from ..conversations.attachments import attachments_data
 from ..definitions.extension import ToolResult
 from ..definitions.model import Call, File, Image
+from ..definitions.plain import is_unfinished, plain
 from .streaming import keep_head, keep_tail
 
 ERROR_CODES: Final = (
@@ -59,9 +58,8 @@ def _as_result(returned: object, printed: str) -> ToolResult:
         case None:
             return ToolResult(printed)
         case ToolResult():
-            if not isinstance(returned.text, str | None):
-                raise TypeError(f"A ToolResult's text is a string, not {type(returned.text).__name__}.")
             text = printed if returned.text is None else returned.text
+            text = text if isinstance(text, str) else _to_json(text)
             if returned.error and returned.error not in ERROR_CODES:  # It was taken for the place of a message.
                 return replace(returned, text=text, error="tool_error", message=returned.message or returned.error)
             return replace(returned, text=text, error=returned.error or None)
@@ -73,6 +71,8 @@ def _as_result(returned: object, printed: str) -> ToolResult:
                 images=[each for each in returned if isinstance(each, Image)],
                 files=[each for each in returned if isinstance(each, File)],
             )
+    if is_unfinished(returned):
+        raise TypeError(f"A {type(returned).__name__} is read only once. Read or await it, and return what it gives.")
     return ToolResult(_to_json(returned))
 
 
@@ -82,22 +82,19 @@ def _has_attachments(parts: Sequence[object]) -> bool:
 
 
 def _to_json(value: object) -> str:
-    return json.dumps(_plain(value), ensure_ascii=False)
+    return json.dumps(plain(value), ensure_ascii=False)
 
 
-def _plain(value: object) -> Json:
-    """Containers are walked here, since pydantic would drain an iterator in one, which may be endless or a file."""
-    if isinstance(value, str | int | float | None):
-        return value
-    if isinstance(value, Mapping):
-        return {_plain(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | Set):
-        return [_plain(item) for item in value]
-    if is_dataclass(value) and not isinstance(value, type):
-        return {each.name: _plain(getattr(value, each.name)) for each in fields(value)}
-    if isinstance(value, Iterator):
-        raise TypeError(f"A {type(value).__name__} is read only once. Return a list or a string.")
-    return to_jsonable_python(value)
+def _details(details: object) -> Json:
+    """Numbers that a store cannot hold become text. Details that are too large must not cost the result."""
+
+    def integer(digits: str) -> int | str:
+        return number if -(2**63) <= (number := int(digits)) < 2**64 else digits
+
+    try:
+        return freeze(json.loads(_to_json(details), parse_int=integer, parse_constant=str), "The result's details")
+    except RepertoryError as error:
+        return freeze({"left_out": str(error)})
 
 
 def result_data(result: ToolResult) -> Mapping[str, Json]:
@@ -110,7 +107,7 @@ def result_data(result: ToolResult) -> Mapping[str, Json]:
     if result.error is not None:
         data["error"] = freeze(str(result.error))
     if result.details is not None:
-        data["details"] = freeze(json.loads(_to_json(result.details)), "The result's details")
+        data["details"] = _details(result.details)
     if result.images or result.files:
         data |= freeze(attachments_data([*result.images, *result.files]), "The result's images and files")
     if result.terminate:

@@ -15,12 +15,14 @@ import threading
 import time
 from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, Final
 
+from ..definitions.extension import ToolResult
+from ..definitions.plain import is_unfinished, plain
 from ..errors import DefinitionError, Superseded, ToolError, describe
 from .link import HEADER, Kind
 from .proxies import make_proxy
@@ -147,8 +149,12 @@ class _Call:
             return asyncio.run(_awaited(returned)) if inspect.isawaitable(returned) else returned
 
     def _pack(self, returned: object) -> bytes:
-        try:
+        with contextlib.suppress(Exception):
             return self._serializer.dumps(returned)
+        try:  # The host would make plain data of it anyway, and some rows of databases cannot be pickled.
+            if isinstance(returned, ToolResult):
+                return self._serializer.dumps(replace(returned, details=plain(returned.details)))
+            return self._serializer.dumps(returned if is_unfinished(returned) else plain(returned))
         except Exception as error:
             message = f"The tool {self._request.name} ran, but its result cannot leave its worker: {describe(error)}"
             raise ToolError(message) from error

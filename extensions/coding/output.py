@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any, Final
 
-from ...actors import Document, InvalidInput, NotFound, ToolContext, ToolError
+from ...actors import Document, InvalidInput, NotFound, Screen, ToolContext, ToolError
 from .paging import PAGE_BYTES, PAGE_LINES
 
 SAVED_PREFIX: Final = "output:"
@@ -29,22 +29,21 @@ class Output:
     def __init__(self, ctx: ToolContext[Any]) -> None:
         self._ctx = ctx
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._screen = Screen()
         self._compressor = zlib.compressobj(1)
         self._compressed = bytearray()
         self._tail = bytearray()
         self._size = self._saved_size = 0
 
     def add(self, chunk: bytes, *, final: bool = False) -> None:
-        self._size += len(chunk)
-        text = self._decoder.decode(chunk, final)
-        data = text.encode()
+        self._ctx.print(text := self._decoder.decode(chunk, final))
+        data = (self._screen.write(text) + (self._screen.text if final else "")).encode()
+        self._size += len(data)
         if self._saved_size < _MOST_BYTES and len(self._compressed) < _MOST_COMPRESSED_BYTES:
             self._compressed += self._compressor.compress(data)
             self._saved_size = self._size
-        if text:
-            self._ctx.print(text)
-            self._tail += data
-            del self._tail[: -PAGE_BYTES - 1]
+        self._tail += data
+        del self._tail[: -PAGE_BYTES - 1]
 
     async def finish(self) -> tuple[str, str | None]:
         """The text for the model and, if that is not all of it, the path under which `read` finds the rest."""
@@ -53,8 +52,8 @@ class Output:
         if len(self._tail) <= PAGE_BYTES and text.count("\n") <= PAGE_LINES:
             return text, None
         lines = text.rstrip("\n").split("\n")
-        # The first of them is either cut short or one too many.
-        text = "\n".join(lines[1:][-PAGE_LINES:] or lines)
+        # The first may be cut short. It stays only if the page would be much the poorer without it.
+        text = "\n".join(lines[len(lines[0]) < len(text) // 8 :][-PAGE_LINES:])
         whole = base64.b64encode(self._compressed + self._compressor.flush()).decode()
         await self._ctx.commit(lambda tx: tx.set_document(_SAVED, whole))
         path = SAVED_PREFIX + self._ctx.task_id

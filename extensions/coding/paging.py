@@ -46,7 +46,7 @@ async def text_page(
         skipped, text = await _seek(pieces, find)
         offset += skipped
         note = f"[Found in line {offset}.]\n"
-    while len(text) <= PAGE_BYTES and (piece := await anext(pieces, None)) is not None:
+    while len(text) <= 2 * PAGE_BYTES and (piece := await anext(pieces, None)) is not None:
         text += piece
     page = _cut(text, offset, min(limit, PAGE_LINES)) if text else "[The file is empty.]"
     refuse_undecodable(path, page, offset)
@@ -126,10 +126,12 @@ def _cut(text: str, offset: int, limit: int) -> str:
     if len(data) <= PAGE_BYTES and text.count("\n", 0, -1) < limit:
         return text
     lines = data[:PAGE_BYTES].split(b"\n")[:-1][:limit]
-    if not lines:
+    # A line that no page could hold whole fills the rest of this one.
+    following = data.split(b"\n", len(lines) + 1)[len(lines)]
+    room = PAGE_BYTES - sum(len(line) + 1 for line in lines)
+    if not lines or (len(lines) < limit and len(following) > PAGE_BYTES and room > PAGE_BYTES // 2):
+        last = offset + len(lines)
         start = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(data[:PAGE_BYTES])
-        return (
-            f"{start}\n\n[Line {offset} is cut at {PAGE_BYTES:,} bytes. Any more lines start at offset={offset + 1}.]"
-        )
+        return f"{start}\n\n[Line {last} is cut at {room:,} bytes. Any more lines start at offset={last + 1}.]"
     shown = b"\n".join(lines).decode(errors="surrogateescape")
     return f"{shown}\n\n[Lines {offset} to {offset + len(lines) - 1}. Continue with offset={offset + len(lines)}.]"

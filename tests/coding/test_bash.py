@@ -86,3 +86,15 @@ async def test_after_a_kill_the_command_is_dead_and_does_not_run_again(folder):
         await chat.ask(order(("bash", {"command": LINGER})), request_id="one")
         assert [result.error for result in await results(chat)] == ["interrupted"]
     assert (folder / "count").read_text() == "ran\n"
+
+
+async def test_output_arrives_as_a_person_would_see_it(chat):
+    command = r"printf '\033[31mwarning\033[0m\n'; seq 30000 | tr '\n' '\r'; printf '\ndone\n'"
+    assert (await call(chat, "bash", command=command)).text == "warning\n30000\ndone\n"
+
+
+async def test_a_long_line_beside_short_ones_still_gives_a_page(chat, folder):
+    (folder / "file").write_text(f"first\n{'x' * 60_000}\nlast\n")
+    assert f"{'x' * 48_000}\nlast\n[This is the end" in (await call(chat, "bash", command="cat file")).text
+    page = (await call(chat, "read", path="file")).text
+    assert page == f"first\n{'x' * 49_146}\n\n[Line 2 is cut at 49,146 bytes. Any more lines start at offset=3.]"

@@ -222,26 +222,7 @@ async def test_a_value_reaches_the_model_as_json(value, seen):
     assert (json.loads(result.text), result.error) == (seen, None)
 
 
-def circular():
-    (loop := []).append(loop)
-    return loop
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        object,
-        circular,
-        lambda: iter([1]),
-        lambda: {DAY: iter([1])},
-        lambda: Parcel(Size.SMALL, iter([1])),
-        io.StringIO,
-        lambda: b"\xff",
-        lambda: ToolResult({"not": "text"}),
-        lambda: ToolResult("x", details={"big": "x" * 40_000_000}),
-        lambda: ToolResult("x", images=["photo.png"]),
-    ],
-)
+@pytest.mark.parametrize("make", [lambda: iter([1]), io.StringIO, lambda: ToolResult("x", images=["photo.png"])])
 async def test_a_result_that_cannot_be_stored_is_an_error_that_names_the_tool(make):
     async def returns() -> object:
         return make()

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 import pytest
 from pydantic import BaseModel, Field
+from typing_extensions import Doc, TypeAliasType
 
 from repertory.actors import Call, DefinitionError, Extension, RepertoryError, Tool, ToolContext, tool
 from support.conversations import Model, in_turn
@@ -59,7 +60,7 @@ async def test_the_schema_comes_from_hints_and_docstring_and_arguments_arrive_ty
 @pytest.mark.parametrize(
     "docstring",
     [
-        "Find it.\n\nArgs:\n    city: Where.\n\nReturns:\n    A place.",
+        "Find it.\n\nArgs:\n    city (str): Where.",
         "Find it.\n\n:param city: Where.",
         "Find it.\n\nParameters\n----------\ncity : str\n    Where.",
     ],
@@ -72,6 +73,60 @@ def test_each_common_docstring_style_is_read(docstring):
         "Find it.",
         "Where.",
     )
+
+
+@pytest.mark.parametrize(
+    ("before", "about_city", "after"),
+    [
+        ("Find it.\n\nNote:\n    city: is a word.", "Args:\n    city: Where.\n        Or: near.", "Never twice."),
+        ("Find it.", "Args:\n    city:\n        Where.\n        Or: near.", "Returns:\n    city: Its name."),
+        ("Find it.", "Parameters\n---\ncity : str\n    Where.\n    Or: near.", "Returns\n---\ncity\n    Its name."),
+        ("Find it.", ":param str city: Where.\n    Or: near.", ":returns: A place.\n\nNever twice."),
+    ],
+)
+def test_all_of_a_docstring_reaches_the_model(before, about_city, after):
+    def find(city: str) -> str: ...
+
+    find.__doc__ = f"{before}\n\n{about_city}\n\n{after}"
+    assert tool(find).description == f"{before}\n\n{after}"
+    assert tool(find).parameters["properties"]["city"]["description"] == "Where.\nOr: near."
+
+
+def test_words_about_no_parameter_stay_in_the_description():
+    def find(city: str) -> str:
+        """Args:
+        city: Where.
+        town: An old name for it.
+        """
+
+    assert tool(find).description == "Args:\ntown: An old name for it."
+
+
+async def test_annotations_and_aliases_reach_the_model():
+    @dataclasses.dataclass
+    class Stop:
+        hours: Annotated[int, "How long."]
+
+    @tool
+    def fly(
+        origin: Annotated[str, Field(alias="from", description="An airport."), "Three letters."],
+        stop: Stop | None = None,
+        seat: Annotated[str, Doc("As 12A.")] | None = None,
+        kind: TypeAliasType("Kind", Annotated[str, "The cabin."]) = Field("first", alias="class"),  # noqa: B008
+    ) -> str:
+        """Args:
+        origin: Where it starts.
+        """
+        return f"{origin} {kind}"
+
+    assert {name: each.get("description") for name, each in fly.parameters["properties"].items()} == {
+        "from": "Where it starts.\nAn airport.\nThree letters.",
+        "stop": None,
+        "seat": "As 12A.",
+        "class": "The cabin.",
+    }
+    assert fly.parameters["$defs"]["Stop"]["properties"]["hours"]["description"] == "How long."
+    assert await answer_to(fly, {"from": "LIS", "class": "economy"}) == "LIS economy"
 
 
 async def test_awkward_but_sound_signatures_work():

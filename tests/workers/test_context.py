@@ -164,7 +164,7 @@ async def test_what_cannot_be_sent_is_named(tmp_path, monkeypatch):
 
     @isolated
     def result():
-        return threading.Lock()
+        return (line for line in "ab")
 
     @isolated
     async def change(ctx: ToolContext):
