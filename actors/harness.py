@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Mapping
+from datetime import datetime
 from types import TracebackType
 from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeAlias
 
@@ -44,6 +45,7 @@ from .system.clock import Clock, SystemClock
 from .views import listing
 from .views.document import DocumentView
 from .views.frames import Frame
+from .views.idleness import until_idle
 from .views.infos import ConversationInfo, TaskInfo
 from .views.tasks import TasksView
 from .views.watch import Watch, frames_of
@@ -212,6 +214,15 @@ class Harness(HarnessLike[Conversation, Submission, TaskHandle], Generic[Deps]):
         assert self._opening is not None
         self._opening.resume()
         return _Finished()
+
+    async def run_until_idle(self, timeout: float | None = None) -> datetime | None:
+        """Resumes all work, and returns once none can go on. Gives the time at which some next can, or None for never.
+
+        What waits for a signal, a person or missing code has no such time. At the `timeout` it gives the present.
+        """
+        require_number("A timeout", timeout, 0, optional=True)
+        await self.resume()
+        return await until_idle(self._engine(), timeout)
 
     def install(self, extension: Extension, *, replace: bool = False) -> Awaitable[None]:
         """Adds an extension, or replaces the one of its name. Running calls finish on the old code.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ..storage import Json, Storage, keys
 from .api.conversation import Conversation
+from .api.histories import checked_history
 from .api.inputs import Content, WhenBusy, agent_data, input_content
 from .api.protocols import ROOT
 from .conversations.records import AGENT, ancestors, in_transcript, stored_agent
@@ -50,6 +51,7 @@ __all__ = [  # The client takes the same arguments as the local handles, and che
     "WorkerService",
     "agent_data",
     "as_data",
+    "checked_history",
     "checked_id",
     "checked_metadata",
     "checked_name",

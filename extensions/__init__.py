@@ -7,6 +7,7 @@ from .approvals import Approval, Approvals, Decision, Receipt
 from .coding import Coding
 from .environments import LocalEnvironment, PrefixEnvironment
 from .guard import Guard
+from .histories import History
 from .history import HistorySearch
 from .mcp import MCP
 from .scripted import Scripted
@@ -32,6 +33,7 @@ __all__ = [
     "Coding",
     "Decision",
     "Guard",
+    "History",
     "HistorySearch",
     "LocalEnvironment",
     "OpenAIChat",

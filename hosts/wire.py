@@ -1,13 +1,16 @@
 """What the server and the client agree on. It needs none of the server's dependencies."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Final
+
+from pydantic import BaseModel, ConfigDict
 
 from ..actors import (
     ConversationEvent,
     Entry,
     Json,
     LimitExceeded,
+    Message,
     RepertoryError,
     Retracted,
     RunEnded,
@@ -39,6 +42,14 @@ EVENTS: Final[Mapping[str, type[Any]]] = {
     "run_ended": RunEnded,
 }
 _EVENT_NAMES: Final = {kind: name for name, kind in EVENTS.items()}
+
+
+class Transcript(BaseModel):
+    """The fields of each `Message`, with the bytes of files in base64."""
+
+    model_config = ConfigDict(extra="forbid", ser_json_bytes="base64", val_json_bytes="base64")
+
+    messages: Sequence[Message]
 
 
 class Unauthorized(RepertoryError):

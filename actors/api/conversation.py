@@ -1,7 +1,7 @@
 """The handle of a conversation."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -16,6 +16,7 @@ from ..conversations.transcripts import entry_ranges, read_entries
 from ..definitions.agents import Agent
 from ..definitions.checks import HasId, checked_id, checked_metadata, checked_name, checked_request_id
 from ..definitions.documents import Document
+from ..definitions.model import Message
 from ..definitions.tasks import Task
 from ..engine import Attempt
 from ..errors import InvalidInput, NotFound, RequestConflict
@@ -29,7 +30,7 @@ from ..views.frames import Frame
 from ..views.infos import ConversationInfo, conversation_info
 from ..views.tasks import TasksView
 from ..views.watch import Watch, events_of, frames_of, view_of
-from . import inputs, removal, screening
+from . import histories, inputs, removal, rewinding, screening
 from .handles import Handle, Origin, Submission, TaskHandle, calling_attempt, commit_from, engine_of
 from .inputs import Content, Delivery, WhenBusy
 from .once import digest, digest_of_function, once_by_content
@@ -125,11 +126,17 @@ class Conversation(Handle, ConversationLike):
             await TaskHandle(self._origin, task_id).wait()
 
     async def delete(self, *, erase: bool = False) -> None:
-        """Aborts all its work, then deletes it and its subagents, and frees its name. Forks stay whole.
+        """Aborts all its work, then deletes it with its subagents and what was rewound. Other forks stay whole.
 
         `erase` takes their forks too, and has the back end rewrite its files, which holds up commits meanwhile.
         """
-        await removal.delete(self._origin, self.id, erase=erase)
+        earlier = await self._read(lambda tx: rewinding.earlier_branches(tx, self.id))
+        for each in (*earlier, self.id):
+            try:
+                await removal.delete(self._origin, each, erase=erase)
+            except NotFound:
+                if not earlier:  # Otherwise it was pruned, or erased as a fork of the one before.
+                    raise
 
     async def idle(self, timeout: float | None = None) -> None:
         """Waits until it has no run and no foreground task."""
@@ -169,6 +176,32 @@ class Conversation(Handle, ConversationLike):
         """
         point = (self.id, None if at is None else checked_id(at, "e"))
         return await find_or_create(self._origin, name, agent, metadata, point)
+
+    async def rewind(self, before: HasId | str) -> "Conversation":
+        """Goes back to just before an entry, in a fork that takes over the name, the agent and the usage.
+
+        This conversation stays as it is, with no name, until the fork is deleted. It must be idle.
+        """
+        entry_id = checked_id(before, "e")
+        if not await self._read(lambda tx: in_transcript(tx, tx.conversation(self.id), entry_id)):
+            raise InvalidInput(
+                f"{entry_id} is not in the transcript of {self.name or self.id}. Use one of its entries."
+            )
+        async with aclosing(self.entries(before=entry_id, reverse=True)) as earlier:
+            last = await anext(earlier, None)
+        change = partial(rewinding.rewind, conversation_id=self.id, last_kept=last.id if last else None)
+        return Conversation(self._origin, *await self._commit(self._once(change, f"rewind {self.id} to {entry_id}")))
+
+    async def import_messages(self, messages: Sequence[Message]) -> None:
+        """Gives an empty conversation a history, in one commit, and asks the model nothing. It can be repeated."""
+        entries = histories.checked_history(messages)
+        if screening.has_input_hooks(self._engine):
+            entries = histories.checked_history(await screening.screen_all(self._engine, self.id, messages))
+        await self._commit(lambda tx: histories.begin_with(tx, self.id, entries))
+
+    async def messages(self) -> list[Message]:
+        """The whole history as a model is given it, with what was summarized or reset away, and with no summaries."""
+        return await histories.messages_in(self.entries())
 
     async def configure(self, **changes: Any) -> None:
         """Changes fields of the stored `Agent`, from the next request on. None goes back to the harness's default."""

@@ -1,6 +1,6 @@
 """The `before_input` hooks. They run in the sender's own call, so what they refuse or take out is never stored."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic
 
@@ -79,6 +79,16 @@ async def screen_entry(
         return content
     passed = await screen(engine, conversation_id, message_in(content), metadata, sender)
     return FrozenDict(input_content(parts_of(passed)), kind=content["kind"])
+
+
+async def screen_all(engine: Engine, conversation_id: str, history: Sequence[Message]) -> list[Message]:
+    passed = []
+    for number, each in enumerate(history, 1):
+        try:
+            passed.append(await screen(engine, conversation_id, each, {}, None) if each.role == "user" else each)
+        except InputRefused as refusal:
+            raise InputRefused(f"Message {number} was refused, so nothing was imported. {refusal}") from None
+    return passed
 
 
 async def _ask(engine: Engine, label: str, hook: Hook, ctx: InputContext, message: Message) -> object:

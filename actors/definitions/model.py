@@ -1,11 +1,15 @@
 """What the kernel asks of a model provider, and the messages that pass between them."""
 
+import base64
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 from ...storage import Json, RepertoryError
+from ..errors import InvalidInput
 
 ThinkingLevel: TypeAlias = Literal["off", "minimal", "low", "medium", "high"]
 
@@ -24,6 +28,19 @@ class File:
     media_type: str
     _: KW_ONLY
     name: str | None = None
+
+    @classmethod
+    def from_data_url(cls, url: str, *, name: str | None = None) -> Self:
+        """From "data:TYPE;base64,DATA", as browsers and APIs write a file."""
+        if found := re.fullmatch(r"data:([^;,]*)[^,]*;base64,(.*)", url, re.DOTALL):
+            with suppress(ValueError):
+                data = base64.b64decode("".join(found[2].split()), validate=True)
+                return cls(data, found[1].lower() or "text/plain", name=name)
+        raise InvalidInput(f'Give the file itself, as "data:TYPE;base64,DATA", not {url!r:.60}. Nothing is fetched.')
+
+    def data_url(self) -> str:
+        """The reverse of `from_data_url`."""
+        return f"data:{self.media_type};base64,{base64.b64encode(self.data).decode()}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,7 @@ COMMANDS: Final = {
     "run": ("talk", "Send one prompt, and print the answer."),
     "chat": ("talk", "Talk to an agent. Started again, it picks up where it was."),
     "serve": ("serve", "Serve a harness over HTTP, with its console."),
+    "tick": ("tick", "Do the work that is due, say when more is, and exit."),
     "attach": ("talk", "Watch and steer a conversation on a server."),
     "ls": ("look", "List conversations."),
     "show": ("look", "Print a conversation's transcript."),

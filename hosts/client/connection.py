@@ -3,10 +3,11 @@
 import asyncio
 import json
 import random
+import ssl
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, Final, TypeVar
 from urllib.parse import quote
 
@@ -76,17 +77,42 @@ class ServerConnection:
             raise InvalidInput(f"A server's URL is written as http://127.0.0.1:{wire.PORT}, not {url!r:.80}.")
         self.url, self.away = address, False
         self._patience = patience
-        self._http = httpx.AsyncClient(
-            base_url=address,
-            headers={"Authorization": f"Bearer {token}"},
+        self._token = token
+        self._pools: dict[asyncio.AbstractEventLoop, tuple[httpx.AsyncClient, AsyncGenerator[Any, None]]] = {}
+
+    async def close(self) -> None:
+        """Closes this loop's connections. Those of another close when it ends."""
+        if (pool := self._pools.get(asyncio.get_running_loop())) is not None:
+            await pool[1].aclose()
+
+    async def _http(self) -> httpx.AsyncClient:
+        """A connection belongs to one event loop, so each has a pool of its own."""
+        if (loop := asyncio.get_running_loop()) not in self._pools:
+            life = self._pool_for(loop)
+            self._pools[loop] = (await anext(life), life)
+        return self._pools[loop][0]
+
+    async def _pool_for(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[httpx.AsyncClient, None]:
+        """A generator, since a loop closes its generators before it ends, and gives no other notice."""
+        http = httpx.AsyncClient(
+            base_url=self.url,
+            headers={"Authorization": f"Bearer {self._token}"},
             timeout=httpx.Timeout(10, read=3 * wire.HEARTBEAT),
             # Each watch and wait holds a connection. Idle ones are dropped before the server would drop them.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=3),
-            trust_env=address.host not in _LOOPBACK,
+            trust_env=self.url.host not in _LOOPBACK,
+            verify=self._certificates,
         )
+        try:
+            yield http
+        finally:
+            del self._pools[loop]
+            await http.aclose()
 
-    async def close(self) -> None:
-        await self._http.aclose()
+    @cached_property
+    def _certificates(self) -> ssl.SSLContext:
+        """Slow to load, and some frameworks make a loop for each request."""
+        return httpx.create_ssl_context(trust_env=self.url.host not in _LOOPBACK)
 
     async def call(
         self,
@@ -105,7 +131,7 @@ class ServerConnection:
         outage = _Outage(self, self._patience if patience is None else patience, note)
         while True:
             try:
-                response = await self._http.request(method, path, content=content, params=_given(query))
+                response = await (await self._http()).request(method, path, content=content, params=_given(query))
                 _check(response)
                 outage.end()
                 return response.json() if response.content else None
@@ -163,7 +189,7 @@ class ServerConnection:
         outage = _Outage(self, self._patience)
         while True:
             try:
-                async with self._http.stream("GET", path, params=_given(query)) as response:
+                async with (await self._http()).stream("GET", path, params=_given(query)) as response:
                     if not response.is_success:
                         await response.aread()
                         _check(response)

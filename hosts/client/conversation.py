@@ -1,6 +1,6 @@
 """The handle of a conversation on a server. See `Conversation` for what each method does."""
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,10 +15,22 @@ from ...actors import (
     Frame,
     InvalidInput,
     Json,
+    Message,
     Watch,
 )
-from ...actors.hosting import WINDOW, Content, HasId, WhenBusy, agent_data, checked_id, checked_metadata, input_content
+from ...actors.hosting import (
+    WINDOW,
+    Content,
+    HasId,
+    WhenBusy,
+    agent_data,
+    checked_history,
+    checked_id,
+    checked_metadata,
+    input_content,
+)
 from ...storage.values import freeze_exact
+from ..wire import Transcript
 from .connection import ServerConnection, parse, segment
 from .handles import RemoteHandle, RemoteSubmission, RemoteTask, or_new
 
@@ -85,6 +97,17 @@ class RemoteConversation(RemoteHandle, ConversationLike):
         metadata: Mapping[str, Json] | None = None,
     ) -> "RemoteConversation":
         return await find_or_create(self._server, f"{self._path}/fork", name, agent, metadata, at=_entry_id(at))
+
+    async def rewind(self, before: HasId | str) -> "RemoteConversation":
+        info = await self._server.call("POST", f"{self._path}/rewind", {"before": _entry_id(before)}, repeatable=False)
+        return RemoteConversation(self._server, info["id"], info["name"])
+
+    async def import_messages(self, messages: Sequence[Message]) -> None:
+        checked_history(messages)
+        await self._server.call("POST", f"{self._path}/messages", Transcript(messages=messages).model_dump(mode="json"))
+
+    async def messages(self) -> list[Message]:
+        return list(parse(Transcript, await self._server.call("GET", f"{self._path}/messages")).messages)
 
     async def configure(self, **changes: Any) -> None:
         try:

@@ -22,7 +22,7 @@ from starlette.types import Message, Receive, Scope, Send
 from ...actors import Harness, InvalidInput, NotFound
 from ...actors.hosting import require_number
 from ..reopening import keep_open
-from . import conversations, errors, views, work
+from . import conversations, errors, histories, views, work
 from .access import Access, RequestAccess
 from .bodies import Error
 from .callers import Authenticate, Authorize, Caller, Tokens
@@ -176,7 +176,7 @@ class Server:
             ),
         )
         api.add_middleware(errors.answering_errors, self.harness)
-        for module in (conversations, views, work):
+        for module in (conversations, histories, views, work):
             api.include_router(module.router)
 
         @api.get("/health")
