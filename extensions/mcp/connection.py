@@ -4,20 +4,29 @@ import asyncio
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, Final
+from typing import Any, Final, TypeAlias
 
 from mcp import Client, types
+from mcp.client import MCPMessage, SendNext
 from mcp.client.subscriptions import SubscriptionLost
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
 from ...actors import ToolContext, ToolError, ToolResult
+from .listing import usable_page
 from .results import tool_result
-from .transports import Connect
+from .transports import Connect, TooLarge, statuses
 
 log: Final = logging.getLogger("repertory.mcp")
 
 _IDEMPOTENCY_KEY: Final = "repertory/idempotency-key"
+_AS_IT_CAME: Final = "repertory/result"
 _LISTEN_AGAIN_SECONDS: Final = 1
+_PROBE_SECONDS: Final = 10
+_IDLE_SECONDS: Final = 300
+_UNCERTAIN: Final = "the call may or may not have taken effect"
+
+Offer: TypeAlias = Callable[[list[types.Tool], str | None], None]
+"""Is given the server's tools and its instructions, whenever they may have changed."""
 
 
 class SessionForgotten(ToolError):
@@ -34,6 +43,7 @@ class Connection:
         self.settled = asyncio.Event()
         self.retired = False
         self._calls = 0
+        self._used = True
         self._stale = False
         self._wake = asyncio.Event()
 
@@ -42,41 +52,64 @@ class Connection:
         self.retired = True
         self._wake.set()
 
-    async def hold(self, connect: Connect, timeout: float, offer: Callable[[list[types.Tool]], None]) -> None:
+    async def hold(self, connect: Connect, timeout: float, offer: Offer | None) -> None:
+        """With no `offer` it only serves calls, and closes when it has had none for a while."""
         # A result that breaks the server's own output schema still tells of a call that took effect.
-        client = Client(connect(self.retire), message_handler=self._on_message, cache=None, validate_tool_results=False)
+        client = Client(
+            connect(self.retire),
+            message_handler=self._on_message,
+            middleware=[self._tolerate],
+            cache=None,
+            validate_tool_results=False,
+        )
         try:
             async with (
                 asyncio.timeout(timeout) as deadline,
                 client,
                 asyncio.TaskGroup() as group,
             ):
-                listening = group.create_task(self._listen(client))
-                offer(await _list_tools(client))
+                watching = group.create_task(self._listen(client) if offer else self._retire_when_idle())
+                if offer:
+                    offer(await _list_tools(client), client.instructions)
                 deadline.reschedule(None)
                 self.client = client
                 self.settled.set()
                 while self._calls or not self.retired:
                     await self._wake.wait()
                     self._wake.clear()
-                    if self._stale and not self.retired:
+                    if offer and self._stale and not self.retired:
                         await self._refresh(client, timeout, offer)
-                listening.cancel()
+                watching.cancel()
         except Exception as error:
             self.failure = f"no answer in {timeout:g} s" if isinstance(error, TimeoutError) else _describe(error)
         finally:
             self.retired = True
             self.settled.set()
 
-    async def _refresh(self, client: Client, timeout: float, offer: Callable[[list[types.Tool]], None]) -> None:
+    async def _refresh(self, client: Client, timeout: float, offer: Offer) -> None:
         self._stale = False
         try:
             # Python 3.11's wait_for drops a cancellation that comes with the answer, and closing would never end.
             async with asyncio.timeout(timeout):
-                offer(await _list_tools(client))
+                offer(await _list_tools(client), client.instructions)
         except Exception as error:
             log.warning("The tools of the %s could not be listed again: %s", self._server, _describe(error))
             self.retire()
+
+    async def _tolerate(self, message: MCPMessage[Any], send: SendNext) -> dict[str, Any]:
+        """Takes out of an answer what would have the SDK refuse all of it."""
+        answer = await send(message)
+        if message.method == "tools/list":
+            return usable_page(answer, message.context.protocol_version, self._server)
+        if message.method == "tools/call" and answer.get("resultType", "complete") == "complete":
+            return {"resultType": "complete", "content": [], "_meta": {_AS_IT_CAME: answer}}
+        return answer
+
+    async def _retire_when_idle(self) -> None:
+        while self._used or self._calls:
+            self._used = False
+            await asyncio.sleep(_IDLE_SECONDS)
+        self.retire()
 
     def _list_again(self) -> None:
         self._stale = True
@@ -111,23 +144,42 @@ class Connection:
         assert self.client
         meta: Any = {_IDEMPOTENCY_KEY: ctx.idempotency_key}
         self._calls += 1
+        self._used = True
+        statuses.set(answered := [])
         try:
             result = await self.client.call_tool(name, dict(arguments), progress_callback=on_progress, meta=meta)
-        except SessionNotFoundError:
-            self.retire()
-            raise SessionForgotten(f"The {self._server} has forgotten its session, and did not run the call.") from None
-        except ConnectionClosedError:
-            self.retire()
-            raise ToolError(
-                f"The connection to the {self._server} was lost, so the call may or may not have taken effect. "
-                "The next call will connect again."
-            ) from None
         except MCPError as error:
-            raise ToolError(f"The {self._server} answered with an error: {error}") from None
+            raise await self._explain(self.client, error, answered[-1] if answered else 200) from None
         finally:
             self._calls -= 1
             self._wake.set()
-        return tool_result(result)
+        return tool_result((result.meta or {})[_AS_IT_CAME])
+
+    async def _explain(self, client: Client, error: MCPError, status: int) -> ToolError:
+        """Servers word a lost session in many ways, so after any error it is tried whether the session still works."""
+        if isinstance(error.__cause__, TooLarge) or error.code == types.PARSE_ERROR:
+            return ToolError(f"The {self._server} gave no result, so {_UNCERTAIN}: {error.__cause__ or error}.")
+        if isinstance(error, ConnectionClosedError):
+            self.retire()
+            return ToolError(
+                f"The connection to the {self._server} was lost, so {_UNCERTAIN}. The next call will connect again."
+            )
+        if isinstance(error, SessionNotFoundError) or not await _answers(client):
+            self.retire()
+            if status in (400, 404, 410):
+                return SessionForgotten(f"The {self._server} has forgotten its session, and did not run the call.")
+        if status >= 500 or status == 408:
+            return ToolError(f"The {self._server}, or a gateway, answered {status}, so {_UNCERTAIN}: {error}")
+        answer = status if status >= 400 else "with an error"
+        return ToolError(f"The {self._server} answered {answer}: {error}")
+
+
+async def _answers(client: Client) -> bool:
+    with suppress(Exception):
+        async with asyncio.timeout(_PROBE_SECONDS):
+            await client.list_tools()
+            return True
+    return False
 
 
 async def _list_tools(client: Client) -> list[types.Tool]:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import hashlib
+import inspect
 import logging
 import os
 import re
 import shlex
-from collections.abc import Collection, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any, Final, TypeAlias
 
 from ...actors import Extension, Harness, RepertoryError, Tool, ToolContext, ToolError, ToolResult
 from ..environments.variables import checked_names
@@ -25,6 +26,11 @@ if TYPE_CHECKING:
 log: Final = logging.getLogger("repertory.mcp")
 
 _LONGEST_RETRY_SECONDS: Final = 30
+_INSTRUCTION_CHARACTERS: Final = 20_000
+
+Headers: TypeAlias = Mapping[str, str]
+_HeadersKey: TypeAlias = frozenset[tuple[str, str]]
+_SHARED: Final[_HeadersKey] = frozenset()
 
 
 class _Unreachable(Exception):
@@ -38,8 +44,11 @@ class MCP(Extension):
         command: Starts a server that speaks on stdio, in `directory`. It inherits only harmless variables, such as
             `PATH`, and those named in `inherit`, with `variables` on top.
         url: Of a server that speaks streamable HTTP, which is sent `headers`.
+        headers_for: A plain or async function of a call's context, which gives headers to put on top of those. Calls
+            whose headers differ never share a session.
         only: The server's tools to offer. By default, all.
         safe: The server's tools that may run again after a crash. The server's own hints are not trusted.
+        instructions: Whether the server's instructions become a section of the prompt.
         timeout: Seconds that a call may take.
         connect_timeout: Seconds that the server may take to start and list its tools.
         required: Whether the harness refuses to open without the server. If not, its tools come when it does.
@@ -54,9 +63,11 @@ class MCP(Extension):
         inherit: Collection[str] = (),
         variables: Mapping[str, str] | None = None,
         url: str | None = None,
-        headers: Mapping[str, str] | None = None,
+        headers: Headers | None = None,
+        headers_for: Callable[[ToolContext[Any]], Headers | Awaitable[Headers]] | None = None,
         only: Collection[str] | None = None,
         safe: Collection[str] = (),
+        instructions: bool = True,
         timeout: float | None = 600,
         connect_timeout: float = 60,
         required: bool = True,
@@ -69,23 +80,28 @@ class MCP(Extension):
             ) from error
         if isinstance(only, str) or isinstance(safe, str):
             raise TypeError('`only` and `safe` each take a list of tool names, such as safe=["search"].')
-        self._connect: transports.Connect
-        if command and not (url or headers):
+        if callable(headers):
+            raise TypeError("`headers` is a dict. Pass a function as headers_for=.")
+        self._connect: Callable[[_HeadersKey], transports.Connect]
+        if command and not (url or headers or headers_for):
             words = shlex.split(command) if isinstance(command, str) else command
-            self._connect = partial(transports.stdio, words, directory, checked_names(inherit), variables)
+            start = partial(transports.stdio, words, directory, checked_names(inherit), variables)
+            self._connect = lambda _: start
         elif url and not (command or directory or inherit or variables):
-            self._connect = lambda _gone: transports.http(url, headers)
+            self._connect = lambda own: partial(transports.http, url, dict([*_lowered(headers or {}), *own]))
         else:
             raise TypeError(
-                "Give MCP either command= (with directory=, inherit= and variables=) or url= (with headers=)."
+                "Give MCP either command= (with directory=, inherit= and variables=) or url= (with headers= and "
+                "headers_for=)."
             )
         super().__init__(name)
         self._only, self._safe, self._required = only, safe, required
+        self._headers_for, self._instructions = headers_for, instructions
         self._timeout, self._connect_timeout = timeout, connect_timeout
         self._harness: Harness[Any] | None = None
-        self._connection: Connection | None = None
+        self._connections: dict[_HeadersKey, Connection] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._listed: list[types.Tool] = []
+        self._offered: tuple[list[types.Tool], str | None] = ([], None)
 
     async def open(self, harness: Harness[Any]) -> None:
         self._harness = harness
@@ -102,7 +118,8 @@ class MCP(Extension):
             raise
 
     async def close(self) -> None:
-        self._harness = self._connection = None
+        self._harness = None
+        self._connections.clear()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -122,24 +139,29 @@ class MCP(Extension):
                 return
             delay = min(delay * 2, _LONGEST_RETRY_SECONDS)
 
-    async def _connected(self) -> Connection:
+    async def _connected(self, own: _HeadersKey = _SHARED) -> Connection:
         from .connection import Connection
 
         if self._harness is None:
             raise _Unreachable(f"The MCP extension {self.name!r} is closed.")
-        if self._connection is None or self._connection.retired:
-            self._connection = Connection(self.name)
-            self._start(self._connection.hold(self._connect, self._connect_timeout, self._offer))
-        connection = self._connection
+        connection = self._connections.get(own)
+        if connection is None or connection.retired:
+            connection = self._connections[own] = Connection(self.name)
+            self._start(self._hold(connection, own))
         await connection.settled.wait()
         if connection.client is None:
             raise _Unreachable(f"Cannot connect to the MCP server {self.name!r}: {connection.failure}.")
         return connection
 
-    def _offer(self, listed: list[types.Tool]) -> None:
-        if listed == self._listed or self._harness is None:
+    async def _hold(self, connection: Connection, own: _HeadersKey) -> None:
+        await connection.hold(self._connect(own), self._connect_timeout, None if own else self._offer)
+        if self._connections.get(own) is connection:
+            del self._connections[own]
+
+    def _offer(self, listed: list[types.Tool], instructions: str | None) -> None:
+        if (listed, instructions) == self._offered or self._harness is None:
             return
-        self._listed = listed
+        self._offered = listed, instructions
         names = {each.name for each in listed}
         if unknown := {*self._safe, *(self._only or ())} - names:
             log.warning("The MCP server %r has no tool %s. It has %s.", self.name, sorted(unknown), sorted(names))
@@ -151,12 +173,16 @@ class MCP(Extension):
                 except (RepertoryError, TypeError, ValueError) as error:
                     log.warning("The tool %r of the MCP server %r is left out: %s", each.name, self.name, error)
         self.tools = list(tools.values())
+        self.sections = {}
+        if self._instructions and tools and instructions:
+            origin = f"From the MCP server whose tools are named {self.name}_*:"
+            self.sections[f"mcp_{self.name}"] = f"{origin}\n{instructions[:_INSTRUCTION_CHARACTERS]}"
         self._harness.install(self)
 
     def _tool(self, remote: types.Tool) -> Tool:
         return Tool.from_schema(
             _tool_name(self.name, remote.name),
-            remote.description or remote.title or remote.name,
+            remote.description or "",
             remote.input_schema,
             partial(self._call, remote.name),
             replay="safe" if remote.name in self._safe else "unsafe",
@@ -166,13 +192,20 @@ class MCP(Extension):
     async def _call(self, name: str, ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> ToolResult:
         from .connection import SessionForgotten
 
+        given = self._headers_for(ctx) if self._headers_for else {}
+        own = _lowered(await given if inspect.isawaitable(given) else given)
         try:
             with suppress(SessionForgotten):
-                return await (await self._connected()).call(name, ctx, arguments)
-            return await (await self._connected()).call(name, ctx, arguments)
+                return await (await self._connected(own)).call(name, ctx, arguments)
+            return await (await self._connected(own)).call(name, ctx, arguments)
         except _Unreachable as error:
             log.warning("%s", error)
             raise ToolError(f"Cannot connect to the MCP server {self.name!r}, so the call did not run.") from None
+
+
+def _lowered(headers: Headers) -> _HeadersKey:
+    """So that a call's own header replaces a shared one, however each is spelled."""
+    return frozenset((name.lower(), value) for name, value in headers.items())
 
 
 def _tool_name(server: str, remote: str) -> str:
