@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 import json
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any, Final, TypeVar
+from urllib.parse import urlsplit
 
 from ..actors import (
     ERROR_CODES,
@@ -23,6 +23,7 @@ from ..actors import (
     Image,
     Json,
     Message,
+    ModelError,
     RepertoryError,
     Request,
     Response,
@@ -37,6 +38,8 @@ from ..actors import (
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, TracerProvider
 
+Outcome = TypeVar("Outcome")
+
 _CONVERSATION: Final = "gen_ai.conversation.id"
 _OPERATION: Final = "gen_ai.operation.name"
 
@@ -50,8 +53,8 @@ class _Run:
     resumed: bool
     span: Span | None = None
     """Made at the run's first request or call, when its parent can be looked up."""
-    executed: set[str] = field(default_factory=set)
-    """Calls that have a span, until their result is stored."""
+    tasks: dict[str | None, str] = field(default_factory=dict)
+    """The task of each call that has a span, until its result is stored. Under None, the task that asks the model."""
 
 
 class Telemetry(Extension):
@@ -79,6 +82,8 @@ class Telemetry(Extension):
         """By conversation, the least active first."""
         self._executing: dict[str, Span] = {}
         """The spans of tool calls, by task."""
+        self._parked: dict[str, Span] = {}
+        """The spans of sleeping calls and of requests between two polls, by task, the oldest first."""
         self._unsubscribe: Callable[[], None] = lambda: None
 
     async def open(self, harness: Harness[Any]) -> None:
@@ -88,6 +93,8 @@ class Telemetry(Extension):
         self._unsubscribe()
         while self._runs:
             self._end_run(next(iter(self._runs)), "unfinished")
+        while self._parked:
+            self._parked.popitem()[1].end()
 
     def _observe(self, event: Event) -> None:
         match event:
@@ -96,8 +103,8 @@ class Telemetry(Extension):
             case RunEnded(conversation_id, _, reason) if conversation_id in self._runs:
                 self._end_run(conversation_id, reason or "done")
             case Entry(kind="tool_result") if run := self._runs.get(event.conversation_id):
-                if event.data["call"] in run.executed:
-                    run.executed.remove(event.data["call"])
+                if task_id := run.tasks.pop(event.data["call"], None):
+                    self._end_parked(task_id, event.error)
                 else:
                     self._trace_refusal(run, event)
 
@@ -111,11 +118,19 @@ class Telemetry(Extension):
         run = self._runs.pop(conversation_id)
         if run.span is None and outcome == "unfinished":
             return
-        span = self._run_span(run)
+        span, error = self._run_span(run), None if outcome in ("done", "unfinished") else outcome
+        for task_id in run.tasks.values():
+            self._end_parked(task_id, error)
         span.set_attribute("repertory.run.outcome", outcome)
-        if outcome not in ("done", "unfinished"):
-            self._fail(span, outcome)
+        if error:
+            self._fail(span, error)
         span.end()
+
+    def _end_parked(self, task_id: str, error: str | None) -> None:
+        if span := self._parked.pop(task_id, None):
+            if error:
+                self._fail(span, error)
+            span.end()
 
     def _run_span(self, run: _Run, parent: Span | None = None) -> Span:
         if run.span is None:
@@ -134,7 +149,8 @@ class Telemetry(Extension):
             if conversation.run_id != ctx.run_id:
                 return None
             run = self._runs.get(conversation.id) or _Run(ctx.run_id, conversation.id, time.time_ns(), resumed=True)
-            self._run_span(run, self._executing.get(conversation.owner_id or ""))
+            owner = conversation.owner_id or ""
+            self._run_span(run, self._executing.get(owner) or self._parked.get(owner))
         self._remember(run)
         return run
 
@@ -148,43 +164,64 @@ class Telemetry(Extension):
         span.set_attribute("error.type", kind)
         span.set_status(self._trace.StatusCode.ERROR, message if self._content else None)
 
-    @contextmanager
-    def _current(self, span: Span) -> Iterator[None]:
-        """An exception's message may quote content, so the SDK must not record it."""
-        with self._trace.use_span(span, end_on_exit=True, record_exception=False, set_status_on_exception=False):
+    async def _within(self, span: Span, work: Awaitable[Outcome]) -> Outcome:
+        """The span stays open, for its caller to end or park, unless the work raises."""
+        # An exception's message may quote content, so the SDK must not record it.
+        with self._trace.use_span(span, record_exception=False, set_status_on_exception=False):
             try:
-                yield
+                return await work
             except BaseException as error:
                 self._fail(span, _error_type(error), str(error))
+                span.end()
                 raise
+
+    def _park(self, task_id: str, span: Span) -> None:
+        self._parked[task_id] = span
+        if len(self._parked) > max(1, self._max_open_runs):
+            self._end_parked(next(iter(self._parked)), None)
 
     async def _trace_request(
         self, ctx: Context[Any], request: Request, proceed: Callable[[Request], Awaitable[Response | Deferred]]
     ) -> Response | Deferred:
         run = await self._run_of(ctx)
-        model = {"gen_ai.provider.name": request.provider, "gen_ai.request.model": request.model}
-        if run and run.span:
-            run.span.set_attributes(model)
-        attributes = {_OPERATION: "chat", _CONVERSATION: ctx.conversation_id, **model}
-        span = self._start(
-            f"chat {request.model}",
-            run.span if run else None,
-            {
-                **attributes,
-                "gen_ai.request.max_tokens": request.max_tokens,
-                "gen_ai.request.reasoning.level": request.thinking,
-            },
-            kind=self._trace.SpanKind.CLIENT,
-        )
-        with self._current(span):
-            if self._content and span.is_recording():
-                span.set_attribute("gen_ai.system_instructions", _json(_parts(Message("user", request.system))))
-                messages = [{"role": each.role, "parts": _parts(each)} for each in request.messages]
-                span.set_attribute("gen_ai.input.messages", _json(messages))
-            reply = await proceed(request)
-            if isinstance(reply, Response):
-                self._describe_response(span, reply)
+        if run and not ctx.summarizing:
+            run.tasks[None] = ctx.task_id
+        if request.deferred is None:
+            self._end_parked(ctx.task_id, "cancelled")
+        span = self._parked.pop(ctx.task_id, None) or self._request_span(run, ctx, request)
+        reply = await self._within(span, proceed(request))
+        if isinstance(reply, Deferred):
+            self._park(ctx.task_id, span)
             return reply
+        if isinstance(reply, Response):
+            self._describe_response(span, reply)
+        span.end()
+        return reply
+
+    def _request_span(self, run: _Run | None, ctx: Context[Any], request: Request) -> Span:
+        model = {"gen_ai.provider.name": request.provider, "gen_ai.request.model": request.model}
+        if run and run.span and not ctx.summarizing:
+            run.span.set_attributes(model)
+        server = urlsplit(ctx.describe(request).address or "")
+        attributes = {
+            _OPERATION: "chat",
+            _CONVERSATION: ctx.conversation_id,
+            **model,
+            "gen_ai.request.max_tokens": request.max_tokens,
+            "gen_ai.request.temperature": request.temperature,
+            "gen_ai.request.reasoning.level": request.thinking,
+            "gen_ai.output.type": "json" if request.output_schema else None,
+            "server.address": server.hostname,
+            "server.port": server.port or {"http": 80, "https": 443}.get(server.scheme),
+        }
+        span = self._start(
+            f"chat {request.model}", run.span if run else None, attributes, kind=self._trace.SpanKind.CLIENT
+        )
+        if self._content and span.is_recording():
+            span.set_attribute("gen_ai.system_instructions", _json(_parts(Message("user", request.system))))
+            messages = [{"role": each.role, "parts": _parts(each)} for each in request.messages]
+            span.set_attribute("gen_ai.input.messages", _json(messages))
+        return span
 
     def _describe_response(self, span: Span, response: Response) -> None:
         reason = "length" if response.truncated else "tool_call" if response.calls else "stop"
@@ -198,6 +235,9 @@ class Telemetry(Extension):
                 "repertory.usage.cost": response.usage.cost,
             }
         )
+        for key, value in (("gen_ai.response.id", response.id), ("gen_ai.response.model", response.model)):
+            if value:
+                span.set_attribute(key, value)
         if self._content:
             parts = _parts(Message("assistant", response.text, calls=response.calls, thinking=response.thinking))
             message = {"role": "assistant", "parts": parts, "finish_reason": reason}
@@ -211,23 +251,25 @@ class Telemetry(Extension):
     async def _trace_tool(self, ctx: ToolContext[Any], call: Call, proceed: Callable[[Call], Awaitable[Any]]) -> Any:
         run = await self._run_of(ctx)
         if run:
-            run.executed.add(call.id)
-        span = self._tool_span(run.span if run else None, ctx.conversation_id, call.name, call.id)
-        self._executing[ctx.task_id] = span
+            run.tasks[call.id] = ctx.task_id
+        span = self._executing[ctx.task_id] = self._parked.pop(ctx.task_id, None) or self._tool_span(
+            run.span if run else None, ctx.conversation_id, call.name, call.id
+        )
+        if self._content:
+            span.set_attribute("gen_ai.tool.call.arguments", _json(call.arguments))
         try:
-            with self._current(span):
-                if self._content:
-                    span.set_attribute("gen_ai.tool.call.arguments", _json(call.arguments))
-                result = await proceed(call)
-                self._describe_result(span, result)
-                return result
+            result = await self._within(span, proceed(call))
         finally:
             self._executing.pop(ctx.task_id, None)
-
-    def _describe_result(self, span: Span, result: object) -> None:
         if isinstance(result, Sleep):
             span.set_attribute("repertory.tool.sleeps", True)
-            return
+            self._park(ctx.task_id, span)
+        else:
+            self._describe_result(span, result)
+            span.end()
+        return result
+
+    def _describe_result(self, span: Span, result: object) -> None:
         if isinstance(result, ToolResult):
             message = result.message
             if result.error in ERROR_CODES:
@@ -247,6 +289,8 @@ class Telemetry(Extension):
 
 
 def _error_type(error: BaseException) -> str:
+    if isinstance(error, ModelError) and error.status:
+        return str(error.status)
     for kind, name in ((asyncio.CancelledError, "cancelled"), (TimeoutError, "timeout"), (ToolError, "tool_error")):
         if isinstance(error, kind):
             return name
@@ -267,8 +311,8 @@ def _json(value: object) -> str:
     """Tracing must not fail a call whose result is not JSON."""
     try:
         return json.dumps(value, ensure_ascii=False, default=_stand_in)
-    except (TypeError, ValueError):
-        return json.dumps(str(value))
+    except Exception:
+        return json.dumps(f"[{type(value).__name__}]")
 
 
 def _stand_in(value: object) -> str:

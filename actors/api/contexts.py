@@ -17,7 +17,7 @@ from ..definitions.checks import HasId, checked_id, checked_metadata, id_of
 from ..definitions.documents import Document
 from ..definitions.environment import Environment
 from ..definitions.extension import ToolResult
-from ..definitions.model import Call
+from ..definitions.model import Call, ModelInfo, Request
 from ..definitions.tasks import Task
 from ..engine import Attempt
 from ..errors import DefinitionError
@@ -88,6 +88,11 @@ class Context(Generic[Deps]):
     def chat(self) -> Conversation:
         """The conversation that this code runs in."""
         return Conversation(self._attempt, self.conversation_id, self._attempt.conversation.name)
+
+    def describe(self, request: Request) -> ModelInfo:
+        """What the request's provider knows of its model."""
+        provider = self._attempt.engine.config.providers.get(request.provider)
+        return ModelInfo() if provider is None else provider.describe(request.model)
 
     def now(self) -> float:
         """The harness's clock, in seconds since the epoch."""

@@ -30,7 +30,7 @@ _LARGEST_MESSAGE_BYTES: Final = 64 * 1024 * 1024
 _TOO_LARGE: Final = "its answer is larger than the limit of 64 MiB"
 _EXIT_SECONDS: Final = 2
 _EDGE_BYTES: Final = 200
-_ID_IN_FRONT: Final = re.compile(rb'\A[^{]*\{[^{]*"id"\s*:\s*(\d+)[^{]*"(?:result|error)"')
+_ID_IN_FRONT: Final = re.compile(rb'\A\{[^{]*"id"\s*:\s*(\d+)[^{]*"(?:result|error)"')
 _ID_BEHIND: Final = re.compile(rb'"id"\s*:\s*(\d+)[^{}]*\}\s*\Z')
 _HALF_A_PAIR: Final = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)", re.IGNORECASE)
 
@@ -92,39 +92,46 @@ async def _stop(process: Process) -> None:
     with anyio.move_on_after(_EXIT_SECONDS), suppress(OSError):
         await process.stdin.aclose()
         await process.wait()
-    await terminate_posix_process_tree(process, _EXIT_SECONDS)
+    if process.returncode is None:
+        await terminate_posix_process_tree(process, _EXIT_SECONDS)
     with anyio.move_on_after(_EXIT_SECONDS):
         await process.aclose()
 
 
 async def _messages(chunks: AsyncIterable[bytes]) -> AsyncIterator[types.JSONRPCMessage]:
-    """Of a line that is too long only the two ends are kept. One of them names the request, which then fails."""
+    """Of a line that is too long only the two ends are looked at. One of them names the request, which then fails."""
     line, skipping, refused = bytearray(), False, None
     async for chunk in chunks:
         for piece in chunk.splitlines(keepends=True):
             line += piece
             if not skipping and len(line) > _LARGEST_MESSAGE_BYTES:
-                log.warning("A message from an MCP server is dropped: %s.", _TOO_LARGE)
+                log.warning("A message from an MCP server is dropped, since it is larger than 64 MiB.")
                 skipping = True
-                if refused := _ID_IN_FRONT.search(bytes(line[:_EDGE_BYTES])):
-                    yield _refusal(refused[1])
+                if refused := _ID_IN_FRONT.search(line[:_EDGE_BYTES]):
+                    yield _refusal(refused, _TOO_LARGE)
             if skipping:
                 line = line[-_EDGE_BYTES:]
-            if not piece.endswith(b"\n"):
-                continue
-            if skipping and not refused and (found := _ID_BEHIND.search(line)):
-                yield _refusal(found[1])
-            elif not skipping and line.strip():
-                try:
-                    yield types.jsonrpc_message_adapter.validate_json(_mended(line), by_name=False)
-                except ValueError:
-                    log.warning("An MCP server wrote a line that is no message to its stdout. It is ignored.")
-            line, skipping = bytearray(), False
+            if piece.endswith(b"\n"):
+                if not skipping and (message := _parsed(line)):
+                    yield message
+                elif skipping and not refused and (found := _ID_BEHIND.search(line)):
+                    yield _refusal(found, _TOO_LARGE)
+                line, skipping = bytearray(), False
 
 
-def _refusal(request_id: bytes) -> types.JSONRPCError:
-    error = types.ErrorData(code=types.PARSE_ERROR, message=_TOO_LARGE)
-    return types.JSONRPCError(jsonrpc="2.0", id=int(request_id), error=error)
+def _parsed(line: bytearray) -> types.JSONRPCMessage | None:
+    with suppress(ValueError):
+        return types.jsonrpc_message_adapter.validate_json(_mended(line), by_name=False)
+    if found := _ID_IN_FRONT.search(line[:_EDGE_BYTES]):
+        return _refusal(found, "its answer is not a valid message")
+    if line.strip():
+        log.warning("An MCP server wrote a line that is no message to its stdout. It is ignored.")
+    return None
+
+
+def _refusal(request_id: re.Match[bytes], reason: str) -> types.JSONRPCError:
+    error = types.ErrorData(code=types.PARSE_ERROR, message=reason)
+    return types.JSONRPCError(jsonrpc="2.0", id=int(request_id[1]), error=error)
 
 
 def _mended(line: bytearray) -> bytes:

@@ -34,6 +34,7 @@ from .failures import EmptyReply, Rejection
 from .history import CUTS, NO_IMAGES, fitted, own_native
 from .reader import Reader, refusal
 from .request_limiter import RequestLimiter
+from .schemas import with_own_names
 from .settings import NO_NATIVE_OUTPUT, merged, settings_remedies
 
 log: Final = logging.getLogger("repertory.providers")
@@ -138,7 +139,7 @@ class HttpProvider(Provider):
             failure = self._presented(error, request.model)
             failure.usage = self._costed(error.usage, request.model, request)
         else:
-            return self._priced(reply, request) if isinstance(reply, Response) else reply
+            return self._priced(with_own_names(reply, request.tools), request) if isinstance(reply, Response) else reply
         # Raised out here, so that it has no link to the original, which may hold the key.
         raise failure
 

@@ -42,7 +42,9 @@ def fitted(request: Request, protocol: str, workarounds: Set[str]) -> Request:
             notes = ["[An image is left out here: this model cannot read it.]"] * (len(message.images) - len(kept))
             message = replace(message, images=kept, text="\n".join(filter(None, [message.text, *notes])))
         messages.append(message)
-    return replace(request, messages=messages[::-1], tools=[*map(fitted_tool, request.tools)])
+    claude = protocol == "anthropic" or "claude" in request.model
+    tools = [fitted_tool(tool, ascii_names=claude) for tool in request.tools]
+    return replace(request, messages=messages[::-1], tools=tools)
 
 
 def with_system(request: Request, inline: bool) -> tuple[str, Sequence[Message | str]]:

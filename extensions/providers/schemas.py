@@ -1,14 +1,23 @@
 """Fits JSON Schemas to what model servers take. Calls and answers are still checked against the original."""
 
 import json
-from collections.abc import Iterator, Mapping
+import re
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Final
+from urllib.parse import unquote
 
-from ...actors import Json, ToolSpec
+from ...actors import Call, Json, Response, ToolSpec
 
 _COMBINATORS: Final = ("allOf", "anyOf", "oneOf")
 _REFUSED_AT_THE_TOP: Final = (*_COMBINATORS, "not", "enum")
+_NAMED_SCHEMAS: Final = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+_ONE_SCHEMA: Final = ("additionalProperties", "propertyNames", "contains", "not", "if", "then", "else")
+_ASCII_NAME: Final = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+_ANY_SCRIPT_NAME: Final = re.compile(r"[\w.-]{1,64}")
+_JAVASCRIPT_ONLY: Final = re.compile(r"\\[pPu]\{|\\[0ck]|\(\?<|\[\^\]|\\[wdsWDS]-[^\]]")
 _ENFORCED: Final = ("type", "enum", "const", "required", "$ref", "title", "description")
 
 
@@ -54,11 +63,101 @@ def closed_schema(schema: Mapping[str, Json], *, all_required: bool) -> Json:
         return None
 
 
-def fitted_tool(tool: ToolSpec) -> ToolSpec:
-    """One tool that is not a plain object at its top has a server refuse every request, and MCP servers have such.
+def fitted_tool(tool: ToolSpec, *, ascii_names: bool) -> ToolSpec:
+    """One odd schema has a server refuse every request. What servers refuse is loosened, and told in words."""
+    return _as_plain_object(replace(tool, parameters=_loosened(tool.parameters, ascii_names)))
 
-    The alternatives' properties join the top's, and the rule between them moves to the description.
-    """
+
+def with_own_names(response: Response, tools: Sequence[ToolSpec]) -> Response:
+    """Gives the calls back the property names that `fitted_tool` had to change."""
+
+    def restored(call: Call) -> Call:
+        schemas = (tool.parameters for tool in tools if tool.name == call.name)
+        names = {_stand_in(name): name for each in schemas for name in _keys(each) if not _ASCII_NAME.fullmatch(name)}
+        if not names:
+            return call
+        text = call.arguments if isinstance(call.arguments, str) else json.dumps(call.arguments)
+        for stand_in, name in names.items():  # As text, since the arguments may be cut off.
+            text = text.replace(f'"{stand_in}"', json.dumps(name))
+        return replace(call, arguments=text)
+
+    return replace(response, calls=[*map(restored, response.calls)]) if response.calls else response
+
+
+def _keys(value: Json) -> Iterator[str]:
+    """The names of all properties, at any depth."""
+    if isinstance(value, Mapping) and isinstance(properties := value.get("properties"), Mapping):
+        yield from properties
+    for each in value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ():
+        yield from _keys(each)
+
+
+def _stand_in(name: str) -> str:
+    return f"{re.sub(r'[^A-Za-z0-9_.-]', '_', name)[:55]}_{zlib.crc32(name.encode()):08x}"
+
+
+def _loosened(root: Mapping[str, Json], ascii_names: bool) -> Mapping[str, Json]:
+    allowed = _ASCII_NAME if ascii_names else _ANY_SCRIPT_NAME
+    moved: dict[str, Json] = {}
+
+    def loosen(schema: Json) -> Json:
+        if not isinstance(schema, Mapping):
+            return {} if schema else {"not": {}}
+        node, told = dict(schema), _refused_rules(schema)
+        for word in told:
+            del node[word]
+        if (places := told.get("prefixItems", told.get("items"))) is not None:
+            others = schema.get("items" if "prefixItems" in schema else "additionalItems")
+            kinds = [*places, *([others] if others else ())]
+            kinds = [each for at, each in enumerate(kinds) if each not in kinds[:at]]
+            node["items"] = {"anyOf": kinds} if len(kinds) > 1 else next(iter(kinds), {})
+        if "array" in node.get("type", ()):
+            node.setdefault("items", {})
+        for word, value in node.items():
+            if word in _NAMED_SCHEMAS:
+                node[word] = {name: loosen(each) for name, each in value.items()}
+            elif word in _COMBINATORS:
+                node[word] = [*map(loosen, value)]
+            elif word == "items" or (word in _ONE_SCHEMA and isinstance(value, Mapping)):
+                node[word] = loosen(value)
+        for name in [name for name in node.get("properties", ()) if not allowed.fullmatch(name)]:
+            node["properties"][_stand_in(name)] = _noted(node["properties"].pop(name), f"Stands for {name}.")
+        if "required" in node:
+            node["required"] = [name if allowed.fullmatch(name) else _stand_in(name) for name in node["required"]]
+        if re.fullmatch(r"#/(?!(\$defs|definitions)/[^/]*$).*", path := node.get("$ref", "")):
+            # What it points at may have moved.
+            node["$ref"] = f"#/$defs/{_stand_in(path)}"
+            if _stand_in(path) not in moved:
+                moved[_stand_in(path)] = {}
+                moved[_stand_in(path)] = loosen(_target(root, schema) or {})
+        return _noted(node, f"It must also meet: {json.dumps(told, ensure_ascii=False)}") if told else node
+
+    loosened: dict[str, Json] = loosen(root)
+    return loosened | {"$defs": loosened.get("$defs", {}) | moved} if moved else loosened
+
+
+def _refused_rules(schema: Mapping[str, Json]) -> dict[str, Json]:
+    """Tuples, the forms of older drafts, and patterns with syntax that only JavaScript has."""
+
+    def refused(word: str, value: Json) -> bool:
+        match word:
+            case "items":
+                return isinstance(value, list)
+            case "exclusiveMinimum" | "exclusiveMaximum" | "required":
+                return isinstance(value, bool)
+            case "pattern" | "patternProperties":
+                return any(map(_JAVASCRIPT_ONLY.search, [value] if word == "pattern" else value))
+        return word in ("prefixItems", "additionalItems")
+
+    return {word: value for word, value in schema.items() if refused(word, value)}
+
+
+def _noted(schema: Mapping[str, Json], note: str) -> Json:
+    return {**schema, "description": f"{schema.get('description', '')} {note}".lstrip()}
+
+
+def _as_plain_object(tool: ToolSpec) -> ToolSpec:
+    """The properties of alternatives at the top join the top's, and the rule between them moves to the description."""
     schema = tool.parameters
     rules = {word: schema[word] for word in _REFUSED_AT_THE_TOP if word in schema}
     if not rules and schema.get("type") == "object" and "properties" in schema:
@@ -85,8 +184,9 @@ def _branches(schema: Mapping[str, Json]) -> Iterator[Mapping[str, Json]]:
                 found.append(each)
 
 
-def _target(schema: Mapping[str, Json], branch: Mapping[str, Json]) -> Json:
+def _target(schema: Json, branch: Mapping[str, Json]) -> Json:
     with suppress(LookupError, ValueError, TypeError):
-        _, section, name = branch["$ref"].split("/")
-        return schema[section][name]
+        for step in unquote(branch["$ref"]).split("/")[1:]:
+            schema = schema[int(step) if isinstance(schema, list) else step.replace("~1", "/").replace("~0", "~")]
+        return schema
     return None

@@ -44,6 +44,7 @@ async def test_one_odd_block_costs_only_itself():
         ]
         assert await shown(content=[{"type": "text", "text": " "}], structuredContent={"n": 1}) == '{"n": 1}'
         assert await shown(content=None, structuredContent=[2**70]) == f"[{2**70}]"
+        assert "not a valid message" in (await call(chat, "odd_echo", result="7")).text
         report = {"uri": "file:///q3.pdf", "mimeType": "application/pdf", "blob": "JVBERg=="}
         await shown(
             content=[

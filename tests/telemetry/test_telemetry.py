@@ -8,8 +8,23 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from opentelemetry.trace import SpanKind, StatusCode
 
-from repertory.actors import Extension, Image, ModelError, RetryPolicy, Sleep, ToolContext, ToolResult, tool
+from repertory.actors import (
+    Agent,
+    Deferred,
+    Extension,
+    Harness,
+    Image,
+    ModelError,
+    Provider,
+    Response,
+    RetryPolicy,
+    Sleep,
+    ToolContext,
+    ToolResult,
+    tool,
+)
 from repertory.extensions import Telemetry
+from support.fake_models import FakeModels, Reply, error
 from support.obedient import call, obedient_harness, order
 
 
@@ -157,6 +172,62 @@ async def test_each_try_of_a_failing_request_is_a_span(traces):
     assert traces.tree() == [{"invoke_agent": [CHAT, CHAT]}]
     assert [span.attributes["error.type"] for span in traces.named()] == ["ModelError", "ModelError", "model_error"]
     assert {(span.status.status_code, span.status.description) for span in traces.named()} == {(StatusCode.ERROR, None)}
+
+
+def asking(traces, provider):
+    options = {"extensions": [Telemetry(traces.provider)], "retry": RetryPolicy(retries=1, delay=0)}
+    return Harness("memory:", providers={"p": provider}, agent=Agent("p/m"), **options)
+
+
+@pytest.mark.parametrize("protocol", ["chat", "responses", "anthropic"])
+async def test_a_span_names_the_server_its_status_and_its_reply(traces, protocol):
+    async with (
+        FakeModels(error(503, "Busy."), Reply("Hi.")) as server,
+        asking(traces, server.provider(protocol)) as harness,
+    ):
+        await (await harness.root()).ask("Hello")
+    refused, answered = (span.attributes for span in traces.named("chat"))
+    assert (refused["error.type"], "error.type" in answered) == ("503", False)
+    assert f"http://{refused['server.address']}:{refused['server.port']}" == server.url
+    assert answered["gen_ai.response.id"] and answered["gen_ai.response.model"]
+
+
+class Polled(Provider):
+    def __init__(self, polls):
+        self.polls, self.asked = polls, asyncio.Event()
+
+    async def generate(self, request, emit):
+        count = request.deferred or 0
+        if count:
+            self.asked.set()
+        if count == self.polls:
+            return Response("Hi.", id="reply-1", model="m-2030")
+        return Deferred(count + 1, 3600 if count and self.polls is None else 0)
+
+
+async def test_a_polled_request_is_one_span(traces):
+    async with asking(traces, Polled(3)) as harness:
+        await (await harness.root()).ask("Hello")
+    [span] = traces.named("chat")
+    assert (span.attributes["gen_ai.response.id"], span.attributes["gen_ai.response.model"]) == ("reply-1", "m-2030")
+
+
+async def test_an_abort_ends_the_span_of_a_polled_request(traces):
+    async with asking(traces, provider := Polled(None)) as harness:
+        await (chat := await harness.root()).submit("Hello")
+        await provider.asked.wait()
+        await chat.abort()
+        assert [span.attributes["error.type"] for span in traces.named("chat")] == ["aborted"]
+
+
+async def test_a_call_that_sleeps_is_one_span(traces):
+    async with traced(traces) as harness:
+        submission, task = await parked(harness, "woken")
+        await harness.signal(task, "go")
+        await submission.wait()
+        await parked(harness, "aborted")
+        await (await harness.conversation("aborted")).abort()
+        assert [span.attributes.get("error.type") for span in traces.named("execute_tool")] == [None, "aborted"]
 
 
 def stretches(traces):
