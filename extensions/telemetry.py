@@ -252,9 +252,9 @@ class Telemetry(Extension):
         run = await self._run_of(ctx)
         if run:
             run.tasks[call.id] = ctx.task_id
-        span = self._executing[ctx.task_id] = self._parked.pop(ctx.task_id, None) or self._tool_span(
-            run.span if run else None, ctx.conversation_id, call.name, call.id
-        )
+        woken = self._parked.pop(ctx.task_id, None)
+        span = woken or self._tool_span(run.span if run else None, ctx.conversation_id, call.name, call.id)
+        self._executing[ctx.task_id] = span
         if self._content:
             span.set_attribute("gen_ai.tool.call.arguments", _json(call.arguments))
         try:

@@ -3,13 +3,14 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from types import UnionType
 from typing import Final
 
 from ...storage import Json, RepertoryError
 from ...storage.values import FrozenDict, FrozenList, freeze
 
 _COMBINATORS: Final = ("anyOf", "oneOf", "allOf")
-_TYPES: Final = {
+_TYPES: Final[Mapping[str, type | UnionType]] = {
     "null": type(None),
     "string": str,
     "boolean": bool,
@@ -45,7 +46,7 @@ def as_meant(arguments: Json, schema: Mapping[str, Json]) -> Json:
     return read(arguments, [schema])
 
 
-def _options(schemas: Iterable[Json], root: Mapping[str, Json]) -> list[Mapping[str, Json]]:
+def _options(schemas: Iterable[Json], root: Mapping[str, Json]) -> Sequence[Mapping[str, Json]]:
     """Schemas with no reference or combinator, which together allow at least all that these allow."""
     found, options, followed = [each for each in schemas if each is not False], [], set()
     for each in found:

@@ -14,7 +14,7 @@ _REST: Final = re.compile(r"[:@](?:param|parameter|arg|argument|key|keyword) (?:
 
 def split_docstring(docstring: str, parameters: Collection[str]) -> tuple[str, dict[str, str]]:
     """All that is not about one parameter, and the text about each."""
-    lines, rest, described = docstring.splitlines(), [], {}
+    lines, rest, described = docstring.splitlines(), list[str](), dict[str, str]()
     style, heading, at = _REST, list[str](), 0
     while at < len(lines):
         line = lines[at].strip()

@@ -66,13 +66,13 @@ def _named_parts(value: Any) -> Iterable[tuple[object, object]] | None:
         return ((each.name, getattr(value, each.name)) for each in fields(value))
     if hasattr(kind, "_asdict"):  # Named tuples, and the rows of psycopg and SQLAlchemy.
         return zip(value._fields, value, strict=True)
-    if isinstance(value, Collection) and hasattr(kind, "keys") and not hasattr(kind, "itertuples"):
+    if issubclass(kind, Collection) and hasattr(kind, "keys") and not hasattr(kind, "itertuples"):
         return zip(value.keys(), value, strict=True)  # The rows of sqlite3, and pandas' series.
     return None
 
 
 def _simpler(value: Any) -> object:
-    kind = type(value)
+    kind: Any = type(value)
     if isinstance(value, Enum):
         return value.value
     if base := next((each for each in (str, int, float) if isinstance(value, each)), None):

@@ -145,7 +145,7 @@ class Connection:
         meta: Any = {_IDEMPOTENCY_KEY: ctx.idempotency_key}
         self._calls += 1
         self._used = True
-        statuses.set(answered := [])
+        statuses.set(answered := list[int]())
         try:
             result = await self.client.call_tool(name, dict(arguments), progress_callback=on_progress, meta=meta)
         except MCPError as error:

@@ -36,7 +36,7 @@ def _is_for_models(tool: Mapping[str, Json]) -> bool:
 def _essentials(tool: Mapping[str, Json]) -> dict[str, Json]:
     """Servers in Go write null for what is absent, and those in PHP write [] for an empty object."""
     schema = {word: value for word, value in (tool.get("inputSchema") or {}).items() if value is not None}
-    properties = {name: {} if each is True else each for name, each in (schema.get("properties") or {}).items()}
+    properties: Json = {name: {} if each is True else each for name, each in (schema.get("properties") or {}).items()}
     return {
         "name": tool["name"],
         "description": tool.get("description") or tool.get("title") or tool["name"],
