@@ -9,6 +9,9 @@ from typing import Final
 from ...storage import Json, RepertoryError
 from ...storage.values import FrozenDict, FrozenList, freeze
 
+_MOST_VALUES: Final = 10_000
+"""Past this many they are left as they are, so that no reply holds up the loop."""
+
 _COMBINATORS: Final = ("anyOf", "oneOf", "allOf")
 _TYPES: Final[Mapping[str, type | UnionType]] = {
     "null": type(None),
@@ -26,15 +29,18 @@ def as_meant(arguments: Json, schema: Mapping[str, Json]) -> Json:
 
     What is open to more than one reading is left for validation to refuse.
     """
+    room = _MOST_VALUES
 
     def read(value: Json, schemas: Iterable[Json]) -> Json:
+        nonlocal room
         options = _options(schemas, schema)
         if isinstance(value, str) and not _fitting(value, options):
             with suppress(ValueError, RecursionError, RepertoryError):
                 if _fitting(decoded := freeze(json.loads(value)), options):
                     value = decoded
-        if not isinstance(value, list | Mapping) or not (options := _fitting(value, options)):
+        if not isinstance(value, list | Mapping) or len(value) > room or not (options := _fitting(value, options)):
             return value
+        room -= len(value)
         if isinstance(value, list):
             return FrozenList(read(item, [_item(each, at) for each in options]) for at, item in enumerate(value))
         return FrozenDict(

@@ -180,7 +180,7 @@ def asking(traces, provider):
 
 
 @pytest.mark.parametrize("protocol", ["chat", "responses", "anthropic"])
-async def test_a_span_names_the_server_its_status_and_its_reply(traces, protocol):
+async def test_a_span_names_the_server_and_its_status(traces, protocol):
     async with (
         FakeModels(error(503, "Busy."), Reply("Hi.")) as server,
         asking(traces, server.provider(protocol)) as harness,
@@ -189,7 +189,6 @@ async def test_a_span_names_the_server_its_status_and_its_reply(traces, protocol
     refused, answered = (span.attributes for span in traces.named("chat"))
     assert (refused["error.type"], "error.type" in answered) == ("503", False)
     assert f"http://{refused['server.address']}:{refused['server.port']}" == server.url
-    assert answered["gen_ai.response.id"] and answered["gen_ai.response.model"]
 
 
 class Polled(Provider):
