@@ -24,14 +24,14 @@ def split_docstring(docstring: str, parameters: Collection[str]) -> tuple[str, d
         if _HEADING.fullmatch(line) and not (entry and line.rstrip(":") in parameters):
             style, heading = _NUMPY if underlined else _GOOGLE, lines[at : at + 1 + underlined]
             at += len(heading)
-        elif entry and all(name in parameters for name in names):
+        elif entry and all(name in parameters and name not in described for name in names):
             more = _indented_below(lines, at)
             described |= dict.fromkeys(names, "\n".join(each.strip() for each in (entry["text"], *more)).strip())
             at += 1 + len(more)
         else:
             if line and (underlined or not (entry or _indent(lines[at])) or re.fullmatch(r"[A-Z][\w ]*:", line)):
                 style, heading = _REST, []
-            elif line:  # It stays, and so does the heading above it.
+            elif line and (_indent(lines[at]) or style is _NUMPY):  # It stays, and so does the heading above it.
                 rest, heading = rest + heading, []
             rest.append(lines[at])
             at += 1

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from typing import Final
 from urllib.parse import unquote
 
@@ -65,7 +66,7 @@ def closed_schema(schema: Mapping[str, Json], *, all_required: bool) -> Json:
 
 def fitted_tool(tool: ToolSpec, *, ascii_names: bool) -> ToolSpec:
     """One odd schema has a server refuse every request. What servers refuse is loosened, and told in words."""
-    return _as_plain_object(replace(tool, parameters=_loosened(tool.parameters, ascii_names)))
+    return _as_plain_object(replace(tool, parameters=_loosened(json.dumps(tool.parameters), ascii_names)))
 
 
 def with_own_names(response: Response, tools: Sequence[ToolSpec]) -> Response:
@@ -96,7 +97,9 @@ def _stand_in(name: str) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_.-]', '_', name)[:55]}_{zlib.crc32(name.encode()):08x}"
 
 
-def _loosened(root: Mapping[str, Json], ascii_names: bool) -> Mapping[str, Json]:
+@lru_cache(maxsize=2048)
+def _loosened(text: str, ascii_names: bool) -> Mapping[str, Json]:
+    root = json.loads(text)
     allowed = _ASCII_NAME if ascii_names else _ANY_SCRIPT_NAME
     moved: dict[str, Json] = {}
 
@@ -115,7 +118,7 @@ def _loosened(root: Mapping[str, Json], ascii_names: bool) -> Mapping[str, Json]
             node.setdefault("items", {})
         for word, value in node.items():
             if word in _NAMED_SCHEMAS:
-                node[word] = {name: loosen(each) for name, each in value.items()}
+                node[word] = {name: loosen(each) for name, each in (value or {}).items()}
             elif word in _COMBINATORS:
                 node[word] = [*map(loosen, value)]
             elif word == "items" or (word in _ONE_SCHEMA and isinstance(value, Mapping)):

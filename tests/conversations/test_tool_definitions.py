@@ -78,7 +78,7 @@ def test_each_common_docstring_style_is_read(docstring):
 @pytest.mark.parametrize(
     ("before", "about_city", "after"),
     [
-        ("Find it.\n\nNote:\n    city: is a word.", "Args:\n    city: Where.\n        Or: near.", "Never twice."),
+        ("Find it.\n\nNote:\n    city: is a word.", "Args:\n    city: Where.\n        Or: near.", "Note: only once."),
         ("Find it.", "Args:\n    city:\n        Where.\n        Or: near.", "Returns:\n    city: Its name."),
         ("Find it.", "Parameters\n---\ncity : str\n    Where.\n    Or: near.", "Returns\n---\ncity\n    Its name."),
         ("Find it.", ":param str city: Where.\n    Or: near.", ":returns: A place.\n\nNever twice."),
@@ -94,12 +94,14 @@ def test_all_of_a_docstring_reaches_the_model(before, about_city, after):
 
 def test_words_about_no_parameter_stay_in_the_description():
     def find(city: str) -> str:
-        """Args:
-        city: Where.
-        town: An old name for it.
+        """Find it.
+
+        Args:
+            city: Where.
+            town: An old name for it.
         """
 
-    assert tool(find).description == "Args:\ntown: An old name for it."
+    assert tool(find).description == "Find it.\n\nArgs:\n    town: An old name for it."
 
 
 async def test_annotations_and_aliases_reach_the_model():
