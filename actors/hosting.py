@@ -11,6 +11,7 @@ from .api.conversation import Conversation
 from .api.histories import checked_history
 from .api.inputs import Content, WhenBusy, agent_data, input_content
 from .api.protocols import ROOT
+from .conversations.attachments import attachments_data, files_in, images_in
 from .conversations.records import AGENT, ancestors, in_transcript, stored_agent
 from .conversations.states import TOOL_CALL
 from .definitions.agents import Budget, models_in
@@ -51,12 +52,15 @@ __all__ = [  # The client takes the same arguments as the local handles, and che
     "WorkerService",
     "agent_data",
     "as_data",
+    "attachments_data",
     "checked_history",
     "checked_id",
     "checked_metadata",
     "checked_name",
     "die_with_parent",
+    "files_in",
     "id_of",
+    "images_in",
     "input_content",
     "kill_group",
     "require_number",

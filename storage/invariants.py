@@ -5,12 +5,22 @@ grow with unfinished work and not with the store.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Final
 
 from . import keys
-from .records import INDEXES, ConversationRecord, DocumentRecord, Entry, SubmissionRecord, TaskRecord
+from .records import (
+    INDEXES,
+    KINDS_WITH_ATTACHMENTS,
+    ConversationRecord,
+    DocumentRecord,
+    Entry,
+    SubmissionRecord,
+    TaskRecord,
+    attachments_in,
+)
+from .values import Json
 
 MALFORMED: Final = (TypeError, ValueError, LookupError, AttributeError)
 """What the rules raise on a value of the wrong shape."""
@@ -44,7 +54,16 @@ def _number(any_id: str) -> int:
 
 
 def _record_key(any_id: str) -> str:
-    return keys.task(any_id) if any_id.startswith("t") else keys.conversation(any_id)
+    return {"e": keys.entry, "s": keys.submission, "t": keys.task}.get(any_id[0], keys.conversation)(any_id)
+
+
+def _holders_tally(blob_id: str) -> tuple[str, str]:
+    """Blobs whose ids start alike share one, so that the tallies do not grow with the store."""
+    return keys.holders(blob_id[:3] + "*"), "holders"
+
+
+def _holds(holder: str, data: Mapping[str, Json]) -> Iterator[Need]:
+    return (Need("hold on a blob", keys.holds(holder) + it["blob"]) for it in attachments_in(data) if "blob" in it)
 
 
 class Invariants:
@@ -96,6 +115,15 @@ class Invariants:
                 yield Need("owner", _record_key(parts[0]))
             case "piece":
                 yield Need("task", keys.task(parts[0]), lambda found: keys.from_ordinal(parts[1]) < found.pieces)
+            case "blob":
+                yield Need("count of holders", keys.holders(parts[0]))
+            case "holders":
+                self._stated[_holders_tally(parts[0])] += int(value)
+                yield Need("blob", keys.blob(parts[0]))
+            case "hold":
+                self._counted[_holders_tally(parts[1])] += 1
+                yield Need("holder", _record_key(parts[0]))
+                yield Need("blob", keys.blob(parts[1]))
             case "sweep":
                 yield Need("conversation", keys.conversation(parts[0]), lambda found: found.deleted)
             case keys.RECLAIM:
@@ -149,6 +177,8 @@ class Invariants:
         conversation = entry.conversation_id
         if conversation in self._deleted:  # Only what forks reach is left of it.
             return
+        if entry.kind in KINDS_WITH_ATTACHMENTS:
+            yield from _holds(entry.id, entry.data)
         if entry.kind == "assistant":
             self._open_calls.update({(conversation, call["id"]): key for call in entry.data.get("calls", ())})
         elif entry.kind == "tool_result" and not self._open_calls.pop((conversation, entry.data["call"]), None):
@@ -157,6 +187,8 @@ class Invariants:
     def _submission(self, record: SubmissionRecord) -> Iterator[Finding]:
         if record.status == "queued":
             yield Need("inbox slot", _slot_of(record), lambda found: found == record.id)
+            if record.content and record.content["kind"] == "user":
+                yield from _holds(record.id, record.content.get("data", {}))
         elif record.status == "placed":
             self._placed.add(record.id)
         if record.request_id is not None:

@@ -125,7 +125,16 @@ def revisions_of(document_key: str) -> str:
     return f"revision/{document_key.partition('/')[2]}/"
 
 
+def blob(blob_id: str) -> str:
+    return "blob/" + blob_id
+
+
 # Rows that hold plain data.
+
+
+def holders(blob_id: str) -> str:
+    """Holds the number of a blob's `hold` rows."""
+    return "holders/" + blob_id
 
 
 def name(conversation_name: str) -> str:
@@ -190,6 +199,11 @@ def children(parent: str) -> str:
 def forks(source: str) -> str:
     """The prefix of the conversations that were forked at one of `source`'s own entries."""
     return f"fork/{source}/"
+
+
+def holds(holder: str) -> str:
+    """The prefix of the blobs that an entry, a queued submission or a task needs."""
+    return f"hold/{holder}/"
 
 
 def tagged(field: str, value: Json) -> str:

@@ -1,6 +1,7 @@
 """From format 1 to today's. Back ends hand over their old rows, and only `upgrade` knows what is in them."""
 
 import asyncio
+import hashlib
 import logging
 import shutil
 import time
@@ -8,11 +9,12 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Final, NamedTuple, TypeAlias
 
+from . import keys
 from .backend import FORMAT, checksum
 from .errors import StorageError
-from .keys import family
 from .protocol import Row
-from .values import pack, unpack
+from .records import LARGE_BYTES, LargeValue, by_reference, encode, map_attachments
+from .values import Json, pack, thaw, unpack
 
 PAGE_ROWS: Final = 500
 PAGE_BYTES: Final = 4 * 1024 * 1024
@@ -40,11 +42,42 @@ def upgrade(rows: Sequence[Row]) -> dict[str, bytes]:
 
     It gets one partition's rows a page at a time, and must give the same rows whenever it gets the same page.
     """
-    return {key: _renamed(key, body) for key, body in rows}
+    upgraded: dict[str, bytes] = {}
+    for key, body in rows:
+        upgraded |= _with_blobs(key, _renamed(key, body))
+    return upgraded
+
+
+def _with_blobs(key: str, body: bytes) -> dict[str, bytes]:
+    """Moves large images out of a row. Other pages may have the same ones, unseen, so each holder gets its own."""
+    rows, holder = {key: body}, keys.last_part(key)
+
+    def store(content: str) -> str:
+        blob_id = hashlib.sha256((holder + content).encode()).hexdigest()
+        rows[keys.blob(blob_id)] = encode(LargeValue(content))
+        rows[keys.holders(blob_id)], rows[keys.holds(holder) + blob_id] = pack(1), pack(True)
+        return blob_id
+
+    def move_images(owner: Json, field: str) -> None:
+        owner[field] = map_attachments(owner[field], lambda item: by_reference(item, store))
+
+    if len(body) <= LARGE_BYTES or b"images" not in body:
+        return rows
+    try:
+        match keys.family(key), record := thaw(unpack(body)):
+            case "entry", {"kind": "user" | "tool_result", "data": dict()}:
+                move_images(record, "data")
+            case "submission", {"content": {"kind": "user", "data": dict()}}:
+                move_images(record["content"], "data")
+            case "task", {"kind": "repertory.tool", "result": dict()}:
+                move_images(record, "result")
+    except (ValueError, TypeError, AttributeError):
+        return {key: body}
+    return rows | {key: pack(record)} if len(rows) > 1 else rows
 
 
 def _renamed(key: str, body: bytes) -> bytes:
-    if (names := _RENAMED.get(family(key))) is None:
+    if (names := _RENAMED.get(keys.family(key))) is None:
         return body
     try:
         record = {names.get(name, name): value for name, value in unpack(body).items()}

@@ -10,7 +10,7 @@ from typing import Any, Final, Literal, TypeVar
 
 from . import keys
 from .errors import StorageCorrupt
-from .values import EMPTY, Json, pack, packers, unpack
+from .values import EMPTY, FrozenDict, FrozenList, Json, pack, packers, unpack
 
 TaskStatus = Literal["pending", "running", "waiting", "sleeping", "completing", "terminal"]
 Outcome = Literal["completed", "failed", "aborted", "faulted", "orphaned"]
@@ -21,6 +21,32 @@ ForkPolicy = Literal["as_of", "current", "initial"]
 
 def _empty() -> Mapping[str, Json]:
     return EMPTY
+
+
+KINDS_WITH_ATTACHMENTS: Final = ("user", "tool_result")
+ATTACHMENTS: Final = ("images", "files")
+"""The lists in the data of an input or a result. An item has a `media_type`, perhaps a `name`, and its bytes in base64:
+as its own `data`, or else in the row of its `blob`, with their `size`."""
+
+LARGE_BYTES: Final = 8192
+"""A value that takes more is worth a row of its own."""
+
+
+def attachments_in(data: Mapping[str, Json]) -> list[Mapping[str, Json]]:
+    return [item for name in ATTACHMENTS for item in data.get(name, ())]
+
+
+def map_attachments(data: Mapping[str, Json], change: Callable[[Json], Json]) -> Mapping[str, Json]:
+    changed = {name: FrozenList(map(change, data[name])) for name in ATTACHMENTS if name in data}
+    return FrozenDict(data, **changed) if changed else data
+
+
+def by_reference(item: Mapping[str, Json], store: Callable[[str], str]) -> Mapping[str, Json]:
+    """An attachment without its bytes, if they are large. `store` takes them, and gives the id of their blob."""
+    if len(content := item.get("data", "")) <= LARGE_BYTES:
+        return item
+    described = {name: value for name, value in item.items() if name != "data"}
+    return FrozenDict(described, size=len(content) // 4 * 3 - content[-2:].count("="), blob=store(content))
 
 
 @dataclass(frozen=True, slots=True)
@@ -224,6 +250,13 @@ class RevisionRecord:
     """Operations on the revision before. None in a revision that holds the whole `value`."""
 
 
+@dataclass(slots=True)
+class LargeValue:
+    """A value that has a row to itself."""
+
+    value: Json
+
+
 RECORDS: Final[Mapping[str, type[Any]]] = {
     "conversation": ConversationRecord,
     "entry": Entry,
@@ -231,6 +264,7 @@ RECORDS: Final[Mapping[str, type[Any]]] = {
     "task": TaskRecord,
     "document": DocumentRecord,
     "revision": RevisionRecord,
+    "blob": LargeValue,
 }
 INDEXES: Final = frozenset({"live", "ready", "timer", "signal", "child", "fork", "tag"})
 

@@ -9,7 +9,7 @@ from typing_extensions import TypeVar
 
 from ...storage import Json, keys
 from ...storage.values import FrozenDict, freeze, freeze_exact
-from ..conversations.attachments import files_in, images_in
+from ..conversations.attachments import files_in, images_in, load_attachments
 from ..conversations.records import create_conversation, stored_agent
 from ..conversations.states import COMPACTION, new_call
 from ..definitions.agents import Agent
@@ -245,7 +245,8 @@ class ToolContext(Context[Deps]):
             return self._attempt.engine.tree.create(tx, new_call(tx, tx.task(self.task_id), call)).id
 
         child = await self._once("call", key_for(self._attempt, key, f"call {call.name}"), start, f"call {call.name}")
-        result = (await TaskHandle(self._attempt, child).wait()).result
+        ended = await TaskHandle(self._attempt, child).wait()
+        result = await load_attachments(self._attempt.engine.ledger, ended.result)
         return ToolResult(
             result["text"],
             details=result.get("details"),

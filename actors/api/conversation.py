@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ...storage import Entry, Json, NotStorable, keys, search_entries
-from ...storage.records import ConversationRecord, Lane, TaskRecord
+from ...storage.records import KINDS_WITH_ATTACHMENTS, ConversationRecord, Lane, TaskRecord
 from ...storage.values import freeze
+from ..conversations.attachments import files_in, images_in, load_attachments
 from ..conversations.inbox import queued
 from ..conversations.records import agent_key, create_conversation, existing, in_transcript, named
 from ..conversations.states import new_compaction
@@ -16,7 +17,7 @@ from ..conversations.transcripts import entry_ranges, read_entries
 from ..definitions.agents import Agent
 from ..definitions.checks import HasId, checked_id, checked_metadata, checked_name, checked_request_id
 from ..definitions.documents import Document
-from ..definitions.model import Message
+from ..definitions.model import File, Image, Message
 from ..definitions.tasks import Task
 from ..engine import Attempt
 from ..errors import InvalidInput, NotFound, RequestConflict
@@ -201,7 +202,7 @@ class Conversation(Handle, ConversationLike):
 
     async def messages(self) -> list[Message]:
         """The whole history as a model is given it, with what was summarized or reset away, and with no summaries."""
-        return await histories.messages_in(self.entries())
+        return await histories.messages_in(self._engine.ledger, self.id)
 
     async def configure(self, **changes: Any) -> None:
         """Changes fields of the stored `Agent`, from the next request on. None goes back to the harness's default."""
@@ -257,9 +258,7 @@ class Conversation(Handle, ConversationLike):
             owner = document._owner(tx, self.id, None)
             if as_of is None:
                 return document._read(tx, owner)
-            entry = tx.entry(checked_id(as_of, "e"))
-            if not in_transcript(tx, tx.conversation(self.id), entry.id):
-                raise NotFound(f"{entry.id} is not in the transcript of {self.name or self.id}.")
+            entry = self._entry(tx, as_of)
             return document._read(tx, entry.conversation_id if owner == self.id else owner, entry.seq)
 
         return await self._read(read)
@@ -284,6 +283,14 @@ class Conversation(Handle, ConversationLike):
         """The transcript as it stands now, inherited entries too, read a page at a time."""
         after, before = (None if each is None else checked_id(each, "e") for each in (after, before))
         return read_entries(self._engine.ledger, self.id, after=after, before=before, reverse=reverse)
+
+    async def attachments(self, entry: HasId | str) -> list[Image | File]:
+        """The images and then the files of one of the transcript's entries, with their bytes."""
+        found = await self._read(lambda tx: self._entry(tx, entry))
+        if found.kind not in KINDS_WITH_ATTACHMENTS:
+            return []
+        data = await load_attachments(self._engine.ledger, found.data)
+        return [*images_in(data), *files_in(data)]
 
     async def search(self, query: str) -> AsyncIterator[Entry]:
         """The entries whose text has all of the query's words, newest first, however long ago they were compacted."""
@@ -315,6 +322,11 @@ class Conversation(Handle, ConversationLike):
     async def _refuse_self_wait(self) -> None:
         if (attempt := calling_attempt(self._engine)) is not None:
             await self._engine.ledger.read(lambda tx: refuse_self_wait(tx, attempt.task.id, self.id))
+
+    def _entry(self, tx: Draft, entry: HasId | str) -> Entry:
+        if not in_transcript(tx, tx.conversation(self.id), entry_id := checked_id(entry, "e")):
+            raise NotFound(f"{entry_id} is not in the transcript of {self.name or self.id}.")
+        return tx.entry(entry_id)
 
     def _start_once(self, tx: Draft, start: Callable[[Draft], str], key: str, kind: object) -> str:
         row = keys.memo(tx.conversation(self.id).id, "task", key)

@@ -1,25 +1,27 @@
 """A transcript to and from plain messages, for histories that were kept elsewhere."""
 
-from collections.abc import AsyncIterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ...storage import Entry, Json, keys
+from ...storage import Json, keys
 from ...storage.values import freeze
 from ..conversations.attachments import attachments_data
 from ..conversations.context import ModelContext
 from ..conversations.records import append_entry
+from ..conversations.transcripts import read_entries, with_attachments
 from ..definitions.model import Message
 from ..errors import InvalidInput, RequestConflict
 from ..ledger.draft import Draft
+from ..ledger.ledger import Ledger
 from .once import digest
 
 
-async def messages_in(entries: AsyncIterable[Entry]) -> list[Message]:
+async def messages_in(ledger: Ledger, conversation_id: str) -> list[Message]:
     """What a model would see if nothing had ever been summarized or reset."""
     context = ModelContext()
-    async for entry in entries:
+    async for entry in read_entries(ledger, conversation_id):
         if entry.kind != "compaction":
-            context.add(replace(entry, kind="user") if entry.kind == "reset" else entry)
+            context.add(replace(entry, kind="user") if entry.kind == "reset" else await with_attachments(ledger, entry))
     return list(context.messages())
 
 

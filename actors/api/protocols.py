@@ -12,7 +12,7 @@ from ...storage import Entry, Json, keys
 from ..definitions.agents import Agent
 from ..definitions.checks import HasId, checked_id, require_number
 from ..definitions.documents import Document
-from ..definitions.model import Message
+from ..definitions.model import File, Image, Message
 from ..tasks.waits import SignalResult
 from ..views.conversation import WINDOW
 from ..views.events import ConversationEvent
@@ -96,6 +96,7 @@ class ConversationLike(HasId, Protocol):
     def entries(
         self, *, after: HasId | str | None = None, before: HasId | str | None = None, reverse: bool = False
     ) -> AsyncGenerator[Entry, None]: ...
+    async def attachments(self, entry: HasId | str) -> Sequence[Image | File]: ...
     def search(self, query: str) -> AsyncIterator[Entry]: ...
     async def view(self, *, window: int = WINDOW) -> Json: ...
     def watch(self, *, window: int = WINDOW) -> Watch[Frame]: ...

@@ -9,7 +9,7 @@ from typing import Final, overload
 
 from ...storage import Entry
 from ..definitions.model import Call, File, Message
-from .attachments import files_in, images_in
+from .attachments import files_in, has_blobs, images_in
 
 NO_RESULT: Final = "This call has no result: the conversation went on without it."
 NO_OUTPUT: Final = "(no output)"
@@ -92,6 +92,7 @@ class ModelContext:
         "_messages",
         "_round",
         "_unanswered",
+        "behind",
         "ends",
         "has_images",
         "last",
@@ -108,6 +109,8 @@ class ModelContext:
     def __init__(self) -> None:
         self.last = ""
         """The id of the newest entry that it has seen."""
+        self.behind = False
+        """Whether it has stopped following, at an entry whose images or files are yet to be loaded."""
         self._clear()
 
     def _clear(self) -> None:
@@ -138,7 +141,13 @@ class ModelContext:
     def awaits_answer(self) -> bool:
         return bool(self._round or (self._messages and (self.paused or self._messages[-1].role != "assistant")))
 
+    def follow(self, entry: Entry) -> None:
+        self.behind = self.behind or (has_blobs(entry) and entry.id > self.last)
+        if not self.behind:
+            self.add(entry)
+
     def add(self, entry: Entry) -> None:
+        """The entry's attachments must be inline."""
         if entry.id <= self.last:
             return
         self.last = entry.id

@@ -21,6 +21,7 @@ from ..errors import ConversationBusy, RequestConflict
 from ..ledger.draft import Draft
 from ..tasks.tree import Tree, is_stopping
 from ..tasks.waits import wake_sleepers
+from .attachments import hold_attachments, release_attachments
 from .events import RunStarted
 from .records import append_entry, stored_agent
 from .states import RUN, Run
@@ -174,7 +175,8 @@ class Inbox:
         detail: str | None = None,
     ) -> None:
         submission.status = "done" if reason is None else "unanswered"
-        submission.answer, submission.reason, submission.detail, submission.content = answer, reason, detail, None
+        submission.answer, submission.reason, submission.detail = answer, reason, detail
+        _drop_content(tx, submission)
         tx.topics.append(submission.id)
         if submission.sleepers:
             wake_sleepers(self._tree, tx, submission)
@@ -205,7 +207,8 @@ class Inbox:
             submission.entry = append_entry(tx, conversation_id, content["kind"], content["text"], None, data).id
             if submission.lane == "write" and content["kind"] in ("user", "reset"):
                 _note_writer(tx, tx.edit_conversation(conversation_id), submission, content["kind"] == "reset")
-        submission.status, submission.content = "placed", None
+        submission.status = "placed"
+        _drop_content(tx, submission)
         if submission.lane == "write":
             self.settle(tx, submission)
 
@@ -214,6 +217,11 @@ class Inbox:
         first, end, filled = conversation.inbox.get(submission.lane, (0, 0, 0))
         conversation.inbox = {**conversation.inbox, submission.lane: (first, end + 1, filled + 1)}
         submission.slot = end
+        if attached := _attachments(submission):
+            submission.content = {
+                **(submission.content or EMPTY),
+                "data": hold_attachments(tx, submission.id, attached),
+            }
         tx.put(keys.inbox_slot(conversation.id, submission.lane, end), submission.id)
 
     def _pop(self, tx: Draft, conversation: ConversationRecord, oldest: SubmissionRecord) -> SubmissionRecord:
@@ -238,6 +246,17 @@ def _oldest(tx: Draft, conversation: ConversationRecord, lane: str) -> Submissio
     if oldest is None:  # It was withdrawn.
         oldest = next(iter(tx.scan(f"{keys.inbox(conversation.id)}{lane}/").values()))
     return tx.submission(oldest)
+
+
+def _attachments(submission: SubmissionRecord) -> Mapping[str, Json] | None:
+    content = submission.content
+    return content.get("data") if content and content["kind"] == "user" else None
+
+
+def _drop_content(tx: Draft, submission: SubmissionRecord) -> None:
+    if attached := _attachments(submission):
+        release_attachments(tx, submission.id, attached)
+    submission.content = None
 
 
 def _same_sender(conversation: ConversationRecord, one: SubmissionRecord, other: SubmissionRecord | TaskRecord) -> bool:

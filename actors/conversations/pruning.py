@@ -11,6 +11,7 @@ from ...storage import StorageCorrupt, keys
 from ...storage.transfer import Progress
 from ..definitions.checks import require_number
 from ..errors import InvalidInput
+from ..ledger.blobs import release_blobs
 from ..ledger.draft import Draft
 from ..ledger.ledger import Ledger
 from ..ledger.paging import indexed, pages
@@ -99,6 +100,7 @@ class _Pruning:
 
         def change(tx: Draft, task_id: str) -> int:
             if not self._dry_run:
+                release_blobs(tx, list(tx.scan(keys.holds(task_id))))
                 tx.writes.update(dict.fromkeys(tx.walk([keys.task(task_id)], _rows_below)))
             return 1
 

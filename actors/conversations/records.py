@@ -5,13 +5,14 @@ from dataclasses import fields
 from typing import Final
 
 from ...storage import Entry, Json, keys
-from ...storage.records import ConversationRecord, DocumentRecord
+from ...storage.records import KINDS_WITH_ATTACHMENTS, ConversationRecord, DocumentRecord
 from ...storage.values import EMPTY, FrozenDict
 from ..definitions.checks import HasId, checked_id, checked_metadata, checked_name
 from ..definitions.model import Usage
 from ..errors import InvalidInput, NotFound
 from ..ledger.documents import document_value, fork_documents, write_document
 from ..ledger.draft import Draft
+from .attachments import hold_attachments
 from .events import ConversationCreated
 
 AGENT: Final = "repertory.agent"
@@ -89,7 +90,10 @@ def append_entry(
 ) -> Entry:
     """`text` must be clean, and `data` frozen."""
     conversation = tx.edit_conversation(conversation_id)
-    entry = Entry(tx.new_id("e", conversation_id), tx.seq, tx.now, kind, text, error, data)
+    entry_id = tx.new_id("e", conversation_id)
+    if data and kind in KINDS_WITH_ATTACHMENTS:
+        data = hold_attachments(tx, entry_id, data)
+    entry = Entry(entry_id, tx.seq, tx.now, kind, text, error, data)
     conversation.last, conversation.updated = entry.id, tx.now
     if kind == "reset":
         conversation.floor = entry.id

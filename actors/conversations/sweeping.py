@@ -13,6 +13,7 @@ from typing import Any, Final
 
 from ...storage import Reclaims, StorageCorrupt, keys
 from ...storage.records import ConversationRecord, DocumentRecord, decode
+from ..ledger.blobs import release_blobs
 from ..ledger.draft import Draft
 from ..ledger.feed import Publication, log
 from ..ledger.ledger import Ledger
@@ -88,6 +89,7 @@ class Sweeper:
         def members(family: str, kind: keys.IdKind) -> str:
             return keys.members(family, kind, conversation_id)
 
+        await self._release_all(members("hold", "s"))
         async for page in self._pages(members("submission", "s")):
             ids = [each.request_id for _, each in page if each is not None and each.request_id is not None]
             await self._delete([key for key, _ in page] + [keys.request(conversation_id, each) for each in ids])
@@ -95,10 +97,12 @@ class Sweeper:
         await self._delete_all(members("memo", "t"))
         await self._delete_all(keys.memos(conversation_id))
         await self._cut_documents(members("document", "t"), _NO_COMMIT)
+        await self._release_all(members("hold", "t"))
         await self._delete_all(members("task", "t"))
         reach = await self._reach(conversation_id)
         seq = await self._ledger.read(lambda tx: tx.entry(reach).seq) if reach else _NO_COMMIT
         await self._cut_documents(keys.documents(conversation_id), seq)
+        await self._release_all(members("hold", "e"), after=reach and keys.end_of(keys.holds(reach)))
         await self._delete_all(members("entry", "e"), after=reach and keys.entry(reach))
         await self._commit(partial(_conclude, conversation_id=conversation_id, reached=bool(reach)))
 
@@ -137,6 +141,10 @@ class Sweeper:
     async def _delete_all(self, prefix: str, after: str = "") -> None:
         async for page in self._pages(prefix, after):
             await self._delete(key for key, _ in page)
+
+    async def _release_all(self, prefix: str, after: str = "") -> None:
+        async for page in self._pages(prefix, after):
+            await self._commit(partial(release_blobs, holds=[key for key, _ in page]))
 
     async def _pages(self, prefix: str, after: str = "") -> AsyncIterator[Sequence[tuple[str, Any]]]:
         start, stop = after + " " if after else prefix, keys.end_of(prefix)

@@ -1,18 +1,24 @@
 """Reading transcripts across forks, and the cache of model contexts that outlives the actors."""
 
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
 from typing import Final
 
-from ...storage import Entry, keys
-from ...storage.records import decode
+from ...storage import Entry, StorageCorrupt, keys
+from ...storage.records import ATTACHMENTS, decode
 from ..ledger.cache import Cache
 from ..ledger.feed import Publication
 from ..ledger.ledger import Ledger
+from .attachments import has_blobs, load_attachments
 from .context import ModelContext
 from .events import ConversationCreated, ConversationDeleted
 from .records import lineage
 
-_PAGE: Final = 200
+LEFT_OUT: Final = "[The images and files of this message are left out, since one is damaged in the store.]"
+
+_PAGE_ROWS: Final = 200
+_PAGE_BYTES: Final = 1024 * 1024
 
 
 async def entry_ranges(ledger: Ledger, conversation_id: str) -> list[tuple[str, str]]:
@@ -22,19 +28,43 @@ async def entry_ranges(ledger: Ledger, conversation_id: str) -> list[tuple[str, 
 
 
 async def read_entries(
-    ledger: Ledger, conversation_id: str, *, after: str | None = None, before: str | None = None, reverse: bool = False
+    ledger: Ledger,
+    conversation_id: str,
+    *,
+    after: str | None = None,
+    before: str | None = None,
+    reverse: bool = False,
+    expected: int = 1,
 ) -> AsyncGenerator[Entry, None]:
-    ranges = await entry_ranges(ledger, conversation_id)
+    """Pages start at `expected` rows and grow, so a caller who stops early pays for little more than it took."""
+    ranges, rows = await entry_ranges(ledger, conversation_id), expected
     for start, stop in ranges if reverse else reversed(ranges):
         start = max(start, keys.entry(after) + " ") if after else start
         stop = min(stop, keys.entry(before)) if before else stop
         while start < stop:
-            page = await ledger.scan(start, stop, _PAGE, reverse=reverse)
+            page = await ledger.scan(start, stop, rows, reverse=reverse)
             for key, body in page:
                 yield decode(key, body)
-            if len(page) < _PAGE:
+            if len(page) < rows:
                 break
             start, stop = (start, page[-1][0]) if reverse else (page[-1][0] + " ", stop)
+            rows = max(1, min(4 * rows, _PAGE_ROWS, _PAGE_BYTES * rows // sum(len(body) for _, body in page)))
+
+
+async def with_attachments(ledger: Ledger, entry: Entry) -> Entry:
+    """The entry as a model is to see it. A damaged blob must not fail every later request."""
+    if not has_blobs(entry):
+        return entry
+    try:
+        return replace(entry, data=await load_attachments(ledger, entry.data))
+    except StorageCorrupt as error:
+        ledger.report_damage(error)
+        rest = {name: value for name, value in entry.data.items() if name not in ATTACHMENTS}
+        return replace(entry, text=f"{entry.text}\n{LEFT_OUT}".lstrip(), data=rest)
+
+
+def _just_before(entry_id: str) -> str:
+    return entry_id[:-1] + chr(ord(entry_id[-1]) - 1)
 
 
 class ContextCache:
@@ -46,39 +76,44 @@ class ContextCache:
 
     async def get(self, conversation_id: str) -> ModelContext:
         """The context as committed. It goes on changing, so take what you need of it before the next `await`."""
-        if conversation_id in self._cache:
-            return self._cache[conversation_id]
-        context, token = ModelContext(), object()
-        loads = self._arrived_while_loading.setdefault(conversation_id, {})
+        while (context := self._cache.get(conversation_id)) is None or context.behind:
+            await self._catch_up(conversation_id, context or ModelContext())
+        return context
+
+    async def _catch_up(self, conversation_id: str, context: ModelContext) -> None:
+        loads, token = self._arrived_while_loading.setdefault(conversation_id, {}), object()
         arrived = loads[token] = []
         try:
-            entries = await self._since_last_cut(conversation_id)
+            for entry in reversed(await self._since_last_cut(conversation_id, context.last)):
+                context.add(await with_attachments(self._ledger, entry))
         finally:
             del loads[token]
             if not loads:
                 del self._arrived_while_loading[conversation_id]
-        for entry in (*reversed(entries), *arrived):
-            context.add(entry)
+        context.behind = False
+        for entry in arrived:
+            context.follow(entry)
         self._keep(conversation_id, context)
-        return context
 
-    async def _since_last_cut(self, conversation_id: str) -> list[Entry]:
-        """Newest first, and no further back than the model sees."""
+    async def _since_last_cut(self, conversation_id: str, seen: str) -> list[Entry]:
+        """The entries after `seen`, newest first, and no further back than the model sees."""
+        record = await self._ledger.read(lambda tx: tx.conversation(conversation_id))
+        # Where the cut lies is known, unless a fork has inherited it.
+        after = max(seen, _just_before(record.floor) if record.floor else "")
+        expected = 1 if record.fork and not after else _PAGE_ROWS
         entries: list[Entry] = []
         summarized = ""
-        for start, stop in await entry_ranges(self._ledger, conversation_id):
-            while start < stop:
-                page = await self._ledger.scan(start, stop, _PAGE, reverse=True)
-                for key, body in page:
-                    entry: Entry = decode(key, body)
-                    if entry.id <= summarized:
-                        return entries
-                    entries.append(entry)
-                    if entry.kind == "reset":
-                        return entries
-                    if entry.kind == "compaction":
-                        summarized = max(summarized, entry.data["through"])
-                stop = page[-1][0] if len(page) == _PAGE else start
+        async with aclosing(
+            read_entries(self._ledger, conversation_id, after=after, reverse=True, expected=expected)
+        ) as newest_first:
+            async for entry in newest_first:
+                if entry.id <= summarized:
+                    break
+                entries.append(entry)
+                if entry.kind == "reset":
+                    break
+                if entry.kind == "compaction":
+                    summarized = max(summarized, entry.data["through"])
         return entries
 
     def _follow(self, commit: Publication) -> None:
@@ -87,7 +122,7 @@ class ContextCache:
                 conversation_id = event.conversation_id
                 if conversation_id in self._cache:
                     context = self._cache[conversation_id]
-                    context.add(event)
+                    context.follow(event)
                     self._keep(conversation_id, context)
                 if conversation_id in self._arrived_while_loading:
                     for arrived in self._arrived_while_loading[conversation_id].values():

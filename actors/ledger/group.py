@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Final
 
 from ...storage import NotStorable, StorageCorrupt, StorageRejected, keys
-from ...storage.records import ENCODERS, Entry, TaskRecord
+from ...storage.records import ENCODERS, Entry, LargeValue, TaskRecord
 from ...storage.values import packers
 from .draft import Draft
 from .ledger import Ledger
@@ -62,7 +62,7 @@ def _seldom_read(value: object) -> bool:
         return value.kind != "assistant" or "calls" in value.data
     if type(value) is TaskRecord:
         return value.status == "terminal" and value.kind.startswith("repertory.")
-    return type(value) is tuple
+    return type(value) is tuple or type(value) is LargeValue
 
 
 async def store_group(ledger: Ledger, commits: Sequence[Commit], *, wary: bool = False) -> Group:

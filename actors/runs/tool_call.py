@@ -10,6 +10,7 @@ from ...storage.records import TaskRecord
 from ...storage.values import freeze
 from ..api.contexts import ToolContext
 from ..api.transaction import after_change
+from ..conversations.attachments import hold_attachments
 from ..conversations.progress import clear_streamed, streamed
 from ..conversations.states import TOOL_CALL, CallState, call_in, depth_of, is_nested, run_of
 from ..definitions.config import Report
@@ -192,7 +193,7 @@ class ToolCalls(TaskKind):
             result = result_data(failure(code, f"The tool {task.input['name']} failed. {task.error}", output))
         clear_streamed(tx, task)
         if is_nested(task):
-            task.result = result
+            task.result = hold_attachments(tx, task.id, result)
         else:
             task.result = task.result if task.outcome == "faulted" else None
             hand_in(self.tree, tx, task, result)

@@ -12,7 +12,9 @@ from ...actors import (
     DefinitionError,
     Document,
     Entry,
+    File,
     Frame,
+    Image,
     InvalidInput,
     Json,
     Message,
@@ -27,6 +29,8 @@ from ...actors.hosting import (
     checked_history,
     checked_id,
     checked_metadata,
+    files_in,
+    images_in,
     input_content,
 )
 from ...storage.values import freeze_exact
@@ -138,6 +142,10 @@ class RemoteConversation(RemoteHandle, ConversationLike):
     ) -> AsyncGenerator[Entry, None]:
         bounds = {"after": _entry_id(after), "before": _entry_id(before), "reverse": reverse}
         return self._server.items(Entry, f"{self._path}/entries", "before" if reverse else "after", **bounds)
+
+    async def attachments(self, entry: HasId | str) -> list[Image | File]:
+        found = await self._server.call("GET", f"{self._path}/entries/{checked_id(entry, 'e')}/attachments")
+        return [*images_in(found), *files_in(found)]
 
     def search(self, query: str) -> AsyncGenerator[Entry, None]:
         return self._server.items(Entry, f"{self._path}/search", "before", query=query)

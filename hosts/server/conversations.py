@@ -7,7 +7,7 @@ from fastapi import APIRouter, Depends, Query, Request
 from pydantic import TypeAdapter, ValidationError
 
 from ...actors import Conversation, ConversationInfo, Entry, InvalidInput, NotFound, TaskInfo
-from ...actors.hosting import checked_metadata, fork_reconfigures, input_content, require_provider
+from ...actors.hosting import attachments_data, checked_metadata, fork_reconfigures, input_content, require_provider
 from ...storage import keys
 from . import bodies
 from .access import Name, RequestAccess
@@ -125,6 +125,12 @@ async def list_entries(
             return Page(items=items, next=items[-1].id)
         items.append(entry)
     return Page(items=items)
+
+
+@router.get("/{name}/entries/{entry}/attachments")
+async def read_attachments(access: RequestAccess, name: Name, entry: str) -> dict[str, list[dict[str, str]]]:
+    """The entry's `images` and `files`, where it has any: each with its `data` in base64, `media_type` and `name`."""
+    return attachments_data(await (await access.conversation(name)).attachments(entry))
 
 
 @router.get("/{name}/search")

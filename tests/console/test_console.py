@@ -1,4 +1,5 @@
 import asyncio
+import base64
 import socket
 
 import pytest
@@ -7,7 +8,7 @@ from playwright.async_api import expect
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from repertory.actors import Agent, Budget, Document
+from repertory.actors import Agent, Budget, Document, File, Image
 from repertory.hosts.client import Client
 from repertory.hosts.server import Caller, Server
 from support.porter import effects, is_asking, porter, until, write_app
@@ -88,6 +89,18 @@ async def test_text_stays_text_even_without_the_content_policy(visit, served):
     assert await page.locator(".user p").first.text_content() == text
     assert await page.locator("#entries a, main img, #conversations img, body script").count() == 0
     assert await page.evaluate("window.ran") is None
+
+
+async def test_images_are_shown_and_files_can_be_saved(visit, served):
+    pixel = base64.b64decode("R0lGODlhAQABAAAAACwAAAAAAQABAAACAkQBADs=") + bytes(10_000)
+    report = File(bytes(range(256)) * 40, "text/html", name="report.html")
+    await (await served.harness.conversation("shown")).ask(["Look.", Image(pixel, "image/gif"), report])
+    page = await visit(served.url, "shown")
+    await expect(page.locator(".user img")).to_have_js_property("naturalWidth", 1)
+    async with page.expect_download() as saving:
+        await button(page, "Save report.html").click()
+    download = await saving.value
+    assert (download.suggested_filename, (await download.path()).read_bytes()) == (report.name, report.data)
 
 
 async def test_markdown(visit, served):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from repertory.actors import File, Image, InvalidInput, ToolContext, tool
+from repertory.actors import File, Image, InvalidInput, NotFound, ToolContext, tool
 from repertory.storage import MemoryStorage
 from support.agents import calls_named_tools, make_harness
 from support.servers import serving
@@ -46,11 +46,15 @@ async def test_files_of_inputs_and_results_reach_the_model_after_a_restart():
     assert attached(requests[-1]) == [(REPORT,), (PHOTO, REPORT), (REPORT,), (PHOTO,)]
 
 
-async def test_a_client_sends_files():
+async def test_a_client_sends_files_and_gets_them_back():
     harness, requests = recording()
     async with serving(harness) as served:
-        await (await served.client.conversation("chat")).ask([REPORT, "Sum this up.", PHOTO])
-    assert attached(requests[-1]) == [(PHOTO, REPORT)]
+        chat, large = await served.client.conversation("chat"), File(bytes(10_000), "audio/wav")
+        answer = await chat.ask([REPORT, "Sum this up.", large, PHOTO])
+        assert await chat.attachments(answer.input_id) == [PHOTO, REPORT, large]
+        with pytest.raises(NotFound):
+            await (await served.client.conversation("other")).attachments(answer.input_id)
+    assert attached(requests[-1]) == [(PHOTO, REPORT, large)]
 
 
 async def test_a_file_counts_towards_the_estimate_and_a_summary_names_it():

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections import Counter
 
-from repertory.actors import Agent, Budget, HarnessPoisoned, Image, Sleep, task
+from repertory.actors import Agent, Budget, File, HarnessPoisoned, Image, Sleep, task
 from repertory.extensions import Approvals
 from repertory.extensions.testing import FakeClock, FaultyStorage
 from repertory.storage import keys
@@ -95,7 +95,7 @@ async def history(harness):
     await chat.write("Café \x00 🙂", kind="audit", data={"big": 2**63 - 1, "nested": [{"a": None}, -1.5]})
 
     chat = await harness.conversation("compacted")
-    await chat.ask("before the reset")
+    await chat.ask(["before the reset", File(bytes(range(256)) * 25, "application/pdf", name="q3.pdf")])
     await chat.reset("a fresh start")
     for text in ("one", "two"):
         await chat.ask(text)

@@ -29,7 +29,10 @@ async def every_request(served, prompt="pay", **metadata):
     requests = []
     for route, methods in (await served.http.get("/openapi.json")).json()["paths"].items():
         member = submission.id if route.startswith("/v1/submissions") else frame.view["tools"][0]["id"]
-        url = route.format(name="theirs", id=member, document="plan") + "?query=x&request_id=1"
+        url = (
+            route.format(name="theirs", id=member, document="plan", entry=frame.view["entries"][0]["id"])
+            + "?query=x&request_id=1"
+        )
         for method, operation in methods.items():
             body = BODIES.get(operation["operationId"], {})
             requests.append((operation["operationId"], {"method": method, "url": url, "json": body}))

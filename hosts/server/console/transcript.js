@@ -1,10 +1,10 @@
 // The entries of one conversation, with each call's result folded into the call.
 
 import { call } from "./api.js";
+import { attachments } from "./attachments.js";
 import { $, element, linkTo, plainJson, setText, sync } from "./dom.js";
 import { markdown } from "./markdown.js";
 
-const IMAGE_TYPES = ["image/png", "image/jpeg", "image/gif", "image/webp"];
 const ON_THE_CARD = ["tool_result", "approval_request"];
 const NOTES = { compaction: "Older messages were summarized", reset: "The context was reset", system: "System prompt" };
 
@@ -68,7 +68,7 @@ export class Transcript {
   }
 
   #card(id, name, given) {
-    const card = new CallCard(name, given);
+    const card = new CallCard(this.id, name, given);
     this.#cards.set(id, card);
     return card.node;
   }
@@ -81,7 +81,7 @@ export class Transcript {
       element("time", { dateTime: time.toISOString(), title: time.toLocaleString() }, time.toLocaleTimeString([], { timeStyle: "short" })),
       element("button.quiet.writes", { onclick: () => this.onFork(entry.id) }, "Fork here"),
     );
-    if (kind === "user") return element("article.user", {}, element("p", { dir: "auto" }, text, images(data)), footer);
+    if (kind === "user") return element("article.user", {}, element("p", { dir: "auto" }, text, attachments(this.id, entry)), footer);
     if (kind === "tool_result") return element("article", {}, this.#card(data.call, data.name, {}));
     if (kind === "assistant" && error === "model_error") {
       return element("article.failure", {}, element("strong", {}, "The request failed"), element("p", {}, text));
@@ -107,7 +107,8 @@ class CallCard {
   #tail = element("p.tail");
   #result;
 
-  constructor(name, given) {
+  constructor(conversation, name, given) {
+    this.conversation = conversation;
     const gist = Object.values(given).map((value) => (typeof value === "string" ? plainJson(value).slice(1, -1) : plainJson(value)));
     const summary = element("summary", {}, element("code", {}, name), element("span.gist", {}, gist.join(", ").slice(0, 300)), this.#state);
     const details = element("details", {}, summary, gist.length > 0 && element("pre", {}, plainJson(given, 2)), this.#output, this.#extras);
@@ -125,7 +126,7 @@ class CallCard {
     setText(this.#tail, (result ? output.slice(0, 300) : output.slice(-300).trimEnd().split("\n").at(-1)).trim());
     const child = result?.data.details?.conversation ?? live?.sleep?.details?.subagent;
     const link = typeof child === "string" && /^c\d+_\w+$/.test(child) && element("a", { href: linkTo(child) }, "Open the subagent");
-    if (result || !this.#extras.firstChild) this.#extras.replaceChildren(...images(result?.data ?? {}), ...(link ? [link] : []));
+    if (result || !this.#extras.firstChild) this.#extras.replaceChildren(...[result && attachments(this.conversation, result), link].filter(Boolean));
   }
 }
 
@@ -139,9 +140,3 @@ function stateOf(result, live) {
 }
 
 const thinking = (text) => text && element("details.thinking", {}, element("summary", {}, "Thinking"), element("p", {}, text));
-
-function images(data) {
-  return (data.images ?? []).map(({ media_type: type, data: bytes }) =>
-    IMAGE_TYPES.includes(type) ? element("img", { src: `data:${type};base64,${bytes}`, alt: "An attached image" }) : ` [${type}]`,
-  );
-}
