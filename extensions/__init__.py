@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from .approvals import Approval, Approvals, Decision, Receipt
 from .coding import Coding
-from .environments import LocalEnvironment, PrefixEnvironment
+from .environments import LocalEnvironment, PrefixEnvironment, Sandbox
 from .guard import Guard
 from .histories import History
 from .history import HistorySearch
@@ -42,6 +42,7 @@ __all__ = [
     "Price",
     "Receipt",
     "Role",
+    "Sandbox",
     "Scripted",
     "Subagents",
     "Telemetry",

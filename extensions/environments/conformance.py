@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 __all__ = ["EnvironmentConformance"]
 
 _AWKWARD_NAMES = ["my notes/café 日本.txt", "-rf", "-", 'it\'s "$(touch x)" `a`;*\\n', "line\nbreak\n", "~draft", " "]
-# Both the shell and its child ignore SIGTERM.
-_STUBBORN = "trap '' TERM; sleep 60 & echo $$ $!; wait"
+# The shell and its child both hold a pipe open.
+_START_JOB = "mkfifo held; exec 3<>held; sleep 60 & echo started"
 
 
 async def _read(environment: Environment, path: str) -> bytes:
@@ -39,14 +39,10 @@ async def _run(environment: Environment, command: str) -> tuple[int, str]:
     return await environment.run(command, output.extend), output.decode()
 
 
-async def _expect_ended(environment: Environment, pids: str) -> None:
-    assert pids.split()
+async def _expect_ended(environment: Environment) -> None:
+    """Reading the pipe ends when its last holder has. Process ids would not do, as a sandbox numbers its own."""
     async with asyncio.timeout(10):
-        for pid in pids.split():
-            # A zombie has ended, though nobody has collected it.
-            alive = f"kill -0 {int(pid)} && ! grep -q '^State:.Z' /proc/{int(pid)}/status"
-            while (await _run(environment, alive))[0] == 0:
-                await asyncio.sleep(0.02)
+        assert await _run(environment, "exec 3<>held 4<held 3>&-; cat <&4") == (0, "")
 
 
 class EnvironmentConformance:
@@ -145,15 +141,14 @@ class EnvironmentConformance:
 
     async def test_background_jobs_end_with_their_command(self, environment: Environment) -> None:
         async with asyncio.timeout(20):
-            status, pids = await _run(environment, "sleep 60 & echo $!")
-        assert status == 0
-        await _expect_ended(environment, pids)
+            assert await _run(environment, _START_JOB) == (0, "started\n")
+        await _expect_ended(environment)
 
     async def test_output_streams_and_cancelling_ends_the_group(self, environment: Environment) -> None:
         output: asyncio.Queue[bytes] = asyncio.Queue()
-        running = asyncio.create_task(environment.run(_STUBBORN, output.put_nowait))
-        pids = await asyncio.wait_for(output.get(), 20)
+        running = asyncio.create_task(environment.run(f"trap '' TERM; {_START_JOB}; wait", output.put_nowait))
+        await asyncio.wait_for(output.get(), 20)
         running.cancel()
         with pytest.raises(asyncio.CancelledError):
             await running
-        await _expect_ended(environment, pids.decode())
+        await _expect_ended(environment)
