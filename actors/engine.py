@@ -25,7 +25,6 @@ from .definitions.registry import AgentCode
 from .errors import Superseded, describe
 from .ledger.draft import Draft
 from .ledger.ledger import Ledger
-from .tasks.circles import InlineWaits
 from .tasks.lifecycle import Claim, TaskRules
 from .tasks.tree import Tree
 
@@ -97,7 +96,6 @@ class Engine:
         self.contexts = ContextCache(self.ledger, config.cache_bytes * 2 // 3)
         self.sweeper = Sweeper(self.ledger)
         self.holds = Holds()
-        self.inline_waits = InlineWaits()
         self.damage: dict[str, RepertoryError] = {}
         """Conversations with a task that cannot be moved on. Their waiters get the error."""
         self.supervisor: ActorAddress = None
@@ -120,9 +118,18 @@ class Engine:
         )
         self.config.report(Report("damaged", f"Task {task_id} cannot go on: {error}", task_id, error))
         self.ledger.feed.announce_all()
+        if self.supervisor is not None:
+            self.tell_supervisor(GivenUp(task_id))
 
     def _passed_over(self, error: StorageCorrupt) -> None:
         self.config.report(Report("damaged", f"A damaged row was passed over. {error}", None, error))
+
+
+@dataclass(slots=True)
+class GivenUp:
+    """To the root supervisor: no commit can move this task on, so it is to hold no actor and no place under a cap."""
+
+    task_id: str
 
 
 @dataclass(slots=True)

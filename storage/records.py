@@ -111,6 +111,8 @@ class ConversationRecord:
     """Whether it counts among its owner's live work."""
     inbox: Mapping[str, Sequence[int]] = field(default_factory=_empty)
     """For each lane in use: its first slot, the slot after its last, and how many of them are filled."""
+    resets_from: int = 0
+    """The slots of the write lane before this one are known to hold no reset."""
     usage: Mapping[str, float] = field(default_factory=_empty)
     usage_below: Mapping[str, float] = field(default_factory=_empty)
     busy_subagents: Sequence[str] = ()

@@ -14,6 +14,7 @@ from ..engine import Attempt, Engine, current_attempt
 from ..errors import InboxStalled, SelfWait
 from ..ledger.draft import Draft
 from ..tasks import waits
+from ..tasks.circles import InlineWait
 from ..views.document import DocumentView
 from ..views.frames import Frame
 from ..views.infos import Answer, TaskInfo, answer_of, task_info
@@ -65,6 +66,13 @@ class Handle:
                 raise type(damage)(*damage.args)
             return answer
 
+        def begin(tx: Draft, task_id: str, wait: InlineWait) -> None:
+            if not look(tx):
+                refuse_cycle(tx, task_id)
+                if wait.endless:
+                    engine.tree.waits.refuse_circle(tx, task_id, self.id)
+                wait.begun = True
+
         if timeout is None and caller is None:
             return await ledger.until(topics, look)
         if (answer := await ledger.read(look)) is not None:
@@ -73,8 +81,10 @@ class Handle:
             async with asyncio.timeout(timeout) as limit:
                 if caller is None:
                     return await ledger.until(topics, look)
-                async with caller.waiting_inline(lambda tx: None if look(tx) else refuse_cycle(tx, caller.task.id)):
-                    return await ledger.until(topics, look)
+                task_id, wait = caller.task.id, InlineWait(self.id, endless=timeout is None)
+                with engine.tree.waits.recorded(task_id, wait):
+                    async with caller.waiting_inline(lambda tx: begin(tx, task_id, wait)):
+                        return await ledger.until(topics, look)
         except TimeoutError:
             if not limit.expired():
                 raise
@@ -133,15 +143,9 @@ class Submission(Handle, SubmissionLike):
 
         def refuse_cycle(tx: Draft, task_id: str) -> None:
             waits.refuse_self_wait(tx, task_id, conversation_id)
-            if attempt is not None:
-                attempt.engine.inline_waits.refuse_circle(tx, task_id, conversation_id)
 
         topics = (self.id, stalled_topic(conversation_id))
-        attempt = calling_attempt(self._engine) if timeout is None else None
-        if attempt is None:
-            return await self._wait(conversation_id, topics, settled, timeout, refuse_cycle)
-        with attempt.engine.inline_waits.recorded(attempt.task.id, self.id):
-            return await self._wait(conversation_id, topics, settled, timeout, refuse_cycle)
+        return await self._wait(conversation_id, topics, settled, timeout, refuse_cycle)
 
     async def withdraw(self) -> bool:
         """Takes it back, unless it has been placed. Its request id stays taken."""

@@ -10,7 +10,7 @@ A run acts under the metadata of its newest input, so no boundary places the wor
 import hashlib
 import json
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Final
 
 from ...storage import Json, LimitExceeded, keys
@@ -100,7 +100,7 @@ class Inbox:
     def _route(self, tx: Draft, conversation: ConversationRecord, submission: SubmissionRecord) -> None:
         idle = conversation.run is None
         if submission.lane == "write":
-            if (idle and not conversation.inbox) or (_is_note(submission) and not _reset_is_queued(tx, conversation)):
+            if (idle and not conversation.inbox) or (_is_note(submission) and not _notes_wait(tx, conversation)):
                 self._place(tx, submission)
                 return
         elif is_stopping(tx, conversation.owner):
@@ -117,9 +117,7 @@ class Inbox:
     def place_writes(self, tx: Draft, conversation: ConversationRecord, run: TaskRecord | None = None) -> bool:
         """Returns whether one of them was a reset. Another sender's message waits for the end of the `run`."""
         reset = False
-        if "write" in conversation.inbox:
-            queued(tx, conversation.id)  # One load for all of them.
-        while (write := _oldest(tx, conversation, "write")) is not None:
+        for write in _lane(tx, conversation, "write"):
             kind = (write.content or EMPTY)["kind"]
             foreign = run and kind == "user" and write.metadata and not _same_sender(conversation, write, run)
             if foreign and not (reset or _reset_is_queued(tx, conversation)):  # A reset ends the run anyway.
@@ -235,17 +233,24 @@ class Inbox:
         lanes = dict(conversation.inbox)
         first, end, filled = lanes.pop(submission.lane)
         conversation.inbox = {**lanes, submission.lane: (first, end, filled - 1)} if filled > 1 else lanes
+        if "write" not in conversation.inbox:
+            conversation.resets_from = 0
         tx.delete(keys.inbox_slot(conversation.id, submission.lane, submission.slot or 0))
         submission.slot = None
 
 
+def _lane(tx: Draft, conversation: ConversationRecord, lane: str, start: int = 0) -> Iterator[SubmissionRecord]:
+    """Oldest first, from the slot `start` on. Each load is twice the last, so few are wasted and few are needed."""
+    first, end, _ = conversation.inbox.get(lane, (0, 0, 0))
+    start, count = max(start, first), 1
+    while slots := range(start, min(start + count, end)):
+        ids = tx.get_many([keys.inbox_slot(conversation.id, lane, slot) for slot in slots])
+        yield from tx.get_many([keys.submission(each) for each in ids if each is not None])  # Others were withdrawn.
+        start, count = slots.stop, 2 * count
+
+
 def _oldest(tx: Draft, conversation: ConversationRecord, lane: str) -> SubmissionRecord | None:
-    if lane not in conversation.inbox:
-        return None
-    oldest = tx.get(keys.inbox_slot(conversation.id, lane, conversation.inbox[lane][0]))
-    if oldest is None:  # It was withdrawn.
-        oldest = next(iter(tx.scan(f"{keys.inbox(conversation.id)}{lane}/").values()))
-    return tx.submission(oldest)
+    return next(_lane(tx, conversation, lane), None) if lane in conversation.inbox else None
 
 
 def _attachments(submission: SubmissionRecord) -> Mapping[str, Json] | None:
@@ -294,14 +299,21 @@ def _is_note(write: SubmissionRecord) -> bool:
     return (write.content or EMPTY)["kind"] not in _SEEN_BY_MODEL
 
 
-def _reset_is_queued(tx: Draft, conversation: ConversationRecord) -> bool:
-    """A note waits behind one, so that it ends up on the side of the reset where it was written."""
+def _notes_wait(tx: Draft, conversation: ConversationRecord) -> bool:
+    """A note waits behind a reset, so that it ends up on the side where it was written, and behind another note."""
     if "write" not in conversation.inbox:
         return False
-    newest = tx.get(keys.inbox_slot(conversation.id, "write", conversation.inbox["write"][1] - 1))
-    if newest is not None and _is_note(tx.submission(newest)):  # Spares a long row of notes a search each.
-        return True
-    return any((each.content or EMPTY).get("kind") == "reset" for each in queued(tx, conversation.id))
+    newest = _lane(tx, conversation, "write", conversation.inbox["write"][1] - 1)
+    return any(map(_is_note, newest)) or _reset_is_queued(tx, conversation)
+
+
+def _reset_is_queued(tx: Draft, conversation: ConversationRecord) -> bool:
+    """It notes how far it has looked, and so reads each write once."""
+    for write in _lane(tx, conversation, "write", conversation.resets_from):
+        conversation.resets_from = write.slot or 0
+        if (write.content or EMPTY)["kind"] == "reset":
+            return True
+    return False
 
 
 def is_stale(conversation: ConversationRecord, compaction: Mapping[str, Json]) -> bool:

@@ -10,6 +10,7 @@ from ...storage.records import ATTACHMENTS, decode
 from ..ledger.cache import Cache
 from ..ledger.feed import Publication
 from ..ledger.ledger import Ledger
+from ..system.pacing import Pacer
 from .attachments import has_blobs, load_attachments
 from .context import ModelContext
 from .events import ConversationCreated, ConversationDeleted
@@ -19,6 +20,11 @@ LEFT_OUT: Final = "[The images and files of this message are left out, since one
 
 _PAGE_ROWS: Final = 200
 _PAGE_BYTES: Final = 1024 * 1024
+_BYTES_PER_TURN: Final = 512 * 1024
+"""Whoever gets a context builds a request from it at once, so this bounds how long a burst of runs holds the loop."""
+_REQUEST_BYTES: Final = _BYTES_PER_TURN // 64
+_COLD_BYTES: Final = _BYTES_PER_TURN // 2
+"""What any request is taken to cost, and a context whose size is not known yet."""
 
 
 async def entry_ranges(ledger: Ledger, conversation_id: str) -> list[tuple[str, str]]:
@@ -72,10 +78,13 @@ class ContextCache:
         self._ledger = ledger
         self._cache: Cache[ModelContext] = Cache(cache_bytes)
         self._arrived_while_loading: dict[str, dict[object, list[Entry]]] = {}
+        self._pacer = Pacer(_BYTES_PER_TURN)
         ledger.feed.subscribe(self._follow)
 
     async def get(self, conversation_id: str) -> ModelContext:
         """The context as committed. It goes on changing, so take what you need of it before the next `await`."""
+        cached = self._cache.get(conversation_id)
+        await self._pacer.admit(_REQUEST_BYTES + (_COLD_BYTES if cached is None else cached.size))
         while (context := self._cache.get(conversation_id)) is None or context.behind:
             await self._catch_up(conversation_id, context or ModelContext())
         return context

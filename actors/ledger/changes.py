@@ -80,8 +80,12 @@ def _worth_matching(old: list[bytes], new: list[bytes], match: int, index: int, 
 
 def apply_ops(view: Json, ops: Iterable[Sequence[Json]]) -> Json:
     """A view, or a document's data, after these operations. The one that is passed stays as it was."""
+    return apply_to_copies(view, ops, {})
+
+
+def apply_to_copies(view: Json, ops: Iterable[Sequence[Json]], copies: dict[int, Json]) -> Json:
+    """Each container on the way is copied once and noted in `copies`, and from then on changed in place."""
     root: Any = FrozenList([view])
-    copies: dict[int, Json] = {}  # Each container on the way is copied once, and from then on changed in place.
 
     def own(holder: Any, step: str | int) -> Any:
         if id(item := holder[step]) not in copies:

@@ -74,10 +74,12 @@ class Draft:
         return {key: rows[key] for key in sorted(rows) if rows[key] is not None}
 
     def walk(self, starts: Sequence[str], visit: Callable[["Draft", str], Sequence[str]]) -> list[str]:
-        """The ids reached from `starts`, each before those that `visit` finds below it."""
-        reached = list(starts)
+        """The ids reached from `starts`, breadth first, each once."""
+        reached = list(seen := dict.fromkeys(starts))
         for each in reached:
-            reached.extend(visit(self, each))
+            new = dict.fromkeys(found for found in visit(self, each) if found not in seen)
+            seen |= new
+            reached += new
         return reached
 
     def put(self, key: str, value: Any) -> None:

@@ -1,24 +1,29 @@
 """The root supervisor: it follows committed task states, decides what may start, and routes to conversations."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Final
 
 from thespian.actors import ActorAddress, WakeupMessage
 
 from ...storage import keys
 from ...storage.records import TaskRecord
 from ..definitions.config import Report
-from ..engine import Engine, Reclaim, keys_to_start
+from ..engine import Engine, GivenUp, Reclaim, keys_to_start
 from ..ledger.draft import Draft
 from ..ledger.messages import Commit, CommitFailed, Subscribe, TasksChanged
 from ..system.base import ChildActorFailed, KernelActor
+from ..system.effects import Effect, EffectEnded
 from ..system.parent import Children, Idle
 from .conversation_actor import ConversationActor
 from .recovery import Crashed, Probation, Recovered, restart
 from .slots import Slots
 from .timers import Deadline, Timers
+
+_LOAN_DELAY: Final = 0.05
+"""Seconds between two looks at what the keepers of places await, however many commits come."""
 
 
 class Resume:
@@ -49,6 +54,9 @@ class RootSupervisor(KernelActor):
         self._dormant: dict[str, TaskRecord] = {}
         self._slots = Slots()
         self._reclaims: dict[str, list[asyncio.Event]] = {}
+        self._next_loan: object = None
+        self._given_up: dict[str, int] = {}
+        """By task, the attempt that the store will show as running for good."""
         self._probation = Probation(1, (), ())
         self._last_executing: Sequence[str] = ()
         self._timers: ActorAddress = None
@@ -65,6 +73,8 @@ class RootSupervisor(KernelActor):
                 self._reclaim(message)
             case CommitFailed():
                 self._commit_failed(message.commit, message.error)
+            case GivenUp():
+                self._give_up(message.task_id)
             case Crashed():
                 self._restart(message.task, message.cause)
             case ChildActorFailed():
@@ -89,6 +99,14 @@ class RootSupervisor(KernelActor):
                 self._wind_down(list(self._running.values()))
             case WakeupMessage() if message.payload is self._probation.trial:
                 self._next_on_probation()
+            case WakeupMessage() if message.payload is self._next_loan:
+                self._next_loan = None
+                Effect(
+                    self, partial(self._engine.ledger.read, partial(self._awaited, self._slots.keepers_in_the_way()))
+                )
+            case EffectEnded(error=None):
+                for keeper, awaited in message.result.items():
+                    self._slots.lend(keeper, awaited)
         if self._closing is not None and not self._running and not self._conversations:
             self._closing.done.set()
 
@@ -101,6 +119,11 @@ class RootSupervisor(KernelActor):
         self._next_on_probation()
 
     def _follow(self, tasks: Sequence[TaskRecord]) -> None:
+        if self._given_up:
+            tasks = [
+                _parked(task) if self._given_up.get(task.id) == task.attempt and task.status == "running" else task
+                for task in tasks
+            ]
         for task in tasks:
             if self._dormant.pop(task.id, None) is not None and task.status == "pending" and not task.abort:
                 self._dormant[task.id] = task
@@ -116,6 +139,14 @@ class RootSupervisor(KernelActor):
                 self._next_on_probation()
         if self._closing is not None:
             self._wind_down(tasks)
+        elif self._next_loan is None and self._slots.keepers_in_the_way():
+            self._next_loan = object()
+            self.wakeupAfter(_LOAN_DELAY, self._next_loan)
+
+    def _give_up(self, task_id: str) -> None:
+        if (task := self._running.get(task_id) or self._pending.get(task_id)) is not None:
+            self._given_up[task_id] = task.attempt
+            self._follow([_parked(task)])
 
     def _reclaim(self, reclaim: Reclaim) -> None:
         task = self._running.get(reclaim.task.id)
@@ -224,6 +255,9 @@ class RootSupervisor(KernelActor):
 
     # These run on the commit line, where the task may have moved on since the supervisor saw it.
 
+    def _awaited(self, keepers: Sequence[str], tx: Draft) -> dict[str, Iterable[str]]:
+        return {each: self._engine.tree.waits.reached(tx, each) for each in keepers}
+
     def _start(self, tx: Draft, task_id: str) -> None:
         tree = self._engine.tree
         if tree.starting and tx.task(task_id).status == "pending":
@@ -257,6 +291,10 @@ class RootSupervisor(KernelActor):
 
     def _conversation_actor(self, conversation_id: str) -> ConversationActor:
         return ConversationActor(self._engine, conversation_id)
+
+
+def _parked(task: TaskRecord) -> TaskRecord:
+    return replace(task, status="waiting")
 
 
 class _MigrationFailed(Exception):

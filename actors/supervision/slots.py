@@ -2,12 +2,13 @@
 
 A task that awaits other work gives up its places, or only reserves them. A reservation counts against claims of its own
 depth and above, but not against deeper ones, which may be the very work that it awaits. So the deepest work always gets
-a place in the end, and no more than a pool's size ever execute.
+a place in the end, and no more than a pool's size ever execute. Subagents are deeper from the start. Work in any other
+conversation becomes so once it is found to be awaited.
 """
 
 import sys
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Final
 
@@ -78,6 +79,25 @@ class Slots:
             for pool in list(self._reserved.get(task_id, ())):
                 self._end_reservation(task_id, pool)
         self._serve()
+
+    def keepers_in_the_way(self) -> list[str]:
+        """The tasks that reserve a place while another task queues for it."""
+        return [
+            task_id
+            for task_id, kept in self._reserved.items()
+            if any(self._pools[pool].queues and len(self._pools[pool].holders) < kept[pool].size for pool in kept)
+        ]
+
+    def lend(self, keeper: str, awaited: Iterable[str]) -> None:
+        """Makes the tasks that `keeper` awaits deeper than it, where its reservation holds them up."""
+        for task_id in awaited:
+            if (request := self._queued.get(task_id)) is not None:
+                claim = request.queued_on
+                if (kept := self._reserved.get(keeper, {}).get(claim.pool)) and claim.depth <= kept.depth:
+                    deeper = replace(claim, depth=(*kept.depth, 0))
+                    self.acquire(
+                        task_id, [deeper if each is claim else each for each in request.claims], request.granted
+                    )
 
     def _advance(self, task_id: str, claims: Sequence[Claim], granted: Callable[[], None]) -> None:
         for index, claim in enumerate(claims):

@@ -1,58 +1,80 @@
-"""Conversations whose runs would await each other for ever."""
+"""Who waits for whom: through ownership, through sleeps on submissions, and through the waits of running code."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
-from ...storage import keys
+from ...storage import Json, keys
 from ..errors import SelfWait
 from ..ledger.draft import Draft
-from .waits import holders
 
 
-class InlineWaits:
-    """The submissions that running code awaits with no timeout. It is in memory, as those waits are."""
+@dataclass(slots=True, eq=False)
+class InlineWait:
+    awaited: str
+    """A submission, a task, or a conversation that is to become idle."""
+    endless: bool
+    """It has no timeout."""
+    begun: bool = False
+    """Set on the commit line, so that of two waits that close a circle only the later is refused."""
+
+
+class WaitGraph:
+    """Reads most of the graph from the store. The waits of running code are only in memory, as that code is."""
 
     def __init__(self) -> None:
-        self._by_conversation: dict[str, dict[object, tuple[str, str]]] = {}
+        self._inline: dict[str, list[InlineWait]] = {}
 
     @contextlib.contextmanager
-    def recorded(self, task_id: str, submission_id: str) -> Iterator[None]:
-        conversation_id, token = keys.conversation_of(task_id), object()
-        waits = self._by_conversation.setdefault(conversation_id, {})
-        waits[token] = (task_id, submission_id)
+    def recorded(self, task_id: str, wait: InlineWait) -> Iterator[None]:
+        waits = self._inline.setdefault(task_id, [])
+        waits.append(wait)
         try:
             yield
         finally:
-            del waits[token]
+            waits.remove(wait)
             if not waits:
-                del self._by_conversation[conversation_id]
+                del self._inline[task_id]
 
-    def refuse_circle(self, tx: Draft, task_id: str, conversation_id: str) -> None:
-        """Raises if the conversation's run awaits, through others, a run that cannot end before this task does."""
-        target = tx.conversation(conversation_id)
-        if target.parent == keys.conversation_of(task_id):
-            return  # A subagent is asked before it awaits anything, and looking would cost a deep tree its square.
-        reached, seen = [conversation_id], {conversation_id}
-        for each in reached:
-            for awaited in self._awaited_by_run(tx, each):
-                if _holds_run(tx, task_id, awaited):
-                    raise SelfWait(
-                        f"Task {task_id} would wait for the conversation {target.name or target.id}, which is itself "
-                        "waiting for this one. The input stays queued. Let one of them submit() without waiting."
-                    )
-                if awaited not in seen:
-                    seen.add(awaited)
-                    reached.append(awaited)
+    def refuse_circle(self, tx: Draft, task_id: str, awaited: str) -> None:
+        """Raises if what the task is about to wait for, with no other way to wake, cannot end before the task does."""
+        home = tx.conversation(awaited if awaited[0] == "c" else keys.conversation_of(awaited))
+        if home.owner == task_id or (awaited[0] == "t" and tx.task(awaited).owner == task_id):
+            return  # It waits for what it owns in any case, and looking would cost a deep tree its square.
+        if task_id in self.reached(tx, awaited, endless_only=True):
+            raise SelfWait(
+                f"Task {task_id} would wait for {awaited} of the conversation {home.name or home.id}, which is itself "
+                "waiting for this one. That work goes on. Let one of them go on without waiting, or give it a timeout."
+            )
 
-    def _awaited_by_run(self, tx: Draft, conversation_id: str) -> Iterator[str]:
-        for task_id, submission_id in self._by_conversation.get(conversation_id, {}).values():
-            task, submission = tx.get_many([keys.task(task_id), keys.submission(submission_id)])
-            # A record outlasts its wait a little, and either side may have been deleted.
-            live = task and task.status == "running" and submission and not submission.settled
-            if live and _holds_run(tx, task_id, conversation_id):
-                yield keys.conversation_of(submission_id)
+    def reached(self, tx: Draft, start: str, *, endless_only: bool = False) -> list[str]:
+        """All that `start` waits for, directly or through others."""
+        return tx.walk([start], lambda tx, node: self._awaited_by(tx, node, endless_only))
+
+    def _awaited_by(self, tx: Draft, node: str, endless_only: bool) -> list[str]:
+        key = {"c": keys.conversation, "s": keys.submission, "t": keys.task}[node[0]](node)
+        if (record := tx.get_unless_damaged(key)) is None:
+            return []
+        if node[0] == "s":
+            home = None if record.settled else tx.get_unless_damaged(keys.conversation(keys.conversation_of(node)))
+            return [home.run] if home and home.run else []
+        awaited = [each for each in _owned(tx, node) if not _is_background(tx, each)] if record.live else []
+        if node[0] == "t" and record.status == "running":
+            waits = self._inline.get(node, ())
+            awaited += [each.awaited for each in waits if each.begun and (each.endless or not endless_only)]
+        elif node[0] == "t" and "submission" in (sleep := record.sleep or {}):
+            awaited += [sleep["submission"]] if is_endless(sleep) or not endless_only else []
+        return awaited
 
 
-def _holds_run(tx: Draft, task_id: str, conversation_id: str) -> bool:
-    conversation = tx.conversation(conversation_id)
-    return conversation.run in holders(tx, task_id, conversation.depth)
+def is_endless(sleep: Mapping[str, Json]) -> bool:
+    """Whether only its submission can end the sleep."""
+    return "until" not in sleep and "signal" not in sleep
+
+
+def _owned(tx: Draft, owner: str) -> Iterator[str]:
+    return map(keys.last_part, tx.scan(keys.live(owner)))
+
+
+def _is_background(tx: Draft, node: str) -> bool:
+    return node[0] == "t" and (task := tx.get_unless_damaged(keys.task(node))) is not None and task.background

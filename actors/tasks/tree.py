@@ -11,6 +11,7 @@ from ...storage.records import ConversationRecord, Outcome, TaskRecord
 from ...storage.values import EMPTY, clean_text
 from ..definitions.transitions import WaitPolicy
 from ..ledger.draft import Draft
+from .circles import WaitGraph
 from .lifecycle import TaskRules, move
 
 
@@ -21,6 +22,7 @@ def idle_topic(conversation_id: str) -> str:
 class Tree:
     def __init__(self, kinds: Mapping[str, TaskRules]) -> None:
         self.kinds = kinds
+        self.waits = WaitGraph()
         self.starting = False
         """Whether a supervisor is there to run a task that starts."""
 
@@ -123,7 +125,7 @@ class Tree:
 
         Returns the tasks that it reached, with any that were marked before.
         """
-        reached = list(dict.fromkeys(tx.walk(work, _unmarked_below)))
+        reached = tx.walk(work, _unmarked_below)
         ordered = _newest_branch_first(tx, reached)
         tasks = [tx.edit_task(each) for each in ordered if each[0] == "t" and _can_mark(tx.task(each))]
         for task in tasks:

@@ -7,6 +7,7 @@ from ...storage import Json, LimitExceeded, keys
 from ...storage.records import SubmissionRecord, TaskRecord
 from ..errors import DefinitionError, SelfWait
 from ..ledger.draft import Draft
+from .circles import is_endless
 from .tree import Tree
 
 MAX_EARLY_SIGNALS: Final = 1000
@@ -21,6 +22,8 @@ def sleep(tree: Tree, tx: Draft, task: TaskRecord, wanted: Mapping[str, Json], *
     over = submission is not None and (submission.settled or is_stalled(tx, submission))
     if submission is not None and not over:
         refuse_self_wait(tx, task.id, keys.conversation_of(submission.id))
+        if is_endless(wanted):
+            tree.waits.refuse_circle(tx, task.id, submission.id)
     tree.sleep(task, wanted)
     early = next((index for index, (name, _) in enumerate(task.signals) if name == wanted.get("signal")), None)
     if early is not None:

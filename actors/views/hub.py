@@ -51,8 +51,7 @@ class Channel:
                 if commit.seq > self._seq:
                     self.projection.apply(commit)
                     self._seq = commit.seq
-            self.projection.ops, self.projection.events = [], []
-            self._whole = Frame(self._seq, self.projection.value)
+            self._whole = Frame(self._seq, self.projection.frame(self._seq).view)
             self._hub.take_subjects(self)
             self._wake()
         except Exception as error:
@@ -65,8 +64,7 @@ class Channel:
         projection.apply(commit)
         self._hub.take_subjects(self)
         if projection.ops or projection.events:
-            self._frames.append(Frame(commit.seq, projection.value, projection.ops, projection.events))
-            projection.ops, projection.events = [], []
+            self._frames.append(projection.frame(commit.seq))
             self.count += 1
             self._wake()
 

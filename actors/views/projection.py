@@ -10,9 +10,9 @@ from typing import Any, Final
 from ...storage import Json
 from ...storage.values import FrozenDict
 from ..engine import Engine
-from ..ledger.changes import apply_ops
+from ..ledger.changes import apply_to_copies
 from ..ledger.feed import Publication
-from .frames import Operation, Path
+from .frames import Frame, Operation, Path
 
 EVERYTHING: Final = "*"
 """The subject that every commit touches."""
@@ -28,6 +28,8 @@ class Projection(ABC):
         self.value: Json = None
         self.ops: list[Operation] = []
         self.events: list[object] = []
+        self._unshown: dict[int, Json] = {}
+        """The parts of `value` that no frame holds yet. So a commit copies a long list once, not for each edit."""
 
     @abstractmethod
     async def load(self) -> int:
@@ -37,8 +39,14 @@ class Projection(ABC):
     def apply(self, commit: Publication) -> None:
         """Follows one commit, by `edit` and the methods built on it. Raises `NotFound` if the subject is gone."""
 
+    def frame(self, seq: int) -> Frame:
+        """The value, with all that has changed since the last frame."""
+        frame = Frame(seq, self.value, self.ops, self.events)
+        self.ops, self.events, self._unshown = [], [], {}
+        return frame
+
     def edit(self, *operation: Json) -> None:
-        self.value = apply_ops(self.value, [operation])
+        self.value = apply_to_copies(self.value, [operation], self._unshown)
         self.ops.append(list(operation))
 
     def update(self, path: Path, old: Mapping[str, Json], new: Mapping[str, Json]) -> None:

@@ -135,6 +135,7 @@ async def runs(harness):
     await chat.write("a fact", kind="user")
     await (await chat.submit("withdrawn")).withdraw()
     await (await chat.compact()).wait()
+    await chat.write("a note, which overtakes the queued writes")
 
     chat = await harness.conversation("queued reset")
     await chat.submit("hang")

@@ -8,7 +8,10 @@ import traceback
 
 from repertory.extensions.testing import Coverage, TrialFailed, crash_everywhere, crash_randomly
 
+from .hardships import with_a_damaged_row, with_a_tiny_cache
 from .scenario import EXERCISED, RATES, simulation
+
+HARDSHIPS = {None: simulation, "tiny-cache": with_a_tiny_cache, "damaged-row": with_a_damaged_row}
 
 
 def main():
@@ -19,16 +22,18 @@ def main():
     parser.add_argument("--rate", type=float, help="the share of commits that crash; by default it varies by seed")
     parser.add_argument("--everywhere", action="store_true", help="crash each seed at every commit, one to a trial")
     parser.add_argument("--failures", type=int, default=1, help="stop after this many failed seeds")
+    parser.add_argument("--hardship", choices=list(filter(None, HARDSHIPS)), help="what else goes wrong")
     arguments = parser.parse_args()
+    scenario = HARDSHIPS[arguments.hardship]
     logging.getLogger("repertory").setLevel(logging.CRITICAL)  # Planned faults are many; the oracle reads the reports.
     covered, failed, started = Coverage(), [], time.monotonic()
     for seed in itertools.count(arguments.first_seed) if arguments.seed is None else [arguments.seed]:
         before, rate = covered, RATES[seed % len(RATES)] if arguments.rate is None else arguments.rate
         try:
             if arguments.everywhere:
-                covered += crash_everywhere(simulation, seed=seed, slow=seed % 2 == 1)
+                covered += crash_everywhere(scenario, seed=seed, slow=seed % 2 == 1)
             else:
-                covered += crash_randomly(simulation, seeds=[seed], rate=rate)
+                covered += crash_randomly(scenario, seeds=[seed], rate=rate)
         except TrialFailed as failure:
             failed.append(seed)
             print(f"Seed {seed}: {failure}" if arguments.seed is None else traceback.format_exc(), flush=True)
