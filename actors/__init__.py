@@ -21,7 +21,7 @@ from .api.tools import tool
 from .api.transaction import Transaction
 from .conversations.events import ConversationCreated, ConversationDeleted, RunEnded, RunStarted, Streamed, ToolStarted
 from .conversations.pruning import Pruned
-from .definitions.agents import Agent, Budget, CompactionPolicy, RetryPolicy
+from .definitions.agents import Agent, Budget, CompactionPolicy
 from .definitions.config import Report
 from .definitions.documents import Document
 from .definitions.environment import Environment
@@ -43,6 +43,7 @@ from .definitions.model import (
     UnknownModel,
     Usage,
 )
+from .definitions.retries import RetryPolicy
 from .definitions.screen import Screen
 from .definitions.tasks import Checkpoint, Task, task
 from .definitions.transitions import Done, Fail, Goto, Sleep, Wait

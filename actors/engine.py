@@ -43,7 +43,7 @@ class EffectLost(RepertoryError):
 
 
 class TaskKind(TaskRules, ABC):
-    """A kind of task. The kernel's own kinds and users' go through the same actors."""
+    """A kind of task. The built-in kinds and users' go through the same actors."""
 
     graceful: bool = False
     """Whether a closing harness gives a running attempt time to finish."""
@@ -83,7 +83,7 @@ class Holds:
 
 
 class Engine:
-    """One opening of a store. `Opening` starts its actors and ends it."""
+    """What the actors and handles of an open store share. `Opening` starts its actors and ends it."""
 
     def __init__(self, config: Config, on_poison: Callable[[], None]) -> None:
         self.config = config
@@ -93,7 +93,7 @@ class Engine:
         self.kinds: dict[str, TaskKind] = {}
         self.tree = Tree(self.kinds)
         self.inbox = Inbox(self.tree, config.registry)
-        self.contexts = ContextCache(self.ledger, config.cache_bytes * 2 // 3)
+        self.model_contexts = ContextCache(self.ledger, config.cache_bytes * 2 // 3)
         self.sweeper = Sweeper(self.ledger)
         self.holds = Holds()
         self.damage: dict[str, RepertoryError] = {}
@@ -141,7 +141,7 @@ class Reclaim:
 
 
 class Attempt:
-    """One start of a task's code. It is the only fence: whatever that code commits goes through `commit`."""
+    """One start of a task's code. Nothing is committed for it once it is not the current one."""
 
     conversation: ConversationRecord
     code: AgentCode
@@ -189,6 +189,9 @@ class Attempt:
         return part
 
     def is_current(self, tx: Draft) -> bool:
+        """The fence. Whatever is committed for the attempt, its decision and its streamed text too, asks this first."""
+        if self.revoked or (self._whole is not None and self._whole.revoked):
+            return False
         task: TaskRecord | None = tx.get(keys.task(self.task.id))
         return task is not None and task.status == "running" and task.attempt == self.task.attempt
 
@@ -203,7 +206,7 @@ class Attempt:
         """If storage rejects the change, it is tried again, unless it is `refusable`."""
 
         def fenced(tx: Draft) -> Result:
-            if self.revoked or (self._whole and self._whole.revoked) or not self.is_current(tx):
+            if not self.is_current(tx):
                 raise Superseded(
                     f"This step of task {self.task.id} was aborted, timed out or has finished, so its context can no "
                     "longer commit. Let the cancellation through, and start work that outlives a step as a task."
@@ -211,7 +214,7 @@ class Attempt:
             return change(tx)
 
         needs = (keys.task(self.task.id), *needs)
-        return self.engine.ledger.commit(fenced, needs=needs, kernel=not refusable, conversation=conversation)
+        return self.engine.ledger.commit(fenced, needs=needs, insistent=not refusable, conversation=conversation)
 
     def update(self, change: Callable[[Draft, TaskRecord], object]) -> "asyncio.Future[object]":
         """Commits a change of its own task, and goes on."""
@@ -237,7 +240,7 @@ class Attempt:
             yield
         finally:
             if not self.revoked and engine.ledger.error is None:
-                await engine.ledger.commit(end, kernel=True)
+                await engine.ledger.commit(end, insistent=True)
                 if engine.kinds[self.task.kind].claims(self.task):
                     engine.tell_supervisor(reclaim := Reclaim(self.task, asyncio.Event()))
                     await reclaim.granted.wait()

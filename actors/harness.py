@@ -18,7 +18,7 @@ from .api.protocols import HarnessLike
 from .api.transaction import Transaction, as_change
 from .conversations import pruning
 from .conversations.events import ConversationCreated, ConversationDeleted, RunEnded, RunStarted, Streamed, ToolStarted
-from .definitions.agents import Agent, CompactionPolicy, RetryPolicy
+from .definitions.agents import Agent, CompactionPolicy
 from .definitions.checks import (
     HasId,
     checked_id,
@@ -34,6 +34,7 @@ from .definitions.environment import EnvironmentFactory
 from .definitions.extension import Extension
 from .definitions.model import Provider
 from .definitions.registry import Registry
+from .definitions.retries import RetryPolicy
 from .definitions.tasks import Task
 from .definitions.workers import Workers
 from .engine import Engine
@@ -352,7 +353,7 @@ class Harness(HarnessLike[Conversation, Submission, TaskHandle], Generic[Deps]):
     def subscribe(self, callback: Callable[[Event], object]) -> Callable[[], None]:
         """Calls back with every event, in order, once it is stored. Returns a function that unsubscribes.
 
-        The callback runs on the commit line, so it must be quick. It stays subscribed when the harness is reopened.
+        The callback runs in the Ledger, so it must be quick. It stays subscribed when the harness is reopened.
         """
         require_plain_function("subscribe()", callback)
 

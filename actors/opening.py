@@ -134,7 +134,7 @@ class Opening:
             self._grace.set_result(grace)
 
     async def _live(self) -> None:
-        """A task as long as the session, which so hears when all of the loop's tasks are cancelled."""
+        """A task as long as the opening, which so hears when all of the loop's tasks are cancelled."""
         try:
             await self._wind_down(await self._grace)
         except asyncio.CancelledError:

@@ -43,12 +43,12 @@ async def keep_open(harness: AnyHarness, *, on_reopen: Callable[[], object] | No
     Calls and waits raise `HarnessPoisoned` until then. A failure of the first opening is raised, and not tried again.
     """
     async with harness:
-        keeper = asyncio.create_task(_reopen_when_poisoned(harness, on_reopen))
+        reopener = asyncio.create_task(_reopen_when_poisoned(harness, on_reopen))
         try:
             yield harness
         finally:
-            keeper.cancel()
-            await asyncio.wait([keeper])
+            reopener.cancel()
+            await asyncio.wait([reopener])
 
 
 async def _reopen_when_poisoned(harness: Harness[Any], on_reopen: Callable[[], object] | None) -> None:

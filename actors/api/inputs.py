@@ -1,4 +1,4 @@
-"""Users' arguments, checked and copied before they go near the commit line."""
+"""Users' arguments, checked and copied before they go near the Ledger."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields

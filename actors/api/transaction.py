@@ -26,7 +26,7 @@ Value = TypeVar("Value")
 Result = TypeVar("Result")
 
 _NOT_ASYNC = (
-    "A change must be a plain function, since it holds the commit line. "
+    "A change must be a plain function, since it holds the Ledger. "
     "Await what it needs first, then pass a `def` that only uses `tx`."
 )
 

@@ -1,6 +1,5 @@
-"""Settings: the agent that a conversation stores, and the policies of a harness."""
+"""The agent that a conversation stores, and when its history is summarized."""
 
-import random
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Protocol, get_args
@@ -9,19 +8,13 @@ from ...storage import Json
 from ...storage.values import freeze
 from ..errors import InvalidInput
 from .answers import schema_of
-from .checks import require_number
+from .checks import require_number, require_share
 from .model import ThinkingLevel
 
 
 class Named(Protocol):
     @property
     def name(self) -> str: ...
-
-
-def _require_share(what: str, value: float) -> None:
-    require_number(what, value, 0)
-    if value > 1:
-        raise InvalidInput(f"{what} is a share from 0 to 1, as in 0.7 for 70%, not {value!r}.")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -141,27 +134,6 @@ def _names(selection: str, chosen: Sequence[str | Named]) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class RetryPolicy:
-    """How often a failed model request is made again. The waits are durable, and double from `delay`."""
-
-    retries: int = 5
-    delay: float = 1.0
-    max_delay: float = 60.0
-    jitter: float = 0.25
-    """The share of a wait that is random."""
-
-    def __post_init__(self) -> None:
-        for each in fields(self):
-            require_number(f"RetryPolicy.{each.name}", getattr(self, each.name), 0, whole=each.name == "retries")
-        _require_share("RetryPolicy.jitter", self.jitter)
-
-    def _wait(self, failures: int, asked: float | None) -> float:
-        """Seconds before the next try. What the server `asked` for is honoured, for up to an hour."""
-        backoff = min(self.delay * 2.0 ** min(failures - 1, 60), self.max_delay) * (1 - self.jitter * random.random())
-        return min(asked, 3600.0) if asked is not None and asked > 0 else backoff
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
 class CompactionPolicy:
     """When older messages give way to a summary. Shares are of the model's context window."""
 
@@ -176,4 +148,4 @@ class CompactionPolicy:
     def __post_init__(self) -> None:
         require_number("CompactionPolicy.keep_tokens", self.keep_tokens, 0)
         for name in ("background_at", "blocking_at"):
-            _require_share(f"CompactionPolicy.{name}", getattr(self, name))
+            require_share(f"CompactionPolicy.{name}", getattr(self, name))

@@ -1,6 +1,7 @@
 """Checks of plain arguments, whose errors name the remedy."""
 
 from collections.abc import Iterable, Mapping
+from datetime import timedelta
 from typing import Final, Protocol, TypeVar
 
 from ...storage import Json, LimitExceeded, keys
@@ -30,6 +31,18 @@ def require_number(what: str, value: object, minimum: float, *, whole: bool = Fa
         return
     if isinstance(value, bool) or not isinstance(value, int if whole else int | float) or not value >= minimum:
         raise InvalidInput(f"{what} must be a {'whole ' if whole else ''}number of at least {minimum}, not {value!r}.")
+
+
+def require_share(what: str, value: float) -> None:
+    require_number(what, value, 0)
+    if value > 1:
+        raise InvalidInput(f"{what} is a share from 0 to 1, as in 0.7 for 70%, not {value!r}.")
+
+
+def seconds_in(what: str, span: float | timedelta | None, minimum: float = 0) -> float | None:
+    seconds = span.total_seconds() if isinstance(span, timedelta) else span
+    require_number(f"{what}, in seconds or as a timedelta,", seconds, minimum, optional=True)
+    return seconds
 
 
 def checked_id(thing: HasId | str, kind: keys.IdKind) -> str:

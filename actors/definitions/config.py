@@ -9,11 +9,12 @@ from ...storage import RepertoryError, Storage
 from ..errors import InvalidInput, describe
 from ..ledger.feed import log
 from ..system.clock import Clock
-from .agents import CompactionPolicy, RetryPolicy
+from .agents import CompactionPolicy
 from .checks import require_number, require_plain_function, require_type
 from .environment import EnvironmentFactory
 from .model import Provider
 from .registry import Registry
+from .retries import RetryPolicy
 from .workers import Workers
 
 

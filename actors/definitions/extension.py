@@ -188,17 +188,8 @@ class Extension:
         self.sections = _by_name(f"Extension {name}: sections", sections, '{"tone": "Be brief."}')
         self.tasks = listed(f"Extension {name}: tasks", tasks)
         self.wrap_tool = _by_name(f"Extension {name}: wrap_tool", wrap_tool, '{"*": wrapper}')
-        given = (
-            before_input,
-            before_request,
-            after_response,
-            on_yield,
-            before_tool,
-            after_tool,
-            before_compaction,
-            wrap_request,
-        )
-        self.hooks = {hook: _named_hooks(name, hook, each) for hook, each in zip(HOOKS, given, strict=True)}
+        given = locals()
+        self.hooks = {hook: _named_hooks(name, hook, given[hook]) for hook in HOOKS}
         self._check()
 
     async def open(self, harness: Any) -> None:

@@ -1,1 +1,1 @@
-"""The commit line: drafts, group commit, documents and publication."""
+"""The Ledger: drafts, group commit, documents and publication."""

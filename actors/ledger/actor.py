@@ -17,7 +17,7 @@ NEW_WORK_SHARE: Final = 8
 """Places in every group that are kept for new work, so that it is never starved."""
 
 RETRY_DELAYS: Final = (0.0, 0.01, 0.05, 0.25, 1.0, 2.0)
-"""The waits before each new try of a rejected kernel commit. After the last, the Ledger is poisoned."""
+"""The waits before each new try of a rejected insistent commit. After the last, the Ledger is poisoned."""
 
 
 class LedgerActor(KernelActor):
@@ -114,7 +114,7 @@ class LedgerActor(KernelActor):
         commit = self._group[0]
         if len(self._group) > 1:
             self._one_by_one.extend(self._group)
-        elif not commit.kernel:
+        elif not commit.insistent:
             self._reply(Verdict(commit, error=rejection))
         elif commit.rejections < len(RETRY_DELAYS):
             self._backing_off.add(commit)

@@ -29,7 +29,7 @@ class Feed:
         self._waiters: dict[str, dict[asyncio.Future[None], None]] = {}
 
     def subscribe(self, subscriber: Callable[[Publication], None]) -> Callable[[], None]:
-        """`subscriber` is called on the commit line, in commit order, so it must be quick. Returns its undoing."""
+        """`subscriber` is called in the Ledger, in commit order, so it must be quick. Returns its undoing."""
 
         def unsubscribe() -> None:
             self._subscribers = tuple(each for each in self._subscribers if each is not subscriber)

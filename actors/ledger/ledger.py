@@ -73,14 +73,14 @@ class Ledger(ProcessBound):
         change: Callable[[Draft], Result],
         *,
         needs: Sequence[str] = (),
-        kernel: bool = False,
+        insistent: bool = False,
         new_work: bool = False,
         conversation: str | None = None,
     ) -> "asyncio.Future[Result]":
         """Admits a change. It settles even if the future is cancelled. `Commit` describes the options."""
         self.check()
         future: asyncio.Future[Result] = self.loop.create_future()
-        self.system.tell(self.address, Commit(change, future, needs, kernel, new_work, conversation))
+        self.system.tell(self.address, Commit(change, future, needs, insistent, new_work, conversation))
         return future
 
     async def read(self, query: Callable[[Draft], Result], needs: Sequence[str] = ()) -> Result:

@@ -13,14 +13,14 @@ from .draft import Draft
 
 @dataclass(slots=True, eq=False)
 class Commit:
-    """Run `change` on the Ledger, and store what it writes."""
+    """Run `change` in the Ledger, and store what it writes."""
 
     change: Callable[[Draft], Any]
     future: "asyncio.Future[Any] | None" = None
     """Gets the outcome. With none, the sender gets a `CommitFailed` if the change fails."""
     needs: Sequence[str] = ()
     """Keys that the change will read. A group's are loaded in one trip."""
-    kernel: bool = False
+    insistent: bool = False
     """It holds an outcome that cannot be had again, so a rejection is retried."""
     new_work: bool = False
     """It yields to work in progress, so that a burst of submissions holds up no abort."""

@@ -67,7 +67,7 @@ class Compactions(TaskKind):
         if problem := why_no_model(attempt):
             return self._fail(problem)
         choice, window = choose_model(attempt, state), _window_to_fit(attempt)
-        context = await self.engine.contexts.get(attempt.conversation.id)
+        context = await self.engine.model_contexts.get(attempt.conversation.id)
         messages, first_try = context.messages(), not state.through
         if first_try:
             must_fit = given["reason"] in ("blocking", "overflow")

@@ -196,7 +196,13 @@ async def send(
                 f"A cost budget applies, and no price is known for {asked}, so it could never be used up. Give the "
                 "provider the model's price, or make it a budget of tokens. Then call retry()."
             )
-        return await provider.generate(_for_its_model(attempt, request), emit)
+        replying = provider.generate(_for_its_model(attempt, request), emit)
+        if (limit := attempt.engine.config.retry.timeout) is None:
+            return await replying
+        try:
+            return await asyncio.wait_for(replying, limit)
+        except TimeoutError:
+            raise ModelError(f"{asked} gave no whole reply within {limit:g} s.", retryable=True) from None
 
     if request.deferred is not None:
         name, _, model = polled.partition("/")
@@ -227,8 +233,8 @@ def defer(so_far: Requesting, choice: Choice, reply: Deferred, asked: str) -> No
 def retry_wait(config: Config, so_far: Requesting, error: ModelError) -> float | None:
     """Counts a failure. Returns the seconds until the next try, or None if there is to be none."""
     so_far.failures += 1
-    if error.retryable and not error.overflow and so_far.failures <= config.retry.retries:
-        return config.retry._wait(so_far.failures, error.retry_after)
+    if not error.overflow and config.retry.allows(error, so_far.failures):
+        return config.retry.backoff(so_far.failures, error.retry_after)
     return None
 
 

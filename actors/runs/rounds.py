@@ -17,6 +17,7 @@ from ..definitions.model import Call, Response
 from ..definitions.registry import AgentCode
 from ..engine import Attempt, Decision
 from ..ledger.draft import Draft
+from ..tasks.lifecycle import move
 from ..tasks.tree import Tree
 from .tool_results import failure, result_data
 
@@ -60,7 +61,8 @@ def _task_for(
         return task
     tool = code.tools[call.name]
     if tool.in_order and calling.in_order:
-        task.status, task.sleep = "sleeping", {"after": calling.in_order[-1]}
+        move(task, "sleep")
+        task.sleep = {"after": calling.in_order[-1]}
     elif not code.hooks["before_tool"]:
         record_intent(tx, task, tool)
     if tool.in_order:

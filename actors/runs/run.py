@@ -57,7 +57,7 @@ class Runs(TaskKind):
         return () if task.abort else self.engine.run_claims(task.id)
 
     def needs(self, task: TaskRecord) -> Sequence[str]:
-        return [keys.submission(each) for each in task.state["inputs"]]
+        return [keys.submission(each) for each in Run.of(task).inputs]
 
     async def run(self, attempt: Attempt) -> Decision:
         run = Run.of(attempt.task)
@@ -69,10 +69,10 @@ class Runs(TaskKind):
         if stop := _reason_to_stop(attempt, run, run.phase, allowance):
             return self._give_up(*stop)
         try:
-            context = await self.engine.contexts.get(attempt.conversation.id)
+            context = await self.engine.model_contexts.get(attempt.conversation.id)
             if attempt.code.sections or context.sections:
                 await record_prompt(attempt, context.sections)
-                context = await self.engine.contexts.get(attempt.conversation.id)
+                context = await self.engine.model_contexts.get(attempt.conversation.id)
             return await self._ask(attempt, run, run.phase, allowance, context)
         except HookFailed as error:
             return self._hook_failed(error)
@@ -187,7 +187,7 @@ class Runs(TaskKind):
             return start_round(attempt, response, record)
         if response.paused:
             return lambda tx, task: self._ask_again(record(tx, task)[0])(tx, task)
-        problems, continuation = await _review(attempt, response)
+        problems, continuation = await _judge_answer(attempt, response)
         return lambda tx, task: self._answered(tx, task, *record(tx, task), problems, continuation)
 
     def _answered(
@@ -228,7 +228,7 @@ class Runs(TaskKind):
 
     def decided(self, tx: Draft, task: TaskRecord) -> None:
         _keep_partial(tx, task)
-        inbox, inputs = self.engine.inbox, task.state["inputs"]
+        inbox, inputs = self.engine.inbox, Run.of(task).inputs
         answer = task.result if task.outcome == "completed" else None
         reason = None if answer else task.result or task.outcome
         conversation = tx.edit_conversation(task.conversation)
@@ -289,7 +289,7 @@ def _reason_to_stop(attempt: Attempt, run: Run, asking: Asking, allowance: Allow
     return None
 
 
-async def _review(attempt: Attempt, response: Response) -> tuple[str | None, str | None]:
+async def _judge_answer(attempt: Attempt, response: Response) -> tuple[str | None, str | None]:
     """What is wrong with a final answer's type, or else what a hook wants the model to go on with."""
     schema = attempt.code.output_schema
     if schema is not None and (problems := problems_with(response.text, schema)):

@@ -94,7 +94,7 @@ class _Streamer(ABC):
             if future.exception() is None:
                 ledger.loop.call_later(pause, self._flush)
 
-        ledger.commit(store, needs=[keys.task(attempt.task.id)], kernel=True).add_done_callback(stored)
+        ledger.commit(store, needs=[keys.task(attempt.task.id)], insistent=True).add_done_callback(stored)
 
 
 class PartialAnswer(_Streamer):

@@ -52,7 +52,7 @@ class ToolCalls(TaskKind):
         if task.phase == "execute" and (cap := self.engine.config.registry.tool_caps.get(name)):
             # The tool's place comes first. Holding a run's while queuing for it could starve the subagent of the call
             # that has it.
-            return (Claim(f"calls of {name}", cap, task.id, kept_while_awaiting=True, depth=depth_of(task)), *claims)
+            return (Claim(f"calls of {name}", cap, task.id, kept_while_waiting=True, depth=depth_of(task)), *claims)
         return claims
 
     async def run(self, attempt: Attempt) -> Decision:

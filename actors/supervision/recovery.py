@@ -101,7 +101,7 @@ def restart(engine: Engine, task: TaskRecord, cause: BaseException) -> Commit:
     fate = "has reached the restart limit" if last else "is restarted from its last commit"
     notice = f"Task {task.id} ({task.kind}) crashed, and {fate}: {describe(cause)}"
     engine.config.report(Report("restart_limit" if last else "restarted", notice, task.id, cause))
-    return Commit(change, kernel=True, about=task.id)
+    return Commit(change, insistent=True, about=task.id)
 
 
 def _count_crash(engine: Engine, tx: Draft, task: TaskRecord, cause: str, *, counts: bool, certain: bool) -> None:
@@ -125,7 +125,7 @@ async def _for_each(
         part = ids[start : start + size]
         needs = [key for each in part for key in (keys.task(each), keys.conversation(keys.conversation_of(each)))]
         try:
-            found |= await engine.ledger.commit(partial(several, part=part), needs=needs, kernel=True)
+            found |= await engine.ledger.commit(partial(several, part=part), needs=needs, insistent=True)
         except (StorageCorrupt, NotFound) as error:
             if size == 1:
                 engine.give_up(part[0], error)

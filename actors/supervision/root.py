@@ -155,7 +155,7 @@ class RootSupervisor(KernelActor):
             reclaim.granted.set()
             return
         self._reclaims.setdefault(task.id, []).append(reclaim.granted)
-        claims = self._engine.tree.kinds[task.kind].claims(task)
+        claims = self._engine.kinds[task.kind].claims(task)
         self._slots.acquire(task.id, claims, partial(self._grant_reclaims, task.id))
 
     def _grant_reclaims(self, task_id: str) -> None:
@@ -243,7 +243,7 @@ class RootSupervisor(KernelActor):
 
     def _commit(self, task: TaskRecord, change: Callable[[Draft, str], None], more: Sequence[str] = ()) -> None:
         needs = (keys.task(task.id), keys.conversation(task.conversation), *more)
-        commit = Commit(lambda tx: change(tx, task.id), None, needs, kernel=True, about=task.id)
+        commit = Commit(lambda tx: change(tx, task.id), None, needs, insistent=True, about=task.id)
         self.send(self._engine.ledger.address, commit)
 
     def _commit_failed(self, commit: Commit, error: BaseException) -> None:
@@ -253,7 +253,7 @@ class RootSupervisor(KernelActor):
         elif not isinstance(error, _MigrationFailed):
             self._engine.give_up(commit.about, error)
 
-    # These run on the commit line, where the task may have moved on since the supervisor saw it.
+    # These run in the Ledger, where the task may have moved on since the supervisor saw it.
 
     def _awaited(self, keepers: Sequence[str], tx: Draft) -> dict[str, Iterable[str]]:
         return {each: self._engine.tree.waits.reached(tx, each) for each in keepers}

@@ -72,7 +72,7 @@ class Slots:
         self._leave_queue(task_id)
         for claim in list(self._held.get(task_id, {}).values()):
             self._give_back(task_id, claim.pool)
-            if awaiting and claim.kept_while_awaiting:
+            if awaiting and claim.kept_while_waiting:
                 self._reserved.setdefault(task_id, {})[claim.pool] = claim
                 self._pools[claim.pool].reserved[claim.depth] += 1
         if not awaiting:

@@ -80,7 +80,7 @@ class TaskActor(KernelActor):
         needs = [keys.task(task.id), keys.conversation(task.conversation), *self._engine.kinds[task.kind].needs(task)]
         if task.owner is not None:
             needs.append(keys.task(task.owner))
-        self.send(self._engine.ledger.address, Commit(change, None, needs, kernel=True, about=about))
+        self.send(self._engine.ledger.address, Commit(change, None, needs, insistent=True, about=about))
 
     def _fault(self, error: BaseException) -> None:
         if self._engine.ledger.error is not None:

@@ -89,7 +89,7 @@ class Timers(KernelActor):
         """Returns the task's deadline if that is still to come."""
         change = partial(wake_if_due, self._engine.tree, task_id=task_id)
         try:
-            return await self._engine.ledger.commit(change, needs=[keys.task(task_id)], kernel=True) or math.inf
+            return await self._engine.ledger.commit(change, needs=[keys.task(task_id)], insistent=True) or math.inf
         except StorageCorrupt as error:
             self._engine.give_up(task_id, error)
             return math.inf

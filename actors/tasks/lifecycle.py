@@ -10,7 +10,7 @@ from ..ledger.draft import Draft
 Event = Literal["start", "advance", "interrupt", "wait", "sleep", "wake", "abort", "decide", "finish"]
 
 LIFECYCLE: Final[Mapping[TaskStatus, Mapping[Event, TaskStatus]]] = {
-    "pending": {"start": "running", "abort": "waiting", "decide": "completing"},
+    "pending": {"start": "running", "sleep": "sleeping", "abort": "waiting", "decide": "completing"},
     "running": {
         "advance": "pending",
         "interrupt": "pending",  # It resumes from its last commit.
@@ -40,7 +40,7 @@ class Claim:
     pool: str
     size: int
     holder: str
-    kept_while_awaiting: bool = False
+    kept_while_waiting: bool = False
     depth: tuple[int, ...] = ()
     """Work that a task can await is deeper than it, and may use the place that it keeps meanwhile."""
 

@@ -1,4 +1,4 @@
-"""Reads that span many rows. They go through indexes, a page at a time, and never hold the commit line."""
+"""Reads that span many rows. They go through indexes, a page at a time, and never hold the Ledger."""
 
 import re
 from collections import defaultdict

@@ -23,7 +23,7 @@ class TasksView(Projection):
         self._family: set[str] = set()
 
     async def load(self) -> int:
-        # A tree can be too large to read on the Ledger. Commits hold whole task records, so applying all that came
+        # A tree can be too large to read in the Ledger. Commits hold whole task records, so applying all that came
         # during the read makes up for whatever it saw too early.
         ledger, root = self.engine.ledger, self._root
         seq = ledger.seq

@@ -16,6 +16,7 @@ from repertory.actors import (
     Sleep,
     Streamed,
     ToolContext,
+    ToolError,
     ToolResult,
     Usage,
     tool,
@@ -74,7 +75,7 @@ async def test_half_a_surrogate_pair_is_replaced_and_a_split_pair_is_joined():
 
     @tool
     async def fail() -> None:
-        raise OSError("\udcff")
+        raise ToolError("\udcff")
 
     async def split(request):
         for piece in ("smile \ud83d", "\ude00", "!"):
@@ -82,10 +83,10 @@ async def test_half_a_surrogate_pair_is_replaced_and_a_split_pair_is_joined():
             await asyncio.sleep(1)
 
     events, model = [], Model(in_turn([Call("half", '{"text": "\\udc00 "}'), Call("fail")], split))
-    async with model.harness(tools=[half, fail], shown_errors=[OSError]) as harness:
+    async with model.harness(tools=[half, fail]) as harness:
         harness.subscribe(events.append)
         assert (await (await harness.root()).ask("typed \ud83d")).text == "smile 😀!"
-    assert model.saw() == ["typed \ufffd", "", "\ufffd \ufffd", "The tool fail raised OSError: \ufffd"]
+    assert model.saw() == ["typed \ufffd", "", "\ufffd \ufffd", "\ufffd"]
     assert "".join(each.text for each in events if isinstance(each, Streamed)) == "😀\ufffdsmile 😀!"
     assert {"\ufffd": "\ufffd"} in [each.data.get("details") for each in events if isinstance(each, Entry)]
 
