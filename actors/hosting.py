@@ -7,12 +7,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..storage import Json, Storage, keys
+from ..storage.records import decode
 from .api.conversation import Conversation
 from .api.histories import checked_history
 from .api.inputs import Content, WhenBusy, agent_data, input_content
 from .api.protocols import ROOT
 from .conversations.attachments import attachments_data, files_in, images_in
-from .conversations.records import AGENT, ancestors, in_transcript, stored_agent
+from .conversations.records import AGENT, ancestors, in_transcript, lineage, stored_agent
 from .conversations.states import TOOL_CALL
 from .definitions.agents import Budget, models_in
 from .definitions.checks import HasId, checked_id, checked_metadata, checked_name, id_of, require_number
@@ -114,6 +115,20 @@ async def stored_document(harness: Harness[Any], conversation_id: str | None, na
     """The public API reads a document through its definition, which is code. A request has only a name."""
     found = await harness._engine().ledger.read(lambda tx: read_document(tx, conversation_id or HARNESS, name))
     return {"value": found and found.value, "version": found and found.version}
+
+
+async def submissions_by_entry(chat: Conversation) -> dict[str, tuple[str, str | None]]:
+    """The id and the request id of the submission that made each entry, also for the entries that a fork inherited."""
+    ledger = chat._engine.ledger
+    found: dict[str, tuple[str, str | None]] = {}
+    for author, _ in await chat._read(lambda tx: list(lineage(tx, tx.conversation(chat.id)))):
+        prefix = keys.members("submission", "s", author)
+        start = prefix
+        while page := await ledger.scan(start, keys.end_of(prefix), 500):
+            records = [decode(key, body) for key, body in page]
+            found |= {each.entry: (each.id, each.request_id) for each in records if each.entry}
+            start = page[-1][0] + " "
+    return found
 
 
 def partition_harness(app: Harness[Any], storage: Storage, partition: int) -> Harness[Any]:

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from .approvals import Approval, Approvals, Decision, Receipt
+from .browser import in_browser
 from .coding import Coding
 from .environments import LocalEnvironment, PrefixEnvironment, Sandbox
 from .guard import Guard
@@ -46,5 +47,6 @@ __all__ = [
     "Scripted",
     "Subagents",
     "Telemetry",
+    "in_browser",
     "provider_for",
 ]

@@ -51,7 +51,7 @@ def as_anthropic(messages: Sequence[Message]) -> list[Json]:
 
 
 def _anthropic_blocks(message: Message) -> list[Json]:
-    blocks = _text(message) + [_anthropic_file(each) for each in (*message.images, *message.files)]
+    blocks = [*_text(message), *map(_anthropic_file, message.images), *map(_anthropic_file, message.files)]
     if message.role == "tool":
         failed = {"is_error": True} if message.error else {}
         return [{"type": "tool_result", "tool_use_id": message.call_id, "content": blocks, **failed}]

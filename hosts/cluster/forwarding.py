@@ -20,7 +20,14 @@ Broken: Final = (httpcore.NetworkError, httpcore.ProtocolError, httpcore.Timeout
 
 # The owner checks the token and the Host again, and so trusts no member more than it does the caller.
 _PASSED_ON: Final = (b"authorization", b"host")
-_PASSED_BACK: Final = (b"content-type", b"content-length", b"cache-control", b"x-accel-buffering", b"retry-after")
+_PASSED_BACK: Final = (
+    b"content-type",
+    b"content-length",
+    b"cache-control",
+    b"x-accel-buffering",
+    b"retry-after",
+    b"x-vercel-ai-ui-message-stream",
+)
 _CONNECT_SECONDS: Final = 1.0
 _IDLE_SECONDS: Final = 3.0
 """Less than the other side keeps a connection for."""

@@ -24,6 +24,7 @@ from ..server import Caller, Server
 from ..server.access import RequestAccess
 from ..server.bodies import NewConversation, NewFork
 from ..server.errors import error_response, reported
+from ..server.front_ends.chats import chat_id_in, name_of
 from ..server.request_checks import route_of
 from ..server.waiting import unwanted
 from . import listings
@@ -154,6 +155,10 @@ class Member(Server):
                     )
             case _, "v1", "conversations", name, *_:
                 partition = await self._home(unquote(name))
+            case "POST", "v1", "ui", protocol:
+                partition = await self._home(name_of(call.caller, chat_id_in(call.body, protocol)))
+            case _, "v1", "ui", _, chat_id, _:
+                partition = await self._home(name_of(call.caller, unquote(chat_id)))
             case _, "v1", "submissions" | "tasks" | "approvals", some_id, *_:
                 partition = self._of_id(some_id) or 0  # Any partition can say that there is no such thing.
             case _:

@@ -26,6 +26,7 @@ from . import conversations, errors, histories, views, work
 from .access import Access, RequestAccess
 from .bodies import Error
 from .callers import Authenticate, Authorize, Caller, Tokens
+from .front_ends import ag_ui, chats, vercel
 from .metrics import Metrics
 from .request_checks import AllowedSites, read_body, route_of
 from .streams import Streams
@@ -176,7 +177,7 @@ class Server:
             ),
         )
         api.add_middleware(errors.answering_errors, self.harness)
-        for module in (conversations, histories, views, work):
+        for module in (conversations, histories, views, work, chats, vercel, ag_ui):
             api.include_router(module.router)
 
         @api.get("/health")

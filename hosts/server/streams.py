@@ -30,6 +30,8 @@ class Streams:
     def __init__(self, harness: Harness[Any], limit: int) -> None:
         self.harness, self.limit = harness, limit
         self.open = 0
+        self.delivered: dict[str, None] = {}
+        """The latest submissions whose end a front end has been given, oldest first."""
 
     def of_frames(self, watch: Watch[Frame], check: Check) -> "EventStream":
         return EventStream(self, watch, _frame_bytes, check)
@@ -45,6 +47,7 @@ class EventStream(Response):
 
     def __init__(self, streams: Streams, watch: Watch[Any], encode: Encode, check: Check) -> None:
         super().__init__()
+        self.raw_headers = list(_HEADERS)
         self._streams, self._watch, self._encode, self._check = streams, watch, encode, check
         self._within_event = False
 
@@ -57,7 +60,7 @@ class EventStream(Response):
         self._streams.open += 1
         try:
             async with self._watch:  # An error up to here is still an ordinary response.
-                await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+                await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
                 last = b""
                 try:
                     await first_of(self._pump(send), self._beat(send), unwanted(receive))

@@ -99,6 +99,7 @@ async def test_in_its_own_conversation_a_caller_needs_a_right_for_all_but_talkin
 
         found = await statuses(served, requests, bearer("ada"))
         assert {name for name, status in found.items() if status == 403} == {
+            "import_messages",
             *("answer_approval", "configure", "delete_conversation", "signal", "abort_task", "metrics"),
             *("inspect_store", "watch_all_tasks", "read_harness_document", "watch_harness_document"),
         }

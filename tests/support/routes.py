@@ -5,7 +5,18 @@ from repertory.extensions import Approvals
 from support.agents import make_harness
 
 OF_NO_CONVERSATION = {"health", "read_caller", "list_conversations", "find_or_create_conversation", "list_approvals"}
-BODIES = {"submit": {"content": "x"}, "signal": {"name": "x"}, "answer_approval": {"allow": True}}
+BODIES = {
+    "submit": {"content": "x"},
+    "signal": {"name": "x"},
+    "answer_approval": {"allow": True},
+    "import_messages": {"messages": []},
+    "rewind": {"before": "e0_11_12"},
+    "send_vercel_message": {
+        "id": "theirs",
+        "messages": [{"id": "2", "role": "user", "parts": [{"type": "text", "text": "x"}]}],
+    },
+    "run_ag_ui_agent": {"threadId": "theirs", "runId": "1", "messages": [{"id": "2", "role": "user", "content": "x"}]},
+}
 
 
 @tool
@@ -29,6 +40,10 @@ async def every_request(served, prompt="pay", **metadata):
     requests = []
     for route, methods in (await served.http.get("/openapi.json")).json()["paths"].items():
         member = submission.id if route.startswith("/v1/submissions") else frame.view["tools"][0]["id"]
+        if route.startswith("/v1/ui"):
+            if metadata:  # To another tenant, a chat's id means a chat of its own. See tests/front_ends.
+                continue
+            member = "theirs"
         url = (
             route.format(name="theirs", id=member, document="plan", entry=frame.view["entries"][0]["id"])
             + "?query=x&request_id=1"

@@ -1,0 +1,1 @@
+"""The protocols of standard chat front ends. `turns` and `chats` hold what the two have in common."""

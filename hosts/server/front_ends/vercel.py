@@ -1,0 +1,256 @@
+"""The UI message stream of Vercel's AI SDK, as `useChat` speaks it."""
+
+import json
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing, suppress
+from typing import Any, Final, Literal
+
+from fastapi import APIRouter
+from pydantic import Field
+from starlette.responses import Response
+
+from ....actors import Entry, File, InvalidInput, Json, RequestConflict, Retracted
+from ..access import Access, Name, RequestAccess
+from .chats import APPROVAL_SIGNAL, Chat, Id, Posted, stream
+from .turns import Began, Channel, Delta, Ended, Event, Parked, Reply, Turn, with_files
+
+_PART_TYPES: Final = {"thinking": "reasoning", "text": "text"}
+_MOST_REMEMBERED: Final = 10_000
+
+router = APIRouter(prefix="/v1/ui/vercel", tags=["front ends"])
+
+
+class VercelApproval(Posted):
+    id: str
+    approved: bool | None = Field(default=None, strict=True)
+    reason: str | None = None
+
+
+class VercelPart(Posted):
+    type: str
+    text: str = ""
+    url: str = ""
+    filename: str | None = None
+    tool_call_id: str | None = None
+    state: str | None = None
+    output: Any = None
+    error_text: str | None = None
+    approval: VercelApproval | None = None
+
+
+class VercelMessage(Posted):
+    id: Id
+    role: str
+    parts: list[VercelPart]
+
+
+class VercelRequest(Posted):
+    id: Id
+    messages: list[VercelMessage] = Field(min_length=1, description="Only the last one is read.")
+    trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
+    message_id: str | None = None
+
+
+@router.post("")
+async def send_vercel_message(access: RequestAccess, body: VercelRequest) -> Response:
+    """Takes a message, an edit, a regenerate, or the answers to parked calls, and streams the reply."""
+    last = body.messages[-1]
+    if last.role == "assistant":
+        return _stream(access, await _go_on(access, body.id, last.parts))
+    if last.role != "user":
+        raise InvalidInput(f"The last message must be the user's, and has the role {last.role!r:.80}.")
+    parts: list[str | File] = [
+        each.text if each.type == "text" else File.from_data_url(each.url, name=each.filename)
+        for each in last.parts
+        if each.type in ("text", "file")
+    ]
+    again, edits = body.trigger == "regenerate-message", body.message_id == last.id
+    return _stream(access, await Chat.send(access, body.id, last.id, parts, again=again, edits=edits))
+
+
+@router.get("/{id}/stream")
+async def resume_vercel_stream(access: RequestAccess, id: Name) -> Response:
+    """The newest reply from its start, or 204 if it has ended and a client has been given that end."""
+    chat = await Chat.open(access, id)
+    turn = chat.turns[-1] if chat and chat.turns else None
+    if chat is None or turn is None or turn.submission_id is None or turn.submission_id in access.streams.delivered:
+        return Response(status_code=204)
+    return _stream(access, await chat.reply_to(turn))
+
+
+@router.get("/{id}/messages")
+async def read_vercel_messages(access: RequestAccess, id: Name) -> list[dict[str, Any]]:
+    """The history, for `useChat({messages})`. A chat that does not exist yet has none."""
+    if (chat := await Chat.open(access, id)) is None or not chat.turns:
+        return []
+    view, last = await chat.conversation.view(window=1), chat.turns[-1]
+    if view["conversation"]["run_id"] is None and view["entries"][-1]["id"] == last.last and last.submission_id:
+        _note_delivery(access, last.submission_id)
+    parked, turns = await chat.parked(), await with_files(chat.conversation, chat.turns)
+    return [message for turn in turns for message in _messages(turn, parked) if message["parts"]]
+
+
+async def _go_on(access: Access, chat_id: str, parts: Sequence[VercelPart]) -> Reply:
+    """The client adds to the message that it has, so the reply goes on from the last of its calls."""
+    chat, calls = await Chat.open(access, chat_id, to_write=True), {each.tool_call_id for each in parts}
+    steps = chat.turns[-1].steps if chat and chat.turns else []
+    known = [step for step in steps if any(each["id"] in calls for each in step.data.get("calls", ()))]
+    if chat is None or not known:
+        raise RequestConflict("The last message answers no call of the newest reply. Load the history again.")
+    results = {}
+    for part in parts:
+        if part.state == "approval-responded" and part.approval:
+            await chat.approve(part.approval.id, part.approval.approved is True, part.approval.reason or "")
+        elif part.state == "output-available":
+            text = part.output if isinstance(part.output, str) else json.dumps(part.output, ensure_ascii=False)
+            results[str(part.tool_call_id)] = (text, False)
+        elif part.state == "output-error":
+            results[str(part.tool_call_id)] = (part.error_text or "It failed.", True)
+    await chat.hand_in(results)
+    return await chat.reply_to(chat.turns[-1], after=known[-1].id)
+
+
+def _stream(access: Access, reply: Reply) -> Response:
+    async def chunks() -> AsyncGenerator[Json, None]:
+        writer = _Writer(reply)
+        async with aclosing(reply.events()) as events:
+            async for event in events:
+                for chunk in writer.chunks(event):
+                    yield chunk
+                if isinstance(event, Ended) and event.answer.status in ("done", "unanswered"):
+                    _note_delivery(access, event.answer.submission_id)
+
+    response = stream(access, reply.chat, chunks(), _error, b"data: [DONE]\n\n")
+    response.headers["x-vercel-ai-ui-message-stream"] = "v1"
+    return response
+
+
+def _note_delivery(access: Access, submission_id: str) -> None:
+    """A reply may end while its client is cut off. What is forgotten here is merely sent again."""
+    delivered = access.streams.delivered
+    delivered[submission_id] = None
+    if len(delivered) > _MOST_REMEMBERED:
+        del delivered[next(iter(delivered))]
+
+
+class _Writer:
+    """Calls are marked `providerExecuted`, so that the client runs none until it has passed the hooks and parked."""
+
+    def __init__(self, reply: Reply) -> None:
+        self._reply = reply
+        self._open: list[Channel] = []
+        self._in_step = False
+
+    def chunks(self, event: Event) -> Iterator[Json]:
+        match event:
+            case Began():
+                yield {"type": "start", "messageId": _reply_id(self._reply.turn)}
+            case Delta(channel, text):
+                yield from self._start_step()
+                if channel not in self._open:
+                    self._open.append(channel)
+                    yield {"type": f"{_PART_TYPES[channel]}-start", "id": channel}
+                yield {"type": f"{_PART_TYPES[channel]}-delta", "id": channel, "delta": text}
+            case Retracted():  # The protocol cannot take text back.
+                yield from self._close_parts(providerMetadata={"repertory": {"retracted": True}})
+            case Entry(kind="assistant"):
+                yield from (*self._start_step(), *self._close_parts())
+                for call in event.data.get("calls", ()):
+                    yield _input(call["id"], call["name"], call["arguments"], on_server=True)
+                self._in_step = False
+                yield {"type": "finish-step"}
+            case Entry():
+                yield from self._result(event)
+            case Ended():
+                yield from (*self._close_parts(), *map(_request, event.parked), _end(event))
+
+    def _start_step(self) -> Iterator[Json]:
+        if not self._in_step:
+            self._in_step = True
+            yield {"type": "start-step"}
+
+    def _close_parts(self, **more: Json) -> Iterator[Json]:
+        while self._open:
+            channel = self._open.pop(0)
+            yield {"type": f"{_PART_TYPES[channel]}-end", "id": channel, **more}
+
+    def _result(self, entry: Entry) -> Iterator[Json]:
+        turn, call = self._reply.turn, {"toolCallId": entry.data["call"]}
+        outcome = _outcome(turn, entry)
+        state, approval = outcome.pop("state"), outcome.pop("approval", None)
+        if approval and self._reply.after is None:
+            yield {"type": "tool-approval-request", "approvalId": approval["id"], **call}
+        yield {"type": f"tool-{state}", **call, **outcome}
+        yield from map(_file, turn.files[entry.id])
+
+
+def _input(call_id: str, name: str, arguments: Json, *, on_server: bool) -> Json:
+    call = {"toolCallId": call_id, "toolName": name, "input": arguments}
+    return {"type": "tool-input-available", **call, "providerExecuted": on_server}
+
+
+def _request(call: Parked) -> Json:
+    if call.signal == APPROVAL_SIGNAL:
+        return {"type": "tool-approval-request", "approvalId": call.task_id, "toolCallId": call.call_id}
+    return _input(call.call_id, call.name, call.arguments, on_server=False)
+
+
+def _end(ended: Ended) -> Json:
+    if ended.error is not None:
+        return _error(ended.error)
+    if ended.answer.reason == "aborted":
+        return {"type": "abort"}
+    reason = "tool-calls" if ended.parked else "length" if ended.answer.truncated else "stop"
+    return {"type": "finish", "finishReason": reason}
+
+
+def _error(message: str) -> Json:
+    return {"type": "error", "errorText": message}
+
+
+def _reply_id(turn: Turn) -> str:
+    return f"{turn.entry.id}-reply"
+
+
+def _file(file: File) -> Json:
+    named = {"filename": file.name} if file.name else {}
+    return {"type": "file", "mediaType": file.media_type, "url": file.data_url(), **named}
+
+
+def _outcome(turn: Turn, result: Entry) -> dict[str, Json]:
+    """The fields that a result gives its part."""
+    decision = turn.decisions.get(result.data["call"])
+    if decision is not None and decision.data["verdict"] == "denied":
+        approval = {"id": decision.data["approval"], "approved": False, "reason": decision.data["reason"]}
+        return {"state": "output-denied", "approval": approval}
+    if result.error:
+        return {"state": "output-error", "errorText": result.text, "providerExecuted": True}
+    output: Json = result.text
+    if result.text.startswith(("{", "[")):  # What a tool returns is stored as the text that the model reads.
+        with suppress(ValueError, RecursionError):
+            output = json.loads(result.text, parse_constant=str)
+    details = {"toolMetadata": {"details": result.data["details"]}} if "details" in result.data else {}
+    return {"state": "output-available", "output": output, "providerExecuted": True, **details}
+
+
+def _messages(turn: Turn, parked: Sequence[Parked]) -> Iterator[Json]:
+    text = [{"type": "text", "text": turn.entry.text}] if turn.entry.text else []
+    yield {"id": turn.id, "role": "user", "parts": [*map(_file, turn.files[turn.entry.id]), *text]}
+    parts = [part for step in turn.steps for part in _parts(turn, step, {each.call_id: each for each in parked})]
+    yield {"id": _reply_id(turn), "role": "assistant", "parts": parts}
+
+
+def _parts(turn: Turn, step: Entry, parked: dict[str, Parked]) -> Iterator[Json]:
+    yield {"type": "step-start"}
+    for kind, text in (("reasoning", step.data.get("thinking")), ("text", step.text)):
+        if text:
+            yield {"type": kind, "text": text, "state": "done"}
+    for call in step.data.get("calls", ()):
+        part = {"type": f"tool-{call['name']}", "toolCallId": call["id"], "input": call["arguments"]}
+        part |= {"state": "input-available", "providerExecuted": True}
+        if (result := turn.results.get(call["id"])) is not None:
+            yield from (part | _outcome(turn, result), *map(_file, turn.files[result.id]))
+        elif (waiting := parked.get(call["id"])) is not None and waiting.signal == APPROVAL_SIGNAL:
+            yield part | {"state": "approval-requested", "approval": {"id": waiting.task_id}}
+        else:
+            yield part | {"providerExecuted": waiting is None}
