@@ -1,7 +1,7 @@
 """Calling a harness or a client from code that is not async."""
 
 import asyncio
-import atexit
+import concurrent.futures.thread  # noqa: F401 (See the end of this file.)
 import os
 import threading
 from collections.abc import AsyncIterable, Awaitable, Coroutine, Iterator
@@ -36,6 +36,8 @@ def blocking(work: Awaitable[Value] | AsyncIterable[Value]) -> Value | Iterator[
         if isinstance(work, Coroutine):
             work.close()
         raise DefinitionError("blocking() would stall the event loop here. In async code, use await.")
+    if loop.is_closed():  # The program is ending, and one of its own exit handlers closes something.
+        return asyncio.run(_awaited(work))
     future = asyncio.run_coroutine_threadsafe(_awaited(work), loop)
     try:
         return future.result()
@@ -91,5 +93,6 @@ class _Background:
         cls.thread, cls._lock = None, threading.Lock()
 
 
-atexit.register(_Background.end)
+# Closing a store takes a thread pool. Those shut down before `atexit` runs, through this list, whose last comes first.
+threading._register_atexit(_Background.end)  # type: ignore[attr-defined]
 os.register_at_fork(after_in_child=_Background.forget)

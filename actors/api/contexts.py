@@ -181,7 +181,9 @@ class Context(Generic[Deps]):
         """Submits an input to any conversation: a handle, a name or an id."""
         key = key_for(self._attempt, key, f"submission {id_of(conversation)}")
         target = await self.find(id_of(conversation))
-        passed = await target.screen(content, metadata=metadata)
+        row = keys.memo(self.task_id, "submission", key)
+        is_rerun = await self._attempt.engine.ledger.read(lambda tx: tx.get(row), [row])
+        passed = content if is_rerun else await target.screen(content, metadata=metadata)
 
         def submit(tx: Transaction) -> str:
             return tx.submit(

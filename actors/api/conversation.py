@@ -360,6 +360,13 @@ class Conversation(Handle, ConversationLike):
         inbox, request_id = self._engine.inbox, checked_request_id(request_id)
         tags = checked_metadata(metadata)
         if content and screening.has_input_hooks(self._engine):
+            # What is stored already must not be refused now. Other content may still be the same once it is screened.
+            if request_id is not None and await self._read(lambda tx: tx.get(keys.request(self.id, request_id))):
+                with suppress(RequestConflict):
+                    found = await self._commit(
+                        lambda tx: inbox.admit(tx, self.id, content, lane, request_id=request_id)
+                    )
+                    return Submission(self._origin, found)
             content = await screening.screen_entry(self._engine, self.id, content, tags, self._sender)
         needs = [keys.conversation(self.id), agent_key(self.id)]
         if request_id is not None:

@@ -67,6 +67,25 @@ async def test_an_ag_ui_message_that_is_posted_again_is_not_answered_again(serve
     assert await transcript(await served.harness.conversation("chat")) == [("user", "roll"), ("assistant", "roll 2")]
 
 
+async def test_an_edit_that_changes_nothing_drops_what_followed_and_is_made_once(served):
+    await post(served, "al", user("m1", "roll"))
+    await post(served, "al", user("m2", "two"))
+    assert [text_of(await post(served, "al", user("m1", "roll"), messageId="m1")) for _ in range(2)] == ["roll 2"] * 2
+    assert text_of(await post(served, "al", user("m3", "recall"))) == "roll | roll 2 | recall"
+
+
+async def test_a_queued_message_gets_only_its_own_reply(served):
+    chat = await served.harness.conversation("tenant=acme/chat", metadata={"tenant": "acme"})
+    await chat.submit("pay")
+    (call,) = await sleepers(served.harness, "approval")
+    body = {"id": "chat", "messages": [user("m2", "two")]}
+    async with served.http.stream("POST", "/v1/ui/vercel", json=body, headers=bearer("al")) as response:
+        await chat.submit("three")
+        await Approvals.allow(served.harness, call.id)
+        await response.aread()
+    assert text_of(response) == "re: two"
+
+
 async def test_two_tenants_with_one_chat_id_get_two_conversations(served):
     await post(served, "ada", user("m1", "one"))
     assert text_of(await post(served, "bo", user("m1", "recall"))) == "recall"

@@ -1,4 +1,6 @@
 import asyncio
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -23,6 +25,26 @@ def test_threads_share_one_harness():
     with pytest.raises(NotFound):
         blocking(harness.conversation("d", create=False))
     blocking(harness.close())
+
+
+PROGRAM = """
+import asyncio, atexit
+from repertory.actors import Agent, Harness
+from repertory.extensions import Scripted
+from repertory.hosts.sync import blocking
+
+harness = Harness("a.db", providers={"test": Scripted(lambda _: asyncio.Future())}, agent=Agent("test/model"))
+blocking(harness.open())
+atexit.register(lambda: blocking(harness.close()))
+blocking(blocking(harness.root()).submit("Hello.", request_id="1"))
+"""
+
+
+async def test_a_program_that_ends_in_mid_run_ends_quietly_and_the_run_resumes(tmp_path):
+    ended = subprocess.run([sys.executable, "-c", PROGRAM], cwd=tmp_path, capture_output=True, timeout=60)
+    assert (ended.returncode, ended.stderr) == (0, b"")
+    async with make_harness(tmp_path / "a.db") as harness:
+        assert (await (await (await harness.root()).submission("1")).wait()).text == "re: Hello."
 
 
 async def test_it_works_beside_a_running_loop_but_not_on_its_own():

@@ -13,13 +13,14 @@ from repertory.actors import (
     Image,
     InputRefused,
     RepertoryError,
+    RequestConflict,
     Response,
     RunEnded,
     TextDelta,
     ToolContext,
     tool,
 )
-from repertory.extensions import Guard
+from repertory.extensions import Guard, Subagents
 from support.agents import make_harness, transcript
 from support.servers import serving
 
@@ -64,6 +65,28 @@ async def test_an_input_is_stored_as_the_guard_left_it(send):
         await (await send(chat)).wait()
         seen = (await chat.ask("Hello.")).text
         assert "[card]" in seen and CARD not in seen
+
+
+async def test_a_repeat_of_what_is_stored_is_not_refused():
+    seen = []
+
+    async def only_once(ctx, text):
+        seen.append(text)
+        return Block("Too often.") if seen.count(text) > 1 else None
+
+    async with make_harness(extensions=[Guard(input=only_once)]) as harness:
+        chat = await harness.root()
+        assert await chat.submit("Hello.", request_id="1") == await chat.submit("Hello.", request_id="1")
+        with pytest.raises(RequestConflict):
+            await chat.submit("Other.", request_id="1")
+
+    def delegating(request):
+        last = request.messages[-1]
+        return Call("delegate", {"job": "Count."}) if last.text == "Go." else f"re: {last.text}"
+
+    async with make_harness(reply=delegating, extensions=[Subagents(), Guard(input=only_once)]) as harness:
+        assert (await (await harness.root()).ask("Go.")).text == "re: re: Count."
+    assert seen == ["Hello.", "Other.", "Go.", "Count."]
 
 
 async def test_a_commit_and_a_context_cannot_go_around_the_guard():

@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from ....actors import Entry, File, InvalidInput, Json, Retracted
 from ..access import Access, Name, RequestAccess
-from .chats import APPROVAL_SIGNAL, Chat, Id, Posted, stream
+from .chats import APPROVAL_SIGNAL, Chat, Id, Intent, Posted, stream
 from .turns import Began, Channel, Delta, Ended, Parked, Reply, Turn, read_turns, with_files
 
 _ANSWERED: Final = "repertory.answered"
@@ -87,8 +87,8 @@ async def run_ag_ui_agent(access: RequestAccess, body: AgUiRequest) -> Response:
     chat = None
     if last is not None and last.role == "user":
         asked = isinstance(body.forwarded_props, dict) and body.forwarded_props.get("regenerate") is True
-        again = asked or _ANSWERED in (last.metadata or {})
-        reply: Reply | None = await Chat.send(access, body.thread_id, last.id, last.parts(), again=again, edits=True)
+        intent: Intent = "regenerate" if asked or _ANSWERED in (last.metadata or {}) else "send or edit"
+        reply: Reply | None = await Chat.send(access, body.thread_id, last.id, last.parts(), intent)
     else:
         chat = await Chat.open(access, body.thread_id)
         reply = await _go_on(access, chat, body) if chat and chat.turns and chat.turns[-1].submission_id else None

@@ -4,7 +4,7 @@ import json
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
-from typing import Annotated, Any, Final
+from typing import Annotated, Any, Final, Literal, TypeAlias
 from urllib.parse import urlencode
 
 from fastapi import APIRouter
@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 from starlette.responses import Response
 
-from ....actors import Conversation, File, InputRefused, Json, NotFound, RequestConflict, Watch
+from ....actors import Conversation, InputRefused, Json, NotFound, RequestConflict, Watch
 from ....actors.hosting import Content, checked_name, input_content
 from ....extensions.approvals import Approvals
 from ....extensions.browser import BROWSER_SIGNAL
@@ -24,6 +24,7 @@ from ..streams import EventStream
 from .turns import Parked, Reply, Turn, parked_calls, read_turns
 
 Id = Annotated[str, Field(min_length=1, max_length=500)]
+Intent: TypeAlias = Literal["send", "edit", "send or edit", "regenerate"]
 
 APPROVAL_SIGNAL: Final = "approval"
 
@@ -79,28 +80,26 @@ class Chat:
         return cls(access, found, await read_turns(found), signals)
 
     @classmethod
-    async def send(
-        cls, access: Access, chat_id: str, message_id: str, parts: Sequence[str | File], *, again: bool, edits: bool
-    ) -> Reply:
-        """A message is stored once. To send it `again`, or with other content if it `edits`, rewinds the chat."""
+    async def send(cls, access: Access, chat_id: str, message_id: str, parts: Content, intent: Intent) -> Reply:
+        """Stores a message once. An edit or a regenerate first rewinds the chat to where the message stood."""
         input_content(parts)  # What will be refused must not leave an empty conversation behind.
         checked_name(message_id, "A message's id")
         await access.find_or_create(name_of(access.caller, chat_id), "submit", {})
         if (chat := await cls.open(access, chat_id, to_write=True)) is None:
             raise NotFound(f"The chat {chat_id!r} has just been deleted.")
-        return await chat._send(message_id, parts, again, edits)
+        return await chat._send(message_id, parts, intent)
 
-    async def _send(self, message_id: str, parts: Content, again: bool, edits: bool) -> Reply:
+    async def _send(self, message_id: str, parts: Content, intent: Intent) -> Reply:
         access, conversation = self.access, self.conversation
         metadata = await access.submission_metadata({}, conversation)
         known = next((each for each in self.turns if each.id == message_id), None)
+        if known and await self._repeats(known, parts, intent):
+            return await self.reply_to(known)
         content = await conversation.screen(parts, metadata=metadata)
-        if known is not None and not again:
-            stored = input_content([known.entry.text, *await conversation.attachments(known.entry)])
-            if stored in (input_content(parts), input_content(content)):
-                return await self.reply_to(known)
-            if not edits:
-                raise RequestConflict(f"The message {message_id!r} is stored with other content. Give this a new id.")
+        if known and await self._repeats(known, content, intent):
+            return await self.reply_to(known)
+        if known and intent == "send":
+            raise RequestConflict(f"The message {message_id!r} is stored with other content. Give this a new id.")
         # A user who writes on has no mind to answer what is parked, and the message would wait behind it for ever.
         if known is not None or await self.parked():
             await access.require("abort", conversation)
@@ -113,6 +112,13 @@ class Chat:
             lambda tx: tx.submit(content, request_id=message_id, metadata=metadata, screened=True)
         )
         return Reply(conversation, await access.harness.submission(admitted), self.signals, None)
+
+    async def _repeats(self, known: Turn, content: Content, intent: Intent) -> bool:
+        # An edit that changes nothing still drops what came after the message.
+        if intent == "regenerate" or (intent == "edit" and known is not self.turns[-1]):
+            return False
+        stored = [known.entry.text, *await self.conversation.attachments(known.entry)]
+        return input_content(stored) == input_content(content)
 
     async def reply_to(self, turn: Turn, after: str | None = None) -> Reply:
         if turn.submission_id is None:

@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from ....actors import Entry, File, InvalidInput, Json, RequestConflict, Retracted
 from ..access import Access, Name, RequestAccess
-from .chats import APPROVAL_SIGNAL, Chat, Id, Posted, stream
+from .chats import APPROVAL_SIGNAL, Chat, Id, Intent, Posted, stream
 from .turns import Began, Channel, Delta, Ended, Event, Parked, Reply, Turn, with_files
 
 _PART_TYPES: Final = {"thinking": "reasoning", "text": "text"}
@@ -64,8 +64,10 @@ async def send_vercel_message(access: RequestAccess, body: VercelRequest) -> Res
         for each in last.parts
         if each.type in ("text", "file")
     ]
-    again, edits = body.trigger == "regenerate-message", body.message_id == last.id
-    return _stream(access, await Chat.send(access, body.id, last.id, parts, again=again, edits=edits))
+    intent: Intent = (
+        "regenerate" if body.trigger == "regenerate-message" else "edit" if body.message_id == last.id else "send"
+    )
+    return _stream(access, await Chat.send(access, body.id, last.id, parts, intent))
 
 
 @router.get("/{id}/stream")
