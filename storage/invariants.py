@@ -115,6 +115,9 @@ class Invariants:
                 yield Need("owner", _record_key(parts[0]))
             case "piece":
                 yield Need("task", keys.task(parts[0]), lambda found: keys.from_ordinal(parts[1]) < found.pieces)
+            case "field":
+                if keys.conversation_of(parts[0]) not in self._deleted:  # There, the task goes first.
+                    yield Need("task", keys.task(parts[0]), lambda found: parts[1] in found.apart)
             case "blob":
                 yield Need("count of holders", keys.holders(parts[0]))
             case "holders":
@@ -203,6 +206,7 @@ class Invariants:
         if (task.status in ("completing", "terminal")) == _is_undecided(task):
             yield f"It is {task.status}, with the outcome {task.outcome}."
         self._state(key, _LIVE_WORK, task.live)
+        yield from (Need(name, keys.task_fields(task.id) + name) for name in task.apart)
         if not _is_live(task):
             return
         yield from (Need("index row", index) for index in task.indexes())

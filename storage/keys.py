@@ -125,6 +125,11 @@ def revisions_of(document_key: str) -> str:
     return f"revision/{document_key.partition('/')[2]}/"
 
 
+def task_fields(task_id: str) -> str:
+    """The prefix of a task's large fields, by their names."""
+    return f"field/{task_id}/"
+
+
 def blob(blob_id: str) -> str:
     return "blob/" + blob_id
 

@@ -1,7 +1,7 @@
 """A store in memory, for tests and throwaway work."""
 
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from itertools import islice
 
@@ -54,6 +54,14 @@ class MemoryStorage(Backend):
 
     async def count(self) -> int:
         return len(self._open_rows())
+
+    async def sizes_from(self, start: str, limit: int) -> Sequence[int]:
+        rows = self._open_rows()
+        return [len(rows[key]) for key in islice(rows.irange(start), limit)]
+
+    async def sizes_of(self, keys: Sequence[str]) -> Mapping[str, int]:
+        rows = self._open_rows()
+        return {key: len(rows[key]) for key in keys if key in rows}
 
     def _open_rows(self) -> "SortedDict[str, bytes]":
         self._require_open()

@@ -85,6 +85,17 @@ class Counts(Protocol):
     async def count(self) -> int: ...
 
 
+@runtime_checkable
+class Sizes(Protocol):
+    """Optional, on a snapshot: roughly the bytes of rows, so that copying and verifying can fit pages to memory."""
+
+    async def sizes_from(self, start: str, limit: int) -> Sequence[int]:
+        """Of the first `limit` rows with `start <= key`, in order."""
+
+    async def sizes_of(self, keys: Sequence[str]) -> Mapping[str, int]:
+        """Of those of these rows that exist."""
+
+
 @asynccontextmanager
 async def opened(storage: Storage) -> AsyncIterator[Storage]:
     """Opens a store for the length of a block."""

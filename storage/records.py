@@ -4,7 +4,7 @@ A committed record is never changed: a commit edits a copy. Field values are JSO
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, replace
 from operator import attrgetter
 from typing import Any, Final, Literal, TypeVar
 
@@ -199,10 +199,19 @@ class TaskRecord:
     result: Json = None
     error: str | None = None
     ended: float | None = None
+    apart: Mapping[str, int] = field(default_factory=_empty)
+    """The fields that have rows of their own, with the size of each. `decode` alone leaves them None."""
+    values_apart: Mapping[str, Json] = field(
+        default_factory=_empty, compare=False, repr=False, metadata={"stored": False}
+    )
+    """What those rows hold, to tell whether a field has been replaced."""
     conversation: str = field(default="", metadata={"stored": False})
 
     def __post_init__(self) -> None:
         self.conversation = self.conversation or keys.conversation_of(self.id)
+
+    def is_stored_apart(self, name: str) -> bool:
+        return name in self.apart and getattr(self, name) is self.values_apart.get(name)
 
     @property
     def ready(self) -> bool:
@@ -267,6 +276,7 @@ RECORDS: Final[Mapping[str, type[Any]]] = {
     "document": DocumentRecord,
     "revision": RevisionRecord,
     "blob": LargeValue,
+    "field": LargeValue,
 }
 INDEXES: Final = frozenset({"live", "ready", "timer", "signal", "child", "fork", "tag"})
 
@@ -292,7 +302,19 @@ def _encoder(record_type: type[Any]) -> Callable[[Any], bytes]:
     return encode_record
 
 
-ENCODERS: Final = {record_type: _encoder(record_type) for record_type in RECORDS.values()}
+_encode_whole_task: Final = _encoder(TaskRecord)
+
+
+def _encode_task(task: TaskRecord) -> bytes:
+    if task.apart:
+        left_out: dict[str, Any] = dict.fromkeys(filter(task.is_stored_apart, task.apart))
+        task = replace(task, **left_out)
+    return _encode_whole_task(task)
+
+
+ENCODERS: Final[Mapping[type, Callable[[Any], bytes]]] = {
+    record_type: _encoder(record_type) for record_type in RECORDS.values()
+} | {TaskRecord: _encode_task}
 _FIELD_VALUES: Final = {kind: attrgetter(*(each.name for each in fields(kind))) for kind in RECORDS.values()}
 
 

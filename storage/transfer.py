@@ -3,8 +3,10 @@
 import asyncio
 import os
 import tempfile
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 from typing import BinaryIO, Final, TypeAlias
 
@@ -13,7 +15,7 @@ from .backend import FORMAT, require_known_format
 from .disk import flush, flush_names, make_file, make_folder
 from .errors import LimitExceeded, StorageCorrupt, StorageError, StorageFormatError
 from .lines import row_line, row_of, seal, unseal
-from .protocol import Counts, Reader, Row, Storage, pages, snapshot_of
+from .protocol import Counts, Reader, Row, Sizes, Storage, pages, snapshot_of
 from .values import pack
 
 IMPORTING: Final = "importing"
@@ -27,6 +29,13 @@ MAX_LINE_BYTES: Final = 256 * 1024 * 1024
 
 _PAGE_ROWS: Final = 500
 _PAGE_BYTES: Final = 4 * 1024 * 1024
+ASSUMED_BYTES: Final = _PAGE_BYTES // 32
+"""Of a row whose back end cannot tell."""
+
+
+def rows_that_fit(sizes: Iterable[int]) -> int:
+    """How many rows make the next page. It is at least one."""
+    return max(1, bisect_right(list(accumulate(sizes)), _PAGE_BYTES))
 
 
 async def all_rows(
@@ -36,6 +45,9 @@ async def all_rows(
     total = await reader.count() if isinstance(reader, Counts) else None
     start, done, size = "", 0, 1
     while True:
+        size = rows_that_fit(
+            await reader.sizes_from(start, size) if isinstance(reader, Sizes) else [ASSUMED_BYTES] * size
+        )
         try:
             page = await reader.scan(start, keys.end_of(""), size)
         except StorageCorrupt as damage:
@@ -49,8 +61,7 @@ async def all_rows(
         if not page:
             break
         yield page
-        start, done = page[-1][0] + " ", done + len(page)
-        size = max(1, min(size * 4, _PAGE_ROWS, _PAGE_BYTES * len(page) // (1 + sum(len(body) for _, body in page))))
+        start, done, size = page[-1][0] + " ", done + len(page), min(size * 4, _PAGE_ROWS)
         if progress:
             progress(done, total)
         await asyncio.sleep(0)  # A back end may answer without ever yielding to the loop.
@@ -226,7 +237,7 @@ async def _require_partition(target: Storage, partition: int) -> None:
 
 
 async def _empty(target: Storage) -> None:
-    async for page in pages(target, ""):
+    async for page in pages(target, "", size=_PAGE_BYTES // ASSUMED_BYTES):
         await target.commit({key: None for key, _ in page if key != IMPORTING})
 
 

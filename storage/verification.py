@@ -1,15 +1,16 @@
 """Checking a whole store."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
 from .errors import StorageCorrupt
 from .invariants import MALFORMED, Invariants, Need
-from .protocol import Reader, Row, SelfChecks, snapshot_of
-from .records import decode
-from .transfer import IMPORTING, Progress, all_rows
+from .large_fields import put_together
+from .protocol import Reader, Row, SelfChecks, Sizes, snapshot_of
+from .records import TaskRecord, decode
+from .transfer import ASSUMED_BYTES, IMPORTING, Progress, all_rows, rows_that_fit
 
 _ID_IN_KEY: Final = re.compile(r"(?!name/|tag/|signal/).*?/[cest]([0-9]+_[0-9a-f]+)")
 _DAMAGED: Final = object()
@@ -60,17 +61,32 @@ class _Walk:
         self.damage.append(Problem(error.key, "It is damaged, and does not match its checksum."))
 
     async def take(self, reader: Reader, page: Sequence[Row]) -> None:
-        needs: list[tuple[str, Need]] = []
+        needs: dict[str, list[tuple[str, Need]]] = {}
         for key, body in page:
             try:
-                for finding in self.invariants.of_row(key, decode(key, body)):
+                if type(value := decode(key, body)) is TaskRecord and value.apart and value.outcome is None:
+                    await put_together(reader, value)
+                for finding in self.invariants.of_row(key, value):
                     if isinstance(finding, Need):
-                        needs.append((key, finding))
+                        needs.setdefault(finding.key, []).append((key, finding))
                     else:
                         self.faults.append(Problem(key, finding))
             except (StorageCorrupt, *MALFORMED) as error:
                 self.damage.append(Problem(key, f"It is not a row of its kind ({error.__cause__ or error})."))
-        found = await self.values(reader, list({need.key for _, need in needs}))
+        sizes = dict.fromkeys(needs, ASSUMED_BYTES)
+        if isinstance(reader, Sizes):
+            found = await reader.sizes_of(list(needs))
+            # A row that only has to exist, such as a blob, is not read.
+            sizes = {
+                key: found.get(key, 0) for key in needs if key not in found or any(n.agrees for _, n in needs[key])
+            }
+        unread = list(sizes)
+        while unread:
+            count = rows_that_fit(map(sizes.__getitem__, unread))
+            wanted, unread = unread[:count], unread[count:]
+            self._check([each for key in wanted for each in needs[key]], await self.values(reader, wanted))
+
+    def _check(self, needs: Sequence[tuple[str, Need]], found: Mapping[str, Any]) -> None:
         for key, need in needs:
             if need.key not in found:
                 self.faults.append(Problem(key, f"Its {need.role}, {need.key}, is missing."))

@@ -51,7 +51,7 @@ def input_content(content: Content) -> Mapping[str, Json]:
     if not all(isinstance(part, str | Image | File) for part in parts):
         raise InvalidInput(f"An input is a string, an Image, a File, or a list of these, not {content!r:.80}.")
     text = "\n".join(part for part in parts if isinstance(part, str))
-    attached = attachments_data(part for part in parts if not isinstance(part, str))
+    attached = attachments_data(part for part in parts if isinstance(part, Image | File))
     if not text.strip() and not attached:
         raise InvalidInput("The input is blank, which no model accepts. To ask again with no new message, use retry().")
     data = {"data": attached} if attached else {}

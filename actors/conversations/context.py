@@ -227,7 +227,7 @@ class ModelContext:
         self.size += 400 + 500 * len(message.calls) + CHARACTERS_PER_TOKEN * tokens
         if message.images or message.files:
             self.has_images = True
-            self.size += sum(len(each.data) for each in (*message.images, *message.files))
+            self.size += sum(len(each.data) for each in message.images) + sum(len(each.data) for each in message.files)
 
     def _compact(self, entry: Entry) -> None:
         through = entry.data["through"]

@@ -83,7 +83,7 @@ class _Pruning:
         unread = [each for each in live if keys.is_id(each, "t")]
         while unread:
             task_id = unread.pop()
-            for prefix in (keys.task(task_id), keys.memos(task_id), f"revision/{task_id}/"):
+            for prefix in (keys.task(task_id), keys.task_fields(task_id), keys.memos(task_id), f"revision/{task_id}/"):
                 async for page in pages(self._ledger, prefix):
                     for found in set(_MENTION.findall(repr([value for _, value in page]))) - self._needed:
                         self._needed.update([found] if found.count("_") == 1 else [found, keys.conversation_of(found)])
@@ -138,5 +138,5 @@ class _Pruning:
 def _rows_below(tx: Draft, key: str) -> Sequence[str]:
     if keys.family(key) == "task":
         task_id = keys.last_part(key)
-        return [*tx.scan(keys.memos(task_id)), *tx.scan(keys.documents(task_id))]
+        return [*tx.scan(keys.task_fields(task_id)), *tx.scan(keys.memos(task_id)), *tx.scan(keys.documents(task_id))]
     return list(tx.scan(keys.revisions_of(key))) if keys.family(key) == "document" else ()

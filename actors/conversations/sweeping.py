@@ -99,6 +99,7 @@ class Sweeper:
         await self._cut_documents(members("document", "t"), _NO_COMMIT)
         await self._release_all(members("hold", "t"))
         await self._delete_all(members("task", "t"))
+        await self._delete_all(members("field", "t"))
         reach = await self._reach(conversation_id)
         seq = await self._ledger.read(lambda tx: tx.entry(reach).seq) if reach else _NO_COMMIT
         await self._cut_documents(keys.documents(conversation_id), seq)

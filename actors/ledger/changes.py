@@ -9,12 +9,14 @@ JSON Patch has nothing for strings or runs of items, so appending to a long text
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 from typing import Any, Final
 
 from ...storage import Json
 from ...storage.values import FrozenDict, FrozenList, pack
 
 _SHORT_STRING: Final = 64
+_PIECE: Final = 65_536
 
 
 def difference(old: Json, new: Json, path: tuple[str | int, ...] = ()) -> Iterator[list[Json]]:
@@ -35,7 +37,12 @@ def difference(old: Json, new: Json, path: tuple[str | int, ...] = ()) -> Iterat
 
 
 def _shared_start(old: str, new: str) -> int:
-    return bisect_left(range(min(len(old), len(new))), True, key=lambda end: not new.startswith(old[: end + 1]))
+    """Halves what is left to compare, so that all the slices together are no longer than the text."""
+    shared, most = 0, min(len(old), len(new))
+    while shared < most:
+        middle = (shared + most + 1) // 2
+        shared, most = (middle, most) if new.startswith(old[shared:middle], shared) else (shared, middle - 1)
+    return shared
 
 
 def _same(old: Json, new: Json) -> bool:
@@ -86,6 +93,7 @@ def apply_ops(view: Json, ops: Iterable[Sequence[Json]]) -> Json:
 def apply_to_copies(view: Json, ops: Iterable[Sequence[Json]], copies: dict[int, Json]) -> Json:
     """Each container on the way is copied once and noted in `copies`, and from then on changed in place."""
     root: Any = FrozenList([view])
+    editing: dict[int, Json] = {}  # The containers that hold `_Pieces`.
 
     def own(holder: Any, step: str | int) -> Any:
         if id(item := holder[step]) not in copies:
@@ -100,13 +108,40 @@ def apply_to_copies(view: Json, ops: Iterable[Sequence[Json]], copies: dict[int,
             holder, last = own(holder, last), step
         if operation == "delete":
             _plain(holder).__delitem__(holder, last)
-        elif operation != "splice":
-            _plain(holder).__setitem__(holder, last, rest[0] if operation == "set" else holder[last] + rest[0])
-        elif isinstance(text := holder[last], str):
-            _plain(holder).__setitem__(holder, last, text[: rest[0]] + rest[2] + text[rest[0] + rest[1] :])
-        else:
+        elif operation == "set":
+            _plain(holder).__setitem__(holder, last, rest[0])
+        elif isinstance(text := holder[last], list):
             list.__setitem__(own(holder, last), slice(rest[0], rest[0] + rest[1]), rest[2])
+        else:
+            start, count, inserted = rest if operation == "splice" else (len(text), 0, rest[0])
+            if isinstance(text, _Pieces):
+                text.splice(start, count, inserted)
+                continue
+            text = text[:start] + inserted + text[start + count :]
+            if len(text) > _PIECE:
+                text, editing[id(holder)] = _Pieces(text), holder
+            _plain(holder).__setitem__(holder, last, text)
+    for holder in editing.values():
+        for step, item in holder.items() if isinstance(holder, dict) else enumerate(holder):
+            if isinstance(item, _Pieces):
+                _plain(holder).__setitem__(holder, step, "".join(item.pieces))
     return root[0]
+
+
+class _Pieces:
+    """A long text under edit. Replaying a document's history would otherwise copy all of it for each change."""
+
+    def __init__(self, text: str) -> None:
+        self.pieces = [text]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.pieces))
+
+    def splice(self, start: int, count: int, inserted: str) -> None:
+        ends = [0, *accumulate(map(len, self.pieces))]
+        first, last = (bisect_left(ends, each, 1, len(self.pieces)) - 1 for each in (start, start + count))
+        text = self.pieces[first][: start - ends[first]] + inserted + self.pieces[last][start + count - ends[last] :]
+        self.pieces[first : last + 1] = [text[at : at + _PIECE] for at in range(0, len(text) or 1, _PIECE)]
 
 
 def _plain(frozen: Json) -> Any:

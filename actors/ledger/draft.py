@@ -140,6 +140,8 @@ class Draft:
         return task
 
     def add_task(self, task: TaskRecord) -> TaskRecord:
+        if (replaced := self.tasks.get(task.id)) is not None:
+            task.apart, task.values_apart = replaced.apart, replaced.values_apart
         self.tasks[task.id] = self.writes[keys.TASKS + task.id] = task
         self._added.append(task)
         return task

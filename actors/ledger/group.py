@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any, Final
 
 from ...storage import NotStorable, StorageCorrupt, StorageRejected, keys
-from ...storage.records import ENCODERS, Entry, LargeValue, TaskRecord
+from ...storage.large_fields import set_apart
+from ...storage.records import ENCODERS, LARGE_BYTES, Entry, LargeValue, TaskRecord
 from ...storage.values import packers
 from .draft import Draft
 from .ledger import Ledger
@@ -88,6 +89,9 @@ async def store_group(ledger: Ledger, commits: Sequence[Commit], *, wary: bool =
                 raise
             # Encoding each change by itself costs more, but fails only the one that is to blame.
             return await store_group(ledger, commits, wary=True)
+        for key, value in group.view.writes.items():
+            if type(value) is TaskRecord and (value.apart or len(group.batch[key] or b"") > LARGE_BYTES):
+                group.batch.update(set_apart(value))
         group.batch[keys.CLOCK] = packers.pack({"seq": group.seq, "next": next(ledger.numbers)})
         next_turn = ledger.loop.call_soon(setattr, group, "waited", True) if len(commits) >= SMALL_GROUP else None
         try:

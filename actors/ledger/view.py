@@ -8,8 +8,9 @@ from greenlet import getcurrent, greenlet
 from sortedcontainers import SortedList
 
 from ...storage import Reader, StorageCorrupt, keys
+from ...storage.large_fields import put_together
 from ...storage.protocol import pages
-from ...storage.records import DocumentRecord, decode
+from ...storage.records import DocumentRecord, TaskRecord, decode
 from .cache import Cache
 
 Result = TypeVar("Result")
@@ -28,6 +29,8 @@ class Miss(BaseException):
 def remember(cache: Cache[Any], key: str, value: Any, body_bytes: int) -> None:
     if type(value) is DocumentRecord:
         body_bytes += 4 * (value.base_bytes + value.change_bytes)
+    elif type(value) is TaskRecord and value.apart:
+        body_bytes += sum(value.apart.values())
     cache.put(key, value, body_bytes + _ROW_OVERHEAD)
 
 
@@ -114,7 +117,9 @@ class View:
     async def load(self, wanted: Iterable[str]) -> None:
         if missing := self.missing(wanted):
             for key, body in zip(missing, await self.storage.get(missing), strict=True):
-                remember(self.cache, key, body and decode(key, body), len(body or b""))
+                if type(value := body and decode(key, body)) is TaskRecord and value.apart:
+                    await put_together(self.storage, value)
+                remember(self.cache, key, value, len(body or b""))
 
     async def _load_or_report(self, key: str) -> None:
         try:

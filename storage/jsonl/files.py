@@ -97,6 +97,12 @@ class Files:
     async def count(self) -> int:
         return len(self._places)
 
+    async def sizes_from(self, start: str, limit: int) -> Sequence[int]:
+        return [self._places[key][1] for key in islice(self._places.irange(start), limit)]
+
+    async def sizes_of(self, keys: Sequence[str]) -> Mapping[str, int]:
+        return {key: self._places[key][1] for key in keys if key in self._places}
+
     def size_of_rows(self) -> int:
         return self._ends[COMMITS] + sum(size for _, size in self._places.values())
 

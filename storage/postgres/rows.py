@@ -1,6 +1,6 @@
 """The SQL for the rows of a PostgreSQL store."""
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, islice
 from typing import Any, Final
@@ -37,6 +37,11 @@ GET: Final = """
 SELECT found.* FROM unnest(string_to_array($2, chr(10))) AS wanted,
 LATERAL (SELECT key, body, checksum FROM {schema}.rows WHERE partition = $1 AND key = wanted LIMIT 1) AS found
 """
+_SIZES_OF: Final = """
+SELECT found.* FROM unnest(string_to_array($2, chr(10))) AS wanted,
+LATERAL (SELECT key, length(body) FROM {schema}.rows WHERE partition = $1 AND key = wanted LIMIT 1) AS found
+"""
+_SIZES_FROM: Final = "SELECT length(body) FROM {schema}.rows WHERE partition = $1 AND key >= $2 ORDER BY key LIMIT $3"
 _SCAN: Final = """
 SELECT key, body, checksum FROM {schema}.rows WHERE partition = $1 AND key >= $2 AND key < $3 ORDER BY key %s
 LIMIT $4
@@ -81,6 +86,12 @@ class PostgresReader:
     async def scan(self, start: str, stop: str, limit: int, *, reverse: bool = False) -> Sequence[Row]:
         sql = self.schema.sql(_SCAN % ("DESC" if reverse else "ASC"))
         return [(row[0], self.checked(*row)) for row in await self.query(sql, (self.partition, start, stop, limit))]
+
+    async def sizes_from(self, start: str, limit: int) -> Sequence[int]:
+        return [size for (size,) in await self.query(self.schema.sql(_SIZES_FROM), (self.partition, start, limit))]
+
+    async def sizes_of(self, keys: Sequence[str]) -> Mapping[str, int]:
+        return dict(await self.query(self.schema.sql(_SIZES_OF), (self.partition, "\n".join(keys))))
 
     async def count(self) -> int:
         sql = self.schema.sql("SELECT count(*) FROM {schema}.rows WHERE partition = $1")

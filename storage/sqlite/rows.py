@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, TypeAlias
 
 import apsw
@@ -26,6 +26,8 @@ _MOST: Final = 32
 
 _SCAN: Final = "SELECT key, body, checksum FROM rows WHERE key >= ? AND key < ? ORDER BY key {} LIMIT ?"
 _SCANS: Final = {False: _SCAN.format("ASC"), True: _SCAN.format("DESC")}
+_SIZES_FROM: Final = "SELECT ifnull(length(body), 0) FROM rows WHERE key >= ? ORDER BY key LIMIT ?"
+_SIZES_OF: Final = "SELECT key, ifnull(length(body), 0) FROM rows WHERE key IN (SELECT value FROM json_each(?))"
 _SURELY_NOT_STORED: Final = (apsw.FullError, apsw.ReadOnlyError, apsw.BusyError, apsw.TooBigError)
 
 
@@ -98,6 +100,12 @@ class SqliteReader:
             self.connection.interrupt()
             await asyncio.gather(counting, return_exceptions=True)
             raise
+
+    async def sizes_from(self, start: str, limit: int) -> Sequence[int]:
+        return [size for (size,) in self.query(_SIZES_FROM, (start, limit))]
+
+    async def sizes_of(self, keys: Sequence[str]) -> Mapping[str, int]:
+        return dict(self.query(_SIZES_OF, [json.dumps(list(keys))]))
 
     def query(self, sql: str, bindings: Sequence[Any] = ()) -> list[Any]:
         try:

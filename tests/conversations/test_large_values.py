@@ -6,14 +6,14 @@ from contextlib import aclosing
 
 import pytest
 
-from repertory.actors import File, Image, NotFound, ToolContext, tool
+from repertory.actors import Document, File, Image, NotFound, Sleep, ToolContext, Wait, task, tool
 from repertory.storage import MemoryStorage, import_store, opened, verify
 from repertory.storage.lines import row_line, seal
 from repertory.storage.records import encode
 from repertory.storage.values import pack, unpack
-from support.agents import Gate, calls_named_tools
+from support.agents import Gate, calls_named_tools, make_harness
 from support.conversations import Model, rows_of
-from support.watching import Reports
+from support.watching import Reports, at_rest, in_status
 
 SIZE = 30_000
 SCAN = File(random.Random(1).randbytes(SIZE), "application/pdf", name="scan.pdf")
@@ -196,6 +196,89 @@ async def test_verify_finds_a_wrong_count_of_holders():
         await (await harness.root()).ask(SCAN)
         await store.commit({key: pack(2) for key in await rows_of(store) if key.startswith("holders/")})
         assert [each.message for each in await verify(store)] == ["It counts 2 holders, and the store has 1."]
+
+
+@task
+async def measure(ctx, item: str):
+    return len(item)
+
+
+@task
+async def batch(ctx, items: list[str]):
+    if ctx.wake:
+        return [len(items), len(ctx.state)]
+    return Wait([await ctx.start(measure, item) for item in items], state=items[::-1])
+
+
+@pytest.mark.parametrize("count", [20, 200])
+async def test_a_parents_input_and_state_are_neither_rewritten_nor_reread_for_each_child(count):
+    items = [f"{number:500}" for number in range(count)]
+    async with make_harness(store := Metered(), tasks=[measure, batch], cache_bytes=500_000) as harness:
+        chat = await harness.root()
+        assert (await (await chat.start(batch, items)).wait()).result == [count, count]
+        assert (store.written < 3500 * count, store.read < 1000 * count) == (True, True)
+        assert await verify(store) == []
+        await chat.delete()
+        assert list(await rows_of(store)) == ["clock"]
+
+
+@task
+async def hoard(ctx, given: str):
+    """Keeps what the signal "keep" brings, until that is "done"."""
+    if ctx.wake and ctx.wake.value == "done":
+        return given + ctx.state
+    return Sleep(signal="keep", state=ctx.wake.value if ctx.wake else "")
+
+
+async def test_large_fields_come_back_after_a_restart_and_leave_no_rows_behind():
+    harness, large = make_harness(store := Metered(), tasks=[hoard]), "x" * SIZE
+    async with harness:
+        started = await (await harness.root()).start(hoard, large)
+        await in_status(harness, started, "sleeping")
+    for state, fields in ((large.upper(), ["input", "state"]), ("small", ["input"])):
+        async with harness:
+            await harness.signal(started, "keep", state)
+            await in_status(harness, await harness.task(started.id), "sleeping")
+        async with harness:
+            info = await (await harness.task(started.id)).info()
+            assert (info.input, info.state, await verify(store)) == (large, state, [])
+            assert [key.split("/")[2] for key in await rows_of(store) if key.startswith("field/")] == fields
+    async with harness:
+        await harness.signal(started, "keep", "done")
+        await at_rest(harness)
+    async with harness:
+        assert (await (await harness.task(started.id)).wait()).result == large + "small"
+        await harness.prune(tasks=0)
+        assert not any(key.startswith("field/") for key in await rows_of(store))
+
+
+async def test_pruning_keeps_what_a_large_input_names():
+    async with make_harness(tasks=[hoard, measure]) as harness:
+        chat = await harness.root()
+        await (named := await chat.start(measure, "four")).wait()
+        await chat.start(hoard, f"{named.id:{SIZE}}")
+        await harness.prune(tasks=0)
+        assert (await named.info()).result == 4
+
+
+@pytest.mark.parametrize("edits", [5, 50])
+async def test_a_document_larger_than_the_cache_is_loaded_once_and_pushes_out_nothing(edits):
+    log = Document("log", dict[str, str])
+    harness = make_harness(store := Metered(), cache_bytes=3 * SIZE)
+
+    def append(tx):
+        tx.document(log)["text"] += "!"
+
+    async with harness:
+        await (await harness.root()).commit(lambda tx: tx.set_document(log, {"text": "x" * SIZE}))
+    async with harness:
+        chat, neighbour, store.read = await harness.root(), await harness.conversation(), 0
+        for _ in range(edits):
+            await chat.commit(append)
+            await neighbour.write("hello")
+        assert store.read < SIZE + 1000
+    async with harness:
+        assert await (await harness.root()).document(log) == {"text": "x" * SIZE + "!" * edits}
 
 
 def as_format_1(rows):

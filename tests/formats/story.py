@@ -184,6 +184,9 @@ async def tasks(harness):
     for name in ("failing", "faulty"):
         await (await start("ended tasks", name)).wait()
     await (await start("ended tasks", "parent", ["failing"], ["sibling"])).wait()
+    bulky = await start("ended tasks", "bulky")
+    await bulky.signal("go", "A result with a row of its own. " * 300)
+    await bulky.wait()
 
     sleeper = await (await harness.conversation("sleeping task")).start(reminder, "renewal", background=True)
     await sleeper.signal("snooze", "early", request_id="signal-1")

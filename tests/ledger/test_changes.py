@@ -2,6 +2,7 @@
 
 import copy
 import json
+import random
 
 import pytest
 from hypothesis import given, settings
@@ -90,3 +91,17 @@ TEXT = "".join(f"line {number}\n" for number in range(5000))
 def test_a_small_edit_to_a_large_value_stays_small(old, new):
     check_round_trip(old, new)
     assert len(pack(list(difference(freeze(old), freeze(new))))) < 200
+
+
+def test_many_edits_of_a_long_text_come_out_as_they_would_one_by_one():
+    luck, start = random.Random(0), {"texts": ["", "aé😀" * 70_000]}
+    text, ops = start["texts"][1], []
+    for number in range(300):
+        at = luck.choice((0, 65_536, len(text), luck.randint(0, len(text))))
+        count, inserted = (
+            luck.choice((0, 1, 70_000, 10**6 * (number == 200))),
+            str(number) * luck.choice((0, 1, 30_000)),
+        )
+        ops += [["splice", ["texts", 1], at, count, inserted], ["append", ["texts", 1], "!"]]
+        text = text[:at] + inserted + text[at + count :] + "!"
+    assert apply_ops(start, [*ops, ["splice", ["texts"], 0, 1, []]]) == {"texts": [text]}

@@ -1,6 +1,7 @@
 import asyncio
 import gzip
 import random
+import tracemalloc
 from contextlib import suppress
 
 import pytest
@@ -15,9 +16,12 @@ from repertory.storage import (
     import_store,
     opened,
     storage_for,
+    transfer,
+    verify,
 )
 from repertory.storage.lines import seal
 from repertory.storage.values import pack
+from support.agents import make_harness
 
 ROWS = {
     f"row/{number}": pack(value) for number, value in enumerate(["a\0\r\n\u2028é", {"rows": 1}, None, 1.0, [2**63]])
@@ -161,3 +165,24 @@ async def test_skipping_a_damaged_key_skips_no_other_row_in_silence(tmp_path):
                 async with opened(storage_for(path, read_only=True)) as store:
                     await backup(store, copy := await memory(), on_damage=listed.append)
                 assert rows.keys() - await rows_of(copy) <= {key, *(damage.key for damage in listed)}
+
+
+@pytest.mark.parametrize("count", [10, 100])
+async def test_verifying_and_copying_hold_a_page_however_many_large_rows_follow_small_ones(
+    address, count, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(transfer, "_PAGE_BYTES", size := 100_000)
+    async with make_harness(storage_for(address, durability="process")) as harness:
+        for _ in range(count):
+            await (await harness.conversation()).write("x" * size)
+    async with (
+        opened(storage_for(address)) as store,
+        opened(storage_for(tmp_path / "b.db", durability="process")) as copy,
+    ):
+        tracemalloc.start()
+        try:
+            assert await verify(store) == []
+            assert await backup(store, copy) == await export_store(store, tmp_path / "export.jsonl")
+            assert tracemalloc.get_traced_memory()[1] < 15 * size
+        finally:
+            tracemalloc.stop()
