@@ -51,11 +51,16 @@ def replace(path: str, content: bytes, old: str, new: str, *, every: bool) -> Ed
 
     edited, matches = pattern.subn(replacement, text)
     if matches <= _DIFFED_MATCHES:
-        diff = _diff(path, text, edited)
+        diff = _diff(path, _with_lf(text), _with_lf(edited))
     else:
-        diff = _diff(path, text, pattern.sub(replacement, text, _DIFFED_MATCHES))
+        diff = _diff(path, _with_lf(text), _with_lf(pattern.sub(replacement, text, _DIFFED_MATCHES)))
         diff += f"[The diff shows the first {_DIFFED_MATCHES} of {matches} replacements.]\n"
     return Edit(bom + edited.encode(), diff, matches)
+
+
+def rewriting(path: str, content: bytes, new: str) -> str:
+    """The diff of a whole file's replacement, in which line endings count."""
+    return _diff(path, content.decode(errors="backslashreplace"), new)
 
 
 def _with_lf(text: str) -> str:
@@ -96,7 +101,7 @@ def _line_of(text: str, match: re.Match[str]) -> int:
 
 
 def _lines(text: str) -> list[str]:
-    return re.findall(r".*\n|.+", _with_lf(text))
+    return re.findall(r".*\n|.+", text)
 
 
 def _shared(before: Sequence[str], after: Sequence[str]) -> int:
@@ -109,6 +114,7 @@ def _diff(path: str, before: str, after: str) -> str:
     old, new = _lines(before), _lines(after)
     start = _shared(old, new)
     end = _shared(old[start + _CONTEXT_LINES :][::-1], new[start + _CONTEXT_LINES :][::-1])
+    path = path if path.isprintable() else repr(path)  # Or a name could pass for lines of the diff.
     lines = [f"--- {path}\n", f"+++ {path}\n"]
     changes = difflib.unified_diff(old[start : len(old) - end], new[start : len(new) - end], n=_CONTEXT_LINES)
     for line in islice(changes, 2, None):

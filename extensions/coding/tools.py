@@ -3,17 +3,17 @@
 import asyncio
 import posixpath
 import shlex
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Final
 from weakref import WeakValueDictionary
 
-from pydantic import Field
+from pydantic import Field, TypeAdapter
 
-from ...actors import Environment, Image, ToolContext, ToolError, ToolResult
+from ...actors import Environment, Image, InvalidInput, Json, ToolContext, ToolError, ToolResult
 from ..environments import LocalEnvironment
-from .editing import replace
+from .editing import replace, rewriting
 from .output import SAVED_PREFIX, Output, saved_output
 from .paging import PAGE_LINES, show, take, text_page
 
@@ -90,10 +90,7 @@ class FileTools:
         with _explained(f"edit {path}"):
             resolved = await self._confined(environment, path)
             async with _lock(environment, resolved):
-                async with aclosing(environment.read(resolved)) as chunks:
-                    content = await take(chunks, _EDIT_BYTES + 1)
-                if len(content) > _EDIT_BYTES:
-                    raise ToolError(f"{path} has over {_EDIT_BYTES:,} bytes. Change it with a command such as `sed`.")
+                content = await _whole(environment, resolved, path)
                 edited = await asyncio.to_thread(replace, path, content, old_text, new_text, every=replace_all)
                 await environment.write(resolved, edited.content)
         return ToolResult(edited.diff, details={"path": resolved, "replacements": edited.matches})
@@ -113,6 +110,27 @@ class FileTools:
         skip = "" if target.endswith("/.git") else "-name .git -prune -o"
         command = _SEARCH.format(target=shlex.quote(target), skip=skip, pattern=shlex.quote(pattern))
         return await _run(ctx, command, _SEARCH_SECONDS, "[No line matches.]")
+
+    async def preview(self, environment: Environment, tool: str, arguments: Mapping[str, Json]) -> str:
+        if tool not in ("write", "edit"):
+            raise InvalidInput(f"Only a call of write or edit has a diff, and this one is of {tool}.")
+        with _explained(f"{tool} {arguments['path']}"):
+            resolved = await self._confined(environment, arguments["path"])
+            path = posixpath.relpath(
+                resolved, await environment.resolve(".")
+            )  # The file that changes, not a link to it.
+            try:
+                content = await _whole(environment, resolved, path)
+            except FileNotFoundError:
+                if tool == "edit":
+                    raise
+                content = b""
+        if tool == "write":
+            return await asyncio.to_thread(rewriting, path, content, arguments["content"])
+        # The tool's own validation takes "false" for False.
+        every = TypeAdapter(bool).validate_python(arguments.get("replace_all", False))
+        old, new = arguments["old_text"], arguments["new_text"]
+        return (await asyncio.to_thread(replace, path, content, old, new, every=every)).diff
 
     async def _confined(self, environment: Environment, path: str) -> str:
         """The path with every link followed, if a file tool may go there."""
@@ -162,6 +180,14 @@ def _refuse_nul(text: str) -> None:
 def _lock(environment: Environment, resolved: str) -> asyncio.Lock:
     """Conversations take turns at changing a file, whatever name they use for it."""
     return _locks.setdefault((asyncio.get_running_loop(), environment.machine, resolved), asyncio.Lock())
+
+
+async def _whole(environment: Environment, resolved: str, path: str) -> bytes:
+    async with aclosing(environment.read(resolved)) as chunks:
+        content = await take(chunks, _EDIT_BYTES + 1)
+    if len(content) > _EDIT_BYTES:
+        raise ToolError(f"{path} has over {_EDIT_BYTES:,} bytes. Change it with a command such as `sed`.")
+    return content
 
 
 async def _listing(environment: Environment, path: str) -> AsyncIterator[bytes]:

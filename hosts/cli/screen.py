@@ -14,13 +14,14 @@ from prompt_toolkit.layout import ConditionalContainer, FormattedTextControl, HS
 from prompt_toolkit.widgets import TextArea
 
 from ...actors import ConversationLike, Harness, HarnessLike, InvalidInput, Json, RepertoryError, SubmissionLike
-from ...extensions.approvals import Approval, Approvals
+from ...extensions.approvals import Approvals
 from ..client import Client
-from .approve import outcome
 from .look import tree_lines
+from .markdown import MarkdownFollower
+from .project import Project
 from .prompts import awaits_approval, why_unanswered
+from .review import CodeReview, Review
 from .terminal import QUIET, one_line, styled
-from .transcript import Follower, call_text
 
 HELP: Final = """\
 Enter          Send. While the agent works, the message steers it.
@@ -40,13 +41,13 @@ Ctrl-D, /quit  Leave. Unfinished work is kept.
 class Screen(logging.Handler):
     """It also takes the log meanwhile, whose lines would otherwise tear the prompt."""
 
-    def __init__(self, host: HarnessLike, chat: ConversationLike) -> None:
+    def __init__(self, host: HarnessLike, chat: ConversationLike, project: Project | None = None) -> None:
         super().__init__(logging.WARNING)
         self._host, self._chat = host, chat
         self._loop = asyncio.get_running_loop()
-        self._follower = Follower(chat, self._print)
+        self._follower = MarkdownFollower(chat, self._print)
         self._view: Json = None
-        self._approvals: list[Approval] = []
+        self._review = CodeReview(project, host, chat, self._print) if project else Review(host, chat, self._print)
         self._in_order = asyncio.Lock()
         self._actions: set[asyncio.Task[None]] = set()
         self._input = TextArea(prompt="> ", dont_extend_height=True)
@@ -66,6 +67,7 @@ class Screen(logging.Handler):
         self._view = await self._chat.view()
         title = f"{self._chat.name or self._chat.id} · {self._view['agent'].get('model', 'no model')}"
         self._print(styled(f"{one_line(title)} · /help lists keys and commands", QUIET))
+        await self._review.begin()
         if self._view["earlier"]:
             self._print(styled("`repertory show` has the earlier entries.", QUIET))
         await self._follower.show(self._view)
@@ -78,7 +80,7 @@ class Screen(logging.Handler):
         try:
             await self._app.run_async(pre_run=start)
             async with self._in_order:  # What was typed just before leaving is still sent.
-                pass
+                await self._review.end()
         finally:
             logging.getLogger("repertory").removeHandler(self)
             for action in self._actions:
@@ -101,7 +103,8 @@ class Screen(logging.Handler):
         return self._view["conversation"]["run_id"] is not None
 
     def _unfinished(self) -> str:
-        return self._follower.unfinished.expandtabs()
+        """The end of it, since a long block of Markdown must not push the prompt off the screen."""
+        return "\n".join(self._follower.unfinished[-800:].rstrip("\n").split("\n")[-10:]).expandtabs()
 
     def _status(self) -> StyleAndTextTuples:
         view, quiet = self._view, "ansibrightblack"
@@ -112,8 +115,8 @@ class Screen(logging.Handler):
         lines += [(quiet, one_line(f"queued: {each['text']}", 120)) for each in view["inbox"][:5]]
         if isinstance(self._host, Client) and self._host.is_reconnecting:
             lines.append(("ansiyellow", "The server is away. Reconnecting…"))
-        elif self._approvals:
-            lines.append(("ansiyellow bold", f"{one_line(self._approvals[0].tool)} waits for you: /allow or /deny"))
+        elif asked := self._review.asked:
+            lines.append(("ansiyellow bold", f"{one_line(asked.tool)} waits for you: {self._review.answers}"))
         elif self._is_busy():
             thinking = view["streaming"] and view["streaming"]["thinking"] and not view["streaming"]["text"]
             lines.append((quiet, f"{'thinking' if thinking else 'working'}… type to steer, Esc to abort"))
@@ -193,9 +196,7 @@ class Screen(logging.Handler):
         async with self._chat.watch_tasks() as frames:
             async for frame in frames:
                 if known != (known := awaits_approval(frame.view)):
-                    before, self._approvals = self._approvals[:1], await Approvals.pending(self._host, self._chat.id)
-                    for first in self._approvals[:1] if self._approvals[:1] != before else ():
-                        self._print(styled(f"? Allow {call_text(first.tool, first.arguments)}", "yellow", bold=True))
+                    await self._review.ask(await Approvals.pending(self._host, self._chat.id))
                     self._app.invalidate()
 
     async def _abort(self) -> None:
@@ -218,12 +219,6 @@ class Screen(logging.Handler):
                 self._keep(self._explain_silence(await chat.submit(rest)))
             case "/retry":
                 self._keep(self._explain_silence(await chat.retry()))
-            case "/allow" | "/deny":
-                if not self._approvals:
-                    raise InvalidInput("Nothing waits for approval.")
-                decide = Approvals.allow if command == "/allow" else Approvals.deny
-                receipt = await decide(self._host, self._approvals[0], reason=rest)
-                self._print(styled(outcome(receipt), QUIET))
             case "/compact":
                 task = await chat.compact(rest or None)
                 self._keep(self._explain_compaction(task.id))
@@ -232,8 +227,8 @@ class Screen(logging.Handler):
             case "/tree":
                 self._print("\n".join(await tree_lines(self._host, await self._host.inspect(chat.id))))
             case "/help":
-                self._print(styled(HELP, QUIET))
-            case _:
+                self._print(styled(HELP + self._review.help, QUIET))
+            case _ if not await self._review.obey(command, rest):
                 raise InvalidInput(f"There is no command {command}. /help lists them; /{command} sends it as text.")
 
     async def _explain_silence(self, submission: SubmissionLike) -> None:

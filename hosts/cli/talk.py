@@ -4,6 +4,7 @@ import sys
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Final
 
 import typer
@@ -12,9 +13,10 @@ from ...actors import Agent, Answer, ConversationLike, Harness, HarnessLike, Inv
 from ...actors.hosting import ROOT, require_provider
 from ...extensions.providers import provider_for
 from ..wire import PORT
+from .project import Project
 from .prompts import NeedsApproval, answer_to, until_idle, why_unanswered
 from .sources import connected, harness_in, is_url
-from .terminal import AsJson, Result, complain, execute, harmless, print_json
+from .terminal import AsJson, Result, complain, execute, explained, harmless, print_json
 
 STORE: Final = "repertory.db"
 
@@ -37,32 +39,35 @@ class _Choice:
     base_url: str | None = None
     instructions: str | None = None
     store: str | None = None
+    project: Project | None = None
 
     @asynccontextmanager
     async def open(self, name: str | None) -> AsyncIterator[tuple[HarnessLike, ConversationLike]]:
         if self.app is not None and (self.base_url or self.store):
             raise InvalidInput(f"{self.app} has its own providers and store. Drop --base-url and --store.")
         is_served = is_url(self.app or "")
-        async with connected(self.app) if self.app and is_served else self._harness(name) as host:
+        async with connected(self.app) if self.app and is_served else await self._harness(name) as host:
             if isinstance(host, Harness):
                 require_provider(host, self.model)
             # A server refuses a wrong model here, before it has created anything.
-            chat = await host.conversation(name, agent=Agent(model=self.model) if is_served and self.model else None)
+            first = Agent(model=self.model) if is_served and self.model else None
+            if self.project:  # It is stored, so that unfinished work never goes on in another directory.
+                first = Agent(directory=str(self.project.directory))
+            chat = await host.conversation(name, agent=first)
             agent, wanted = await chat.agent(), {"model": self.model, "instructions": self.instructions}
             if changes := {key: value for key, value in wanted.items() if value not in (None, getattr(agent, key))}:
                 await chat.configure(**changes)
             yield host, chat
 
-    def _harness(self, name: str | None) -> Harness[Any]:
+    async def _harness(self, name: str | None) -> Harness[Any]:
         if self.app is not None:
             return harness_in(self.app)
         if self.model is None:
             raise InvalidInput("Name a model, as in --model ollama/qwen3, or an app, as in app:harness.")
-        return Harness(
-            self.store or (STORE if name else "memory:"),
-            providers={self.model.partition("/")[0]: provider_for(self.model, self.base_url)},
-            agent=Agent(model=self.model),
-        )
+        providers = {self.model.partition("/")[0]: provider_for(self.model, self.base_url)}
+        if self.project:
+            return await self.project.harness(providers, self.model)
+        return Harness(self.store or (STORE if name else "memory:"), providers=providers, agent=Agent(model=self.model))
 
 
 def run_command(
@@ -117,9 +122,23 @@ def chat_command(
     instructions: Instructions = None,
     conversation: Annotated[str, typer.Option("--conversation", "-c", help="Its name.")] = ROOT,
     store: Store = None,
+    code: Annotated[bool, typer.Option("--code", help="A coding agent for the present directory.")] = False,
+    no_sandbox: Annotated[
+        bool, typer.Option("--no-sandbox", help="With --code: ask before each command, and run it with your rights.")
+    ] = False,
+    network: Annotated[bool, typer.Option("--network", help="With --code: give the sandbox the network.")] = False,
+    readable: Annotated[
+        list[Path] | None, typer.Option(exists=True, help="With --code: one more path that commands may read.")
+    ] = None,
 ) -> None:
     """Talk to an agent. Type to steer it; Esc or Ctrl-C aborts. Started again, it picks up where it was."""
-    _converse(_Choice(app, model, base_url, instructions, store), conversation)
+    with explained():
+        if code and (app or not model):
+            raise InvalidInput("--code takes a model and no app, as in: repertory chat --code --model ollama/qwen3")
+        if not code and (no_sandbox or network or readable):
+            raise InvalidInput("--no-sandbox, --network and --readable are for the coding agent. Add --code.")
+        project = Project(store, sandbox=not no_sandbox, network=network, readable=readable or ()) if code else None
+    _converse(_Choice(app, model, base_url, instructions, store, project), conversation)
 
 
 def attach_command(
@@ -143,8 +162,10 @@ def _converse(choice: _Choice, name: str) -> None:
             if typed:
                 from .screen import Screen
 
-                await Screen(host, chat).run()
+                await Screen(host, chat, choice.project).run()
                 return 0
+            for notice, _ in await choice.project.notices(chat) if choice.project else ():
+                complain(notice)
             await until_idle(host, chat)
             for prompt in prompts:
                 if (answer := await answer_to(host, chat, prompt, live=True)).status != "done":

@@ -23,8 +23,8 @@ def _attachments(entry: Entry) -> str:
     return " [image]" * len(entry.data.get("images", ())) + "".join(files)
 
 
-def lines_of(entry: Entry, *, full: bool = False, skip: int = 0) -> list[str]:
-    """`skip` is how much of an answer has been printed. Without `full`, calls, results and summaries are cut short."""
+def lines_of(entry: Entry, *, full: bool = False, answer: list[str] | None = None) -> list[str]:
+    """`answer` stands for an assistant's text. Without `full`, calls, results and summaries are cut short."""
     attached = _attachments(entry) if entry.kind in ("user", "tool_result") else ""
     match entry.kind:
         case "user":
@@ -36,13 +36,15 @@ def lines_of(entry: Entry, *, full: bool = False, skip: int = 0) -> list[str]:
             calls = [call_text(each["name"], each["arguments"]) for each in entry.data.get("calls", ())]
             return [
                 *(styled(line, QUIET) for line in thinking),
-                *_split(entry.text[skip:]),
+                *(_split(entry.text) if answer is None else answer),
                 *(styled(f"● {each if full else one_line(each, _LINE)}", "yellow") for each in calls),
                 *([styled("[cut off]", QUIET)] if entry.error else []),
             ]
         case "tool_result":
             label = entry.data["name"] + (f" [{entry.error}]" if entry.error else "")
-            return _indented(f"└ {label}: {entry.text}{attached}", "red" if entry.error else QUIET, full)
+            return _indented(
+                f"└ {label}: {entry.text if full else _gist(entry)}{attached}", "red" if entry.error else QUIET, full
+            )
         case "approval_request" | "approval_decision":
             reason = f" ({entry.data['reason']})" if entry.data.get("reason") else ""
             return _indented(entry.text + reason, "magenta", full)
@@ -50,6 +52,16 @@ def lines_of(entry: Entry, *, full: bool = False, skip: int = 0) -> list[str]:
             sections = entry.data.get("sections", {}).items() if full else ()
             return [styled(f"[system: {name}] {'(gone)' if text is None else text}", QUIET) for name, text in sections]
     return _indented(f"[{entry.kind}] {entry.text}", "magenta", full)
+
+
+def _gist(result: Entry) -> str:
+    """Where only a few lines are shown, a command's are its last and an edit's are those that changed."""
+    lines = result.text.rstrip("\n").split("\n")
+    if result.data["name"] == "bash" and len(lines) > _RESULT_LINES:
+        return "\n".join([f"… {len(lines) - _RESULT_LINES + 1:,} earlier", *lines[1 - _RESULT_LINES :]])
+    if result.data["name"] == "edit" and result.text.startswith("--- "):
+        return "\n".join([lines[0].removeprefix("--- "), *(each for each in lines[2:] if each.startswith(("+", "-")))])
+    return result.text
 
 
 def _split(text: str) -> list[str]:
@@ -71,7 +83,7 @@ class Follower:
     def __init__(self, chat: ConversationLike, print_line: Callable[[str], None], after: str | None = None) -> None:
         self._chat, self._print, self._last = chat, print_line, after
         self._printed = ""
-        """The whole lines of the streaming answer."""
+        """The settled part of the streaming answer."""
         self.unfinished = ""
         """The rest of it, made harmless."""
 
@@ -80,24 +92,27 @@ class Follower:
         if self._last and view["earlier"] and fresh and len(fresh) == len(view["entries"]):
             fresh[:0] = [each async for each in self._chat.entries(after=self._last, before=fresh[0].id)]
         for entry in fresh:
-            skip = self._continue_as(entry.text) if entry.kind == "assistant" else 0
+            answer = None
             if entry.kind == "assistant":
-                self._printed = ""
-            for line in lines_of(entry, skip=skip):
+                answer, self._printed = self._answer_lines(self._unprinted(entry.text)), ""
+            for line in lines_of(entry, answer=answer):
                 self._print(line)
             self._last = entry.id
-        text = view["streaming"]["text"] if view["streaming"] else ""
-        start = self._continue_as(text)
-        end = max(start, text.rfind("\n") + 1)
-        if len(text) - end > _LONGEST_UNFINISHED:
-            end = text.rfind(" ", end) + 1 or len(text)
-        if end > start:
-            self._print(harmless(text[start:end]).removesuffix("\n"))
-        self._printed, self.unfinished = text[:end], harmless(text[end:])
+        rest = self._unprinted(view["streaming"]["text"] if view["streaming"] else "")
+        if end := self._settled(rest):
+            self._print("\n".join(self._answer_lines(rest[:end])))
+        self._printed, self.unfinished = self._printed + rest[:end], harmless(rest[end:])
 
-    def _continue_as(self, text: str) -> int:
-        """How much of this text has been printed."""
+    def _settled(self, text: str) -> int:
+        """How much of this unfinished text can be printed for good."""
+        end = text.rfind("\n") + 1
+        return (text.rfind(" ", end) + 1 or len(text)) if len(text) - end > _LONGEST_UNFINISHED else end
+
+    def _answer_lines(self, text: str) -> list[str]:
+        return harmless(text).removesuffix("\n").split("\n") if text else []
+
+    def _unprinted(self, text: str) -> str:
         if not text.startswith(self._printed):
             self._print(styled("[withdrawn]", QUIET))
             self._printed = ""
-        return len(self._printed)
+        return text[len(self._printed) :]

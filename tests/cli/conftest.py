@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 from repertory.hosts.cli import app
 from support.porter import write_app
 from support.servers import TOKEN
+from support.terminals import Terminal
 
 
 @pytest.fixture
@@ -26,3 +27,17 @@ def repertory(tmp_path, monkeypatch):
         return result
 
     return invoke
+
+
+@pytest.fixture
+def terminal(tmp_path):
+    write_app(tmp_path)
+    opened = []
+
+    def start(*arguments, folder=tmp_path):
+        opened.append(Terminal(folder, *arguments))
+        return opened[-1]
+
+    yield start
+    for each in opened:
+        each.child.close(force=True)

@@ -1,68 +1,11 @@
 """`chat` and `attach` on a pseudo-terminal, judged by what a terminal would show."""
 
-import asyncio
-import os
 import signal
-import sys
-from contextlib import suppress
-from functools import partial
-from pathlib import Path
-
-import pexpect
-import pyte
-import pytest
 
 from repertory.hosts.server import Caller
 from support.fake_models import FakeModels, Reply
-from support.porter import effects, porter, write_app
+from support.porter import effects, porter
 from support.servers import TOKEN, serving
-
-
-class Terminal:
-    def __init__(self, folder, *arguments):
-        env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), "TERM": "xterm", "REPERTORY_TOKEN": TOKEN}
-        command = ["-m", "repertory.hosts.cli", *arguments]
-        # Tests started with `&` in a script ignore SIGINT, and the child would inherit that.
-        hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-        self.child = pexpect.spawn(
-            sys.executable, command, cwd=folder, env=env, dimensions=(60, 80), preexec_fn=hear_ctrl_c
-        )
-        self.screen = pyte.Screen(80, 60)
-        self.screen.write_process_input = self.child.send
-        self._stream = pyte.ByteStream(self.screen)
-
-    @property
-    def text(self):
-        return "\n".join(line.rstrip() for line in self.screen.display if line.strip())
-
-    def _read(self):
-        self._stream.feed(self.child.read_nonblocking(65536, timeout=60))
-
-    async def shows(self, text):
-        with suppress(pexpect.TIMEOUT, pexpect.EOF):
-            while text not in self.text:
-                await asyncio.to_thread(self._read)
-        assert text in self.text
-
-    async def ends(self):
-        with suppress(pexpect.EOF):
-            while True:
-                await asyncio.to_thread(self._read)
-        return self.child.wait()
-
-
-@pytest.fixture
-def terminal(tmp_path):
-    write_app(tmp_path)
-    opened = []
-
-    def start(*arguments):
-        opened.append(Terminal(tmp_path, *arguments))
-        return opened[-1]
-
-    yield start
-    for each in opened:
-        each.child.close(force=True)
 
 
 async def test_a_chat_is_steered_killed_and_picked_up(terminal, tmp_path):
@@ -152,3 +95,21 @@ async def test_ctrl_c_aborts_a_run(terminal, tmp_path):
     async with porter(tmp_path, resume=False) as harness:
         view = await (await harness.conversation("trip")).view()
     assert (view["conversation"]["run_id"], view["entries"][-1]["error"]) == (None, "aborted")
+
+
+async def test_markdown_loses_no_text_and_drives_no_terminal(terminal):
+    columns = [f"c{number}" for number in range(40)]
+    pieces = [
+        "# Title\n\nA `List<int>` or List<str> in __init__.py, *as* [said](http://a.test).\n\n```py\nif x:\n\n",
+        "    y = 2 ** 3 ** 4\n```\n\n<http://a.test/%1B%5D0;owned%07> &#x202e;\n\n",
+        "|".join(columns) + "\n" + "-|" * 40,
+    ]
+    async with FakeModels(Reply(pieces, pace=0.05)) as models:
+        chat = terminal("chat", "--model", "local/tiny", "--base-url", f"{models.url}/v1")
+        await chat.shows("commands\n>")
+        chat.child.send("go\r")
+        await chat.shows("-|-|\n>")
+    prose = "A List<int> or List<str> in __init__.py, as said (http://a.test)."
+    assert f"> go\nTitle\n{prose}\nif x:\n    y = 2 ** 3 ** 4\nhttp://a.test/\\x1b]0;owned" in chat.text
+    assert "\\u202e" in chat.text and "|".join(columns) in chat.text.replace("\n", "")
+    assert chat.screen.title == ""

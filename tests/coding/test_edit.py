@@ -5,6 +5,8 @@ import unicodedata
 
 import pytest
 
+from repertory.actors import ToolError
+from repertory.extensions import Coding, LocalEnvironment
 from support.obedient import call, order, results
 from support.prefixes import FACTORIES
 
@@ -134,3 +136,16 @@ async def test_a_match_does_not_part_a_letter_from_its_accent(chat, folder):
 async def test_writing_to_a_folders_name_makes_no_file(chat, folder):
     assert "names a folder" in (await call(chat, "write", path="src/", content="")).text
     assert list(folder.iterdir()) == []
+
+
+async def test_a_preview_is_the_diff_of_the_call_and_changes_nothing(chat, folder):
+    (folder / "file").write_text("a\na\n")
+    arguments = {"path": "file", "old_text": "a", "new_text": "b", "replace_all": True}
+    diff = await Coding().preview(LocalEnvironment(folder), "edit", arguments)
+    assert (
+        diff == (await call(chat, "edit", **arguments)).text == "--- file\n+++ file\n@@ -1,2 +1,2 @@\n-a\n-a\n+b\n+b\n"
+    )
+    forged = await Coding().preview(LocalEnvironment(folder), "write", {"path": "x\n+y", "content": "z\n"})
+    assert forged == "--- 'x\\n+y'\n+++ 'x\\n+y'\n@@ -0,0 +1 @@\n+z\n"
+    with pytest.raises(ToolError, match="out of bounds"):
+        await Coding().preview(LocalEnvironment(folder), "write", {"path": "../other", "content": ""})

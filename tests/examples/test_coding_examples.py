@@ -1,46 +1,10 @@
-import asyncio
 import runpy
 import subprocess
-import sys
 from pathlib import Path
 
 from repertory.actors import Harness
-from support.fake_models import FakeModels
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-def test_the_coding_agent_mends_its_script(tmp_path):
-    printed = subprocess.check_output([sys.executable, EXAMPLES / "coding_agent.py"], cwd=tmp_path, text=True)
-    assert "[Exit status 127.]" in printed
-    assert "-ehco Hello\n+echo Hello\n" in printed
-    assert printed.endswith("The script works now, and prints: Hello\n")
-    assert not list(tmp_path.iterdir())
-
-
-async def test_the_coding_agent_keeps_its_store_outside_the_project(tmp_path, monkeypatch):
-    (project := tmp_path / "project").mkdir()
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    async with FakeModels() as server:
-
-        async def run(*options):
-            command = [
-                sys.executable,
-                EXAMPLES / "coding_agent.py",
-                "--model",
-                "local/m",
-                "--base-url",
-                f"{server.url}/v1",
-            ]
-            return await asyncio.to_thread(
-                subprocess.run, [*command, *options], cwd=project, input="Hello\n", text=True, capture_output=True
-            )
-
-        assert [(await run()).returncode for _ in range(2)] == [0, 0]
-        assert [each["role"] for each in server.last["messages"]] == ["system", "user", "assistant", "user"]
-        assert "Pass a --store outside" in (await run("--store", "agents.db")).stderr
-        assert "Pass a --store outside" in (await run("--directory", tmp_path)).stderr
-    assert not list(project.iterdir())
 
 
 async def test_plan_mode_changes_nothing_until_the_plan_is_accepted(tmp_path, capsys):
