@@ -292,10 +292,13 @@ class Conversation(Handle, ConversationLike):
         data = await load_attachments(self._engine.ledger, found.data)
         return [*images_in(data), *files_in(data)]
 
-    async def search(self, query: str) -> AsyncIterator[Entry]:
+    async def search(self, query: str, *, before: HasId | str | None = None) -> AsyncIterator[Entry]:
         """The entries whose text has all of the query's words, newest first, however long ago they were compacted."""
         ledger = self._engine.ledger
         ranges = await entry_ranges(ledger, self.id)
+        if before is not None:
+            end = keys.entry(checked_id(before, "e"))
+            ranges = [(start, min(stop, end)) for start, stop in ranges if start < end]
         async for entry in search_entries(ledger.reader, query, ranges[::-1], reverse=True):
             yield entry
 

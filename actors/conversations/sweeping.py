@@ -40,6 +40,8 @@ class Sweeper:
         self._ledger = ledger
         self._latest: asyncio.Task[Exception | None] | None = None
         self._queued = False
+        self._reclaim_tried = _NO_COMMIT
+        """One that failed is tried again at the next opening. Until then, it must not fail each deletion."""
         ledger.feed.listeners[keys.SWEEPS] = self._follow
 
     def start(self) -> "asyncio.Task[Exception | None]":
@@ -81,6 +83,9 @@ class Sweeper:
         return None
 
     async def _reclaim(self, asked_in: int) -> None:
+        if asked_in == self._reclaim_tried:
+            return
+        self._reclaim_tried = asked_in
         if isinstance(self._ledger.storage, Reclaims):
             await self._ledger.storage.reclaim()
         await self._commit(lambda tx: tx.delete(keys.RECLAIM) if tx.get(keys.RECLAIM) == asked_in else None)

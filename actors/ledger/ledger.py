@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -55,11 +56,17 @@ class Ledger(ProcessBound):
 
     async def load(self, reader: Reader) -> None:
         self.reader, self._committed = reader, View(reader, self.cache, self.report_damage)
-        (body,) = await reader.get([keys.CLOCK])
-        if body is not None:
-            counters = decode(keys.CLOCK, body)
-            self.seq, self.numbers = counters["seq"], itertools.count(counters["next"])
-            self._first_number = counters["next"]
+        try:
+            (body,) = await reader.get([keys.CLOCK])
+            counters = decode(keys.CLOCK, body) if body else {"seq": 0, "next": 1}
+        except StorageCorrupt as error:
+            if error.key != keys.CLOCK:
+                raise
+            self.report_damage(error)
+            # The counters need only rise, and neither can have counted faster than the microseconds.
+            counters = dict.fromkeys(("seq", "next"), time.time_ns() // 1000)
+        self.seq, self.numbers = counters["seq"], itertools.count(counters["next"])
+        self._first_number = counters["next"]
 
     def predates_opening(self, any_id: str) -> bool:
         return keys.from_ordinal(any_id.rpartition("_")[2]) < self._first_number

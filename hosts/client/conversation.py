@@ -147,8 +147,8 @@ class RemoteConversation(RemoteHandle, ConversationLike):
         found = await self._server.call("GET", f"{self._path}/entries/{checked_id(entry, 'e')}/attachments")
         return [*images_in(found), *files_in(found)]
 
-    def search(self, query: str) -> AsyncGenerator[Entry, None]:
-        return self._server.items(Entry, f"{self._path}/search", "before", query=query)
+    def search(self, query: str, *, before: HasId | str | None = None) -> AsyncGenerator[Entry, None]:
+        return self._server.items(Entry, f"{self._path}/search", "before", query=query, before=_entry_id(before))
 
     async def view(self, *, window: int = WINDOW) -> Json:
         return await self._server.call("GET", f"{self._path}/view", window=window)

@@ -139,11 +139,10 @@ async def search_entries(
 ) -> Page[Entry]:
     """The entries that have all the words, newest first. Pass `next` as `before`."""
     items: list[Entry] = []
-    async for entry in (await access.conversation(name)).search(query):
+    async for entry in (await access.conversation(name)).search(query, before=before):
         if len(items) == limit:
             return Page(items=items, next=items[-1].id)
-        if before is None or entry.id < before:
-            items.append(entry)
+        items.append(entry)
     return Page(items=items)
 
 

@@ -20,6 +20,9 @@ CREATE TABLE rows (key TEXT NOT NULL UNIQUE, checksum INTEGER, body BLOB);
 PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT}
 """
 GET: Final = "SELECT key, body, checksum FROM rows WHERE key IN (SELECT value FROM json_each(?))"
+LIVE_BYTES: Final = (
+    "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+)
 
 # Many rows a statement, since each step lets go of the GIL; but few shapes, so that all of them stay prepared.
 _MOST: Final = 32

@@ -11,6 +11,7 @@ Most of a checkpoint runs beside further commits. The next commit then waits for
 
 import asyncio
 import os
+import shutil
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, closing, nullcontext, suppress
@@ -29,13 +30,15 @@ from ..watch import Stamp, Watch, identity_of, stamp_of
 from . import word_index
 from .connection import Connection, FileConnection, beside
 from .migration import migrate, old_store, readable_copy
-from .rows import APPLICATION_ID, CREATE, PAGE_BYTES, SqliteReader, Statement, failure, statements_for
+from .rows import APPLICATION_ID, CREATE, LIVE_BYTES, PAGE_BYTES, SqliteReader, Statement, failure, statements_for
 
 CACHE_KIB: Final = 8 * 1024
 CHECKPOINT_PAGES: Final = 8 * 1024 * 1024 // PAGE_BYTES
 """A checkpoint starts at this length of the log. At twice the length, commits wait for it."""
 _BUSY_MILLISECONDS: Final = 250
 """The longest wait for another program's lock, which holds up the loop or the next commit."""
+_LOG_OVERHEAD: Final = 1.05
+"""A rewritten file passes through the log, where each page has a header."""
 
 Result = TypeVar("Result")
 
@@ -381,12 +384,25 @@ class SqliteStorage(Backend):
         database = self._main.connection
         if self._has_word_index:
             database.execute(word_index.PURGE)
+        self._empty_log(wait=True)
+        needed = _LOG_OVERHEAD * database.execute(LIVE_BYTES).get
+        if shutil.disk_usage(self._path.parent).free < needed:
+            raise self._no_room_to_shrink(needed)
         database.execute("PRAGMA cache_spill = ON")  # Or the whole store would be held in memory.
         try:
             database.execute("VACUUM")
+        except apsw.FullError as error:
+            raise self._no_room_to_shrink(needed) from error
         finally:
             database.execute("PRAGMA cache_spill = OFF")
-        self._empty_log(wait=True)
+            self._empty_log(wait=True)  # After a failure too, or the half-written copy would keep the disk full.
+
+    def _no_room_to_shrink(self, needed: float) -> StorageRejected:
+        return StorageRejected(
+            f"Rewriting {self.name} takes {needed / 1e6:,.1f} MB beside it and as much for temporary files, which is "
+            "not free. What was deleted is gone, and new rows will use its space. To shrink the file, make room and "
+            "prune again."
+        )
 
     def _empty_log(self, *, wait: bool) -> None:
         database = self._main.connection

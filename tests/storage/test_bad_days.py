@@ -157,19 +157,53 @@ asyncio.run(main())
 """
 
 
-@pytest.mark.parametrize(("scheme", "durability"), [("", "process"), ("jsonl:", "power")])
-def test_a_full_then_read_only_disk_is_a_named_error_and_loses_nothing(tmp_path, scheme, durability):
+def on_a_disk_of_its_own(program, folder, *arguments):
+    """What the program prints, as JSON. It may mount on the folder."""
     private = ["unshare", "--map-root-user", "--mount"]
-    trial = [*private, "mount", "-t", "tmpfs", "tmpfs", tmp_path]
+    trial = [*private, "mount", "-t", "tmpfs", "tmpfs", folder]
     if not shutil.which("unshare") or subprocess.run(trial, capture_output=True).returncode:
         pytest.skip("a small disk of the test's own needs a Linux mount namespace")
-    arguments = [tmp_path, f"{scheme}{tmp_path}/store", durability]
-    printed = subprocess.check_output(
-        [*private, sys.executable, "-c", ON_A_SMALL_DISK, *arguments], cwd=Path(__file__).parents[1]
-    )
-    seen = json.loads(printed)
+    command = [*private, sys.executable, "-c", program, folder, *arguments]
+    return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[1]))
+
+
+@pytest.mark.parametrize(("scheme", "durability"), [("", "process"), ("jsonl:", "power")])
+def test_a_full_then_read_only_disk_is_a_named_error_and_loses_nothing(tmp_path, scheme, durability):
+    seen = on_a_disk_of_its_own(ON_A_SMALL_DISK, tmp_path, f"{scheme}{tmp_path}/store", durability)
     assert seen.pop("full") in ("StorageRejected", "HarnessPoisoned")
     assert seen == {"all answered": True, "read-only": ["StorageError", True], "problems": [], "at last": "hello"}
+
+
+PRUNING_WITHOUT_ROOM = """
+import asyncio, json, os, shutil, subprocess, sys
+folder, address, megabytes = sys.argv[1:]
+subprocess.run(["mount", "-t", "tmpfs", "-o", "size=60m", "tmpfs", folder], check=True)
+os.environ["SQLITE_TMPDIR"] = folder
+from repertory.actors import Harness, RepertoryError
+
+async def main():
+    async with Harness(address) as harness:
+        chats = [await harness.conversation() for _ in range(int(megabytes) * 2)]
+        for chat in chats:
+            await chat.write("x" * 500_000)
+        free, refusal = shutil.disk_usage(folder).free, None
+        try:
+            await harness.prune(tasks=0)
+        except RepertoryError as error:
+            refusal = type(error).__name__
+        lost = free - shutil.disk_usage(folder).free
+        await chats[0].delete()
+    async with harness:
+        print(json.dumps([refusal, lost < 100_000, len(chats) - len([each async for each in harness.conversations()])]))
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.parametrize(("scheme", "megabytes"), [("", "35"), ("", "26"), ("jsonl:", "35")])
+def test_a_prune_without_room_says_so_and_leaves_the_free_space_and_a_working_store(tmp_path, scheme, megabytes):
+    seen = on_a_disk_of_its_own(PRUNING_WITHOUT_ROOM, tmp_path, f"{scheme}{tmp_path}/store", megabytes)
+    assert seen == ["StorageError" if scheme else "StorageRejected", True, 1]
 
 
 async def test_a_dropped_connection_poisons_the_harness_and_repeats_nothing(postgres_url):
