@@ -1,5 +1,6 @@
 """Reading transcripts across forks, and the cache of model contexts that outlives the actors."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
@@ -25,6 +26,8 @@ _BYTES_PER_TURN: Final = 512 * 1024
 _REQUEST_BYTES: Final = _BYTES_PER_TURN // 64
 _COLD_BYTES: Final = _BYTES_PER_TURN // 2
 """What any request is taken to cost, and a context whose size is not known yet."""
+_LOADS_AT_ONCE: Final = 4
+"""Loads that wait for the same commit all go on in the same turn, however they were paced."""
 
 
 async def entry_ranges(ledger: Ledger, conversation_id: str) -> list[tuple[str, str]]:
@@ -79,6 +82,7 @@ class ContextCache:
         self._cache: Cache[ModelContext] = Cache(cache_bytes)
         self._arrived_while_loading: dict[str, dict[object, list[Entry]]] = {}
         self._pacer = Pacer(_BYTES_PER_TURN)
+        self._loads = asyncio.Semaphore(_LOADS_AT_ONCE)
         ledger.feed.subscribe(self._follow)
 
     async def get(self, conversation_id: str) -> ModelContext:
@@ -93,8 +97,9 @@ class ContextCache:
         loads, token = self._arrived_while_loading.setdefault(conversation_id, {}), object()
         arrived = loads[token] = []
         try:
-            for entry in reversed(await self._since_last_cut(conversation_id, context.last)):
-                context.add(await with_attachments(self._ledger, entry))
+            async with self._loads:
+                for entry in reversed(await self._since_last_cut(conversation_id, context.last)):
+                    context.add(await with_attachments(self._ledger, entry))
         finally:
             del loads[token]
             if not loads:

@@ -187,6 +187,26 @@ async def test_the_approvals_of_one_tree_cost_the_same_among_any_number():
     assert (many["loads"], many["bytes"]) == (few["loads"], few["bytes"])
 
 
+async def test_on_postgresql_the_loop_goes_on_while_a_cold_change_waits_where_it_stands(postgres_url):
+    async with make_harness(postgres_url) as harness:
+        chats = [await harness.conversation() for _ in range(FEW)]
+    turns, read_in = [0], []
+
+    def change(tx):
+        read_in.clear()
+        for chat in chats:
+            tx.append("Noon.", conversation=chat)
+            read_in.append(turns[0])
+
+    async with harness:
+        committing = asyncio.ensure_future(harness.commit(change))
+        while not committing.done():
+            turns[0] += 1
+            await asyncio.sleep(0)
+        assert [[each.text async for each in chat.entries()] for chat in chats] == [["Noon."]] * FEW
+    assert read_in[0] < read_in[-1]
+
+
 @in_skipped_time
 async def test_pages_add_up_to_the_whole_listing():
     async with make_harness(reply=model, tools=[pay], tasks=[batch], extensions=[Approvals([pay])]) as harness:
