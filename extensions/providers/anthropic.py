@@ -4,14 +4,16 @@ import re
 from collections.abc import Iterator, Sequence, Set
 from typing import Final
 
-from ...actors import Call, Emit, Image, Json, Message, ModelError, Request, Response, Usage
-from ...storage import clean_text
+from ...actors import Call, Emit, File, Image, Json, Message, Request, ToolSpec
+from .anthropic_reader import THINKING_BLOCKS, AnthropicReader
+from .attachments import encoded, file_name
 from .base import HttpProvider
 from .failures import Rejection
-from .history import NO_REASONING, encoded, laid_out, result_text, tool_name, with_system
-from .reader import Reader, argument_text, reported_cost, response, stop_for, tokens
+from .history import NO_REASONING, Turn, laid_out, result_text, tool_name, with_changes
+from .reader import Reader
 from .schemas import closed_schema
 from .settings import NO_NATIVE_OUTPUT, NO_TEMPERATURE, merged
+from .tool_changes import ToolChange, ToolOffer, offer_tools
 
 DROP_STALE_THINKING: Final = "drop_stale_thinking"
 OFF_IS_BETWEEN_TOOLS: Final = "off_is_between_tools"
@@ -19,8 +21,8 @@ ALWAYS_THINKS: Final = "always_thinks"
 ONE_SYSTEM_PROMPT: Final = "one_system_prompt"
 
 _BINDING_BETA: Final = "thinking-binding-controls-2026-08-01"
+_INLINE_TOOLS_BETA: Final = "inline-tools-2026-09-15"
 _BUDGETS: Final = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384}
-_THINKING_BLOCKS: Final = ("thinking", "redacted_thinking")
 # Written as "every Claude but the old ones", so that a new model gets the new behaviour.
 _ADAPTIVE: Final = re.compile(r"claude-(?!3|\w+-4(-[015])?(-\d{8}|-latest|@|$))")
 _FIXED_SAMPLING: Final = re.compile(r"claude-(?!3|\w+-4(-[0156])?(-\d{8}|-latest|@|$))")
@@ -36,6 +38,8 @@ class Anthropic(HttpProvider):
     _path = "/v1/messages"
     _vendor = "ANTHROPIC"
     _vendor_url = "https://api.anthropic.com"
+    _file_types = re.compile("application/pdf")
+    _resumes_turns = True
 
     def _reader(self, emit: Emit) -> Reader:
         return AnthropicReader(emit)
@@ -44,22 +48,31 @@ class Anthropic(HttpProvider):
         headers = {"anthropic-version": "2023-06-01"}
         if self._endpoint.key:
             headers["x-api-key"] = self._endpoint.key
-        if "block_binding" in body.get("thinking", ()):
-            headers["anthropic-beta"] = _BINDING_BETA
+        told = (block for turn in body["messages"] if turn["role"] == "system" for block in turn["content"])
+        betas = {
+            _BINDING_BETA: "block_binding" in body.get("thinking", ()),
+            _INLINE_TOOLS_BETA: any(block["type"] != "text" for block in told),
+        }
+        if needed := ",".join(name for name, is_needed in betas.items() if is_needed):
+            headers["anthropic-beta"] = needed
         return headers
 
-    def _body(self, request: Request, workarounds: Set[str]) -> dict[str, Json]:
+    def _takes_updates(self, request: Request, workarounds: Set[str]) -> bool:
+        wanted = _TAKES_SYSTEM_UPDATES.search(request.model) if self._system_updates is None else self._system_updates
+        return bool(wanted) and ONE_SYSTEM_PROMPT not in workarounds
+
+    def _offer(self, request: Request, workarounds: Set[str]) -> ToolOffer:
+        return offer_tools(request, workarounds, additions=self._takes_updates(request, workarounds), removals=True)
+
+    def _body(self, request: Request, offer: ToolOffer, workarounds: Set[str]) -> dict[str, Json]:
         usual_limit = 32_000 if re.search("claude-(?!3)", request.model) else 4096
         body: dict[str, Json] = {
             "model": request.model,
             "stream": True,
             "max_tokens": request.max_tokens or usual_limit,
         }
-        if request.tools:
-            body["tools"] = [
-                {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
-                for tool in request.tools
-            ]
+        if offer.first:
+            body["tools"] = [*map(_tool, offer.first)]
         body |= _thinking(request, body["max_tokens"], workarounds)
         body = merged(body, self._extra_body, self._settings(request, workarounds), request.vendor_fields)
         keep_thinking = True
@@ -72,10 +85,7 @@ class Anthropic(HttpProvider):
             for setting in ("temperature", "top_p", "top_k"):
                 body.pop(setting, None)
 
-        inline = (
-            bool(_TAKES_SYSTEM_UPDATES.search(request.model)) if self._system_updates is None else self._system_updates
-        )
-        system, history = with_system(request, inline and ONE_SYSTEM_PROMPT not in workarounds)
+        system, history = with_changes(request, self._takes_updates(request, workarounds), offer.changes)
         if system.strip():
             body["system"] = [_text(system)]
         body["messages"] = _turns(history, keep_thinking)
@@ -139,21 +149,26 @@ def _in_unsigned_turn(messages: Sequence[Message]) -> bool:
                 break
             opening = message
     parts = (opening.native or {}).get("parts", ()) if opening else ()
-    return opening is not None and not any(part["type"] in _THINKING_BLOCKS for part in parts)
+    return opening is not None and not any(part["type"] in THINKING_BLOCKS for part in parts)
 
 
-def _turns(history: Sequence[Message | str], keep_thinking: bool) -> list[Json]:
+def _turns(history: Sequence[Turn], keep_thinking: bool) -> list[Json]:
     turns: list[Json] = []
+    paired = _paired_server_calls([each for each in history if isinstance(each, Message)])
     for message in history:
         if isinstance(message, str):
             role, blocks = "system", [_text(message)]
+        elif isinstance(message, ToolChange):
+            role, blocks = "system", _change_blocks(message)
         elif message.role == "assistant":
-            role, blocks = "assistant", list(_assistant_blocks(message, keep_thinking))
+            role, blocks = "assistant", list(_assistant_blocks(message, keep_thinking, paired))
+            if message.text.strip() and all(block["type"] in THINKING_BLOCKS for block in blocks):
+                blocks.append(_text(message.text))
         elif message.role == "tool":
             role, blocks = "user", _result_blocks(message)
         else:
-            role, blocks = "user", [_text(message.text)] * bool(message.text.strip()) + [*map(_image, message.images)]
-        if all(block["type"] in _THINKING_BLOCKS for block in blocks):
+            role, blocks = "user", [_text(message.text)] * bool(message.text.strip()) + _attachments(message)
+        if all(block["type"] in THINKING_BLOCKS for block in blocks):
             continue
         if turns and turns[-1]["role"] == role:
             turns[-1]["content"] += blocks
@@ -162,118 +177,69 @@ def _turns(history: Sequence[Message | str], keep_thinking: bool) -> list[Json]:
     for turn in turns:
         if turn["role"] == "user":
             turn["content"].sort(key=lambda block: block["type"] != "tool_result")
+    if turns and turns[-1]["role"] == "assistant" and "text" in (last := turns[-1]["content"][-1]):
+        turns[-1]["content"][-1] = {**last, "text": last["text"].rstrip()}  # A paused turn must not end on a space.
     return turns
 
 
-def _assistant_blocks(message: Message, keep_thinking: bool) -> Iterator[Json]:
+def _server_call_id(part: Json) -> Json:
+    """Of a call of one of the server's own tools, or of its result."""
+    return part.get("id") if part["type"].endswith("_tool_use") else part.get("tool_use_id")
+
+
+def _paired_server_calls(messages: Sequence[Message]) -> set[Json]:
+    """An abort, a fallback or a compaction can part a call from its result, and either alone is refused."""
+    paired: set[Json] = {None}
+    answered, still_open = set(), True
+    for message in reversed(messages):
+        still_open = still_open and message.role != "user"
+        for part in reversed((message.native or {}).get("parts", ())):
+            if "tool_use_id" in part:
+                answered.add(part["tool_use_id"])
+            elif part["type"] == "fallback":
+                still_open = False
+            elif still_open or _server_call_id(part) in answered:
+                paired.add(_server_call_id(part))
+    return paired
+
+
+def _assistant_blocks(message: Message, keep_thinking: bool, paired: Set[Json]) -> Iterator[Json]:
     for part, value in laid_out(message, "tool_use", "text"):
         if isinstance(value, Call):
             yield {"type": "tool_use", "id": value.id, "name": tool_name(value.name), "input": value.arguments}
         elif value:
-            yield _text(value)
-        elif keep_thinking:
+            yield _text(value) | ({"citations": part["citations"]} if "citations" in part else {})
+        elif keep_thinking if part["type"] in THINKING_BLOCKS else _server_call_id(part) in paired:
             yield part
+
+
+def _tool(tool: ToolSpec) -> Json:
+    return {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
+
+
+def _change_blocks(change: ToolChange) -> list[Json]:
+    removals = [{"type": "tool_removal", "tool": {"type": "tool_reference", "name": name}} for name in change.removed]
+    definitions = [{"type": "tool_definition", "definition": _tool(tool)} for tool in change.added]
+    return [*removals, *({"type": "tool_addition", "tool": each} for each in definitions)]
 
 
 def _result_blocks(message: Message) -> list[Json]:
     result = {"type": "tool_result", "tool_use_id": message.call_id}
-    text, images = _text(result_text(message)), [*map(_image, message.images)]
+    text, attachments = _text(result_text(message)), _attachments(message)
     if message.error:
         # An error result may hold only text.
-        return [{**result, "is_error": True, "content": [text]}, *images]
-    return [{**result, "content": [text, *images]}]
+        return [{**result, "is_error": True, "content": [text]}, *attachments]
+    return [{**result, "content": [text, *attachments]}]
 
 
 def _text(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-def _image(image: Image) -> Json:
-    return {"type": "image", "source": {"type": "base64", "media_type": image.media_type, "data": encoded(image)}}
+def _source(attachment: Image | File) -> Json:
+    return {"type": "base64", "media_type": attachment.media_type, "data": encoded(attachment)}
 
 
-class AnthropicReader(Reader):
-    def __init__(self, emit: Emit) -> None:
-        super().__init__(emit)
-        self._blocks: dict[int, Json] = {}
-        self._pieces: dict[tuple[int, str], list[str]] = {}
-        self._usage: dict[str, Json] = {}
-        self._stop = self._explanation = ""
-
-    def feed(self, event: Json) -> None:
-        match event.get("type"):
-            case "content_block_delta":
-                self._add(event["index"], event["delta"])
-            case "content_block_start":
-                self._start(event["index"], event["content_block"])
-            case "message_start":
-                self._read_message(event["message"])
-            case "message_delta":
-                self._read_message({**(event.get("delta") or {}), "usage": event.get("usage")})
-            case "message" | "message_stop":
-                self._read_message(event)
-                self.complete = self.ended = True
-
-    def _read_message(self, message: Json) -> None:
-        for index, block in enumerate(message.get("content") or ()):
-            self._start(index, block)
-        self._stop = message.get("stop_reason") or self._stop
-        self._explanation = (message.get("stop_details") or {}).get("explanation") or self._explanation
-        self._usage |= {name: count for name, count in (message.get("usage") or {}).items() if count is not None}
-
-    def _start(self, index: int, block: Json) -> None:
-        self.progress += 1
-        self._blocks[index] = block
-        self._add(index, block)
-
-    def _add(self, index: int, delta: Json) -> None:
-        if signature := delta.get("signature"):  # It comes whole, so a second one replaces the first.
-            self._pieces[index, "signature"] = [signature]
-        for field in ("text", "thinking", "partial_json"):
-            if piece := delta.get(field):
-                self._pieces.setdefault((index, field), []).append(piece)
-                self.progress += 1
-                if field in ("text", "thinking"):
-                    self.show("text" if field == "text" else "thinking", piece)
-
-    def _joined(self, index: int, field: str) -> str:
-        return clean_text("".join(self._pieces.get((index, field), ())))
-
-    def reply(self) -> Response:
-        if self._stop == "schema_enforcement_failed":
-            raise ModelError("The model stopped with schema_enforcement_failed.", retryable=True)
-        self.refused = stop_for(self._stop) == "refusal"
-        texts, thoughts, calls = [], [], []
-        parts: list[Json] = []
-        for index, block in self._blocks.items():
-            match block.get("type"):
-                case "text":
-                    texts.append(self._joined(index, "text"))
-                    parts.append({"type": "text", "length": len(texts[-1])})
-                case "tool_use":
-                    arguments = self._joined(index, "partial_json") or argument_text(block.get("input") or None)
-                    calls.append(Call(block.get("name") or "", arguments))
-                    parts.append({"type": "tool_use"})
-                case "thinking":
-                    thoughts.append(self._joined(index, "thinking"))
-                    if signature := self._joined(index, "signature"):
-                        parts.append({"type": "thinking", "thinking": thoughts[-1], "signature": signature})
-                case "redacted_thinking":
-                    parts.append(block)
-        read, written = (tokens(self._usage, f"cache_{kind}_input_tokens") for kind in ("read", "creation"))
-        usage = Usage(
-            input_tokens=tokens(self._usage, "input_tokens") + read + written,
-            output_tokens=tokens(self._usage, "output_tokens"),
-            cache_read_tokens=read,
-            cache_write_tokens=written,
-            cost=reported_cost(self._usage),
-        )
-        return response(
-            text="".join(texts),
-            thinking="\n\n".join(filter(None, thoughts)),
-            calls=calls,
-            usage=usage,
-            native={"parts": parts},
-            stop=stop_for(self._stop),
-            explanation=self._explanation,
-        )
+def _attachments(message: Message) -> list[Json]:
+    documents = [{"type": "document", "source": _source(each), "title": file_name(each)} for each in message.files]
+    return [*({"type": "image", "source": _source(each)} for each in message.images), *documents]

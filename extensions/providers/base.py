@@ -1,6 +1,5 @@
 """One request's way to an HTTP server and back, whatever the protocol."""
 
-import asyncio
 import json
 import logging
 import os
@@ -8,8 +7,9 @@ import re
 import sys
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Set
+from copy import copy
 from dataclasses import replace
-from typing import ClassVar, Final, TypedDict, Unpack
+from typing import ClassVar, Final, Self, TypedDict, Unpack
 
 import httpx
 
@@ -27,21 +27,21 @@ from ...actors import (
     Usage,
 )
 from ...storage import clean_text
+from .attachments import attachment_remedies, blames_file, new_files, require_readable
 from .catalog import Price, cost_at, is_listed, listed_cost, listed_window, load_catalog
-from .endpoint import Endpoint, is_among
-from .events import DONE, events_of, json_or_text, payload
+from .endpoint import ApiKey, Endpoint, is_among
 from .failures import EmptyReply, Rejection
-from .history import CUTS, NO_IMAGES, fitted, own_native
+from .history import CUTS, NO_REASONING, fitted, own_native
 from .reader import Reader, refusal
+from .receiving import Reception, rejection_in
 from .request_limiter import RequestLimiter
 from .schemas import with_own_names
 from .settings import NO_NATIVE_OUTPUT, merged, settings_remedies
+from .tool_changes import WHOLE_TOOLS, ToolOffer
 
 log: Final = logging.getLogger("repertory.providers")
 
 NO_OUTPUT_LIMIT: Final = "no_output_limit"
-_LINGER: Final = 0.25
-"""How long to wait, after a reply's last event, for the end of the body that lets its connection be reused."""
 _REPORT_COST: Final = ("openrouter.ai",)
 _CHARACTERS_PER_TOKEN: Final = 4
 _MALFORMED: Final = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
@@ -65,8 +65,12 @@ class HttpProvider(Provider):
     _path: ClassVar[str]
     _vendor: ClassVar[str] = "OPENAI"
     _vendor_url: ClassVar[str] = "https://api.openai.com/v1"
+    _file_types: ClassVar[re.Pattern[str]]
+    """The media types of the files that the protocol carries, besides text."""
+    _resumes_turns: ClassVar[bool] = False
+    """A request may end on a reply that was paused."""
 
-    def __init__(self, base_url: str | None = None, api_key: str | None = None, **options: Unpack[Options]) -> None:
+    def __init__(self, base_url: str | None = None, api_key: ApiKey = None, **options: Unpack[Options]) -> None:
         if unknown := options.keys() - Options.__annotations__:
             raise TypeError(
                 f"{type(self).__name__} has no option {min(unknown)!r}. Settings such as temperature belong "
@@ -92,8 +96,8 @@ class HttpProvider(Provider):
             load_catalog()
         from .transport import Transport  # aiohttp is slow to import, and most commands make no provider.
 
-        self._transport = Transport(self._endpoint.url)
-        self._limiter = RequestLimiter(cap)
+        self._transport = Transport(self._endpoint.url, is_local=self._endpoint.is_local)
+        self._limiter = RequestLimiter(cap, one_account=not self._endpoint.finds_key)
         self._learned: dict[str, set[str]] = {}
 
     @property
@@ -104,7 +108,7 @@ class HttpProvider(Provider):
         return f"{type(self).__name__}(base_url={self.base_url!r})"
 
     @abstractmethod
-    def _body(self, request: Request, workarounds: Set[str]) -> dict[str, Json]: ...
+    def _body(self, request: Request, offer: ToolOffer, workarounds: Set[str]) -> dict[str, Json]: ...
 
     @abstractmethod
     def _reader(self, emit: Emit) -> Reader: ...
@@ -112,6 +116,9 @@ class HttpProvider(Provider):
     @abstractmethod
     def _remedies(self, request: Request, rejection: Rejection) -> Iterator[str]:
         """The names of workarounds that may get a refused request through, best first."""
+
+    def _offer(self, request: Request, workarounds: Set[str]) -> ToolOffer:
+        return ToolOffer(request.tools)
 
     def _has_tools(self, request: Request) -> bool:
         return bool(request.tools or self._extra_body.get("tools") or request.vendor_fields.get("tools"))
@@ -131,6 +138,21 @@ class HttpProvider(Provider):
         await self._transport.close()
 
     async def generate(self, request: Request, emit: Emit) -> Response | Deferred:
+        require_readable(request, self._file_types)
+        reply = await (await self._with_key(request.metadata))._generate(request, emit)
+        if isinstance(reply, Deferred) and self._endpoint.finds_key:  # Cancelling the job takes the same key.
+            return replace(reply, handle=reply.handle | {"metadata": request.metadata})
+        return reply
+
+    async def _with_key(self, metadata: Mapping[str, Json]) -> Self:
+        """This provider for one conversation: with its key, and the same connections."""
+        if not self._endpoint.finds_key:
+            return self
+        keyed = copy(self)
+        keyed._endpoint = await self._endpoint.for_conversation(metadata)
+        return keyed
+
+    async def _generate(self, request: Request, emit: Emit) -> Response | Deferred:
         self._check_credentials()
         try:
             async with self._limiter.slot(request.conversation_id, patient=not request.has_fallback):
@@ -147,13 +169,17 @@ class HttpProvider(Provider):
         """Sends the request, and again at once for as long as a refusal points to a new workaround."""
         workarounds = self._known_workarounds(request)
         while True:
-            body = self._body(fitted(request, self._protocol, workarounds), workarounds)
-            reader = self._reader(emit)
+            sent = fitted(request, self._protocol, workarounds, self._file_types, resumes_turns=self._resumes_turns)
+            offer, reader = self._offer(sent, workarounds), self._reader(emit)
+            body = self._body(sent, offer, workarounds)
             try:
                 reply = await self._exchange(self._path, body, reader)
             except Rejection as rejection:
-                untried = (name for name in self._all_remedies(request, rejection) if name not in workarounds)
+                untried = (name for name in self._all_remedies(request, offer, rejection) if name not in workarounds)
                 if reader.progress or not (remedy := next(untried, None)):
+                    rejection.refuses_file = (
+                        bool(new_files(request)) and rejection.blames_request and blames_file(rejection)
+                    )
                     raise
                 log.info("%s refused a request to %s; sending it again with %s", self.base_url, request.model, remedy)
                 workarounds.add(remedy)
@@ -163,7 +189,9 @@ class HttpProvider(Provider):
                 workarounds.discard(NO_OUTPUT_LIMIT)
                 # Another conversation's schema may well be taken.
                 self._learned.setdefault(request.model, set()).update(workarounds - CUTS - {NO_NATIVE_OUTPUT})
-                return self._stamped(reply, workarounds)
+                if isinstance(reply, Response) and reader.looped and reply.context_tokens is None:
+                    reply = replace(reply, context_tokens=_context_after(request, reply))
+                return self._stamped(reply, workarounds, offer.record)
 
     def _known_workarounds(self, request: Request) -> set[str]:
         """Those that this model has needed, in this process or in the conversation's last reply from it."""
@@ -171,19 +199,27 @@ class HttpProvider(Provider):
         stored: Iterable[str] = next((native.get("workarounds", ()) for native in natives if native), ())
         return {*stored, *self._learned.get(request.model, ())} - CUTS
 
-    def _all_remedies(self, request: Request, rejection: Rejection) -> Iterator[str]:
-        # llama.cpp answers 500 to an image or a turn that the model cannot take.
-        unsupported = re.search("not supported|must alternate|after role", rejection.evidence)
-        if rejection.no_such_model or not (rejection.status in (400, 404, 415, 422) or unsupported):
+    def _all_remedies(self, request: Request, offer: ToolOffer, rejection: Rejection) -> Iterator[str]:
+        if rejection.no_such_model or not rejection.blames_request:
             return
         yield from self._remedies(request, rejection)
+        if offer.changes and re.search(r"tool_(addition|removal|definition)|additional_tools|beta", rejection.evidence):
+            yield WHOLE_TOOLS
+        yield from attachment_remedies(request, rejection)
         yield from settings_remedies(request, rejection)
-        blames_image = re.search("image|multi-?modal", rejection.evidence, re.IGNORECASE) and not rejection.overflow
-        if blames_image and any(message.images for message in request.messages):
-            yield NO_IMAGES
+        if rejection.overflow or (new_files(request) and blames_file(rejection)):
+            return
+        # We cannot know all the words in which a server refuses what we only pass back to it.
+        if offer.changes:
+            yield WHOLE_TOOLS
+        if any((own_native(request, each, self._protocol) or {}).get("vendor_parts") for each in request.messages):
+            yield NO_REASONING
 
-    def _stamped(self, reply: Response | Deferred, workarounds: Iterable[str]) -> Response | Deferred:
+    def _stamped(
+        self, reply: Response | Deferred, workarounds: Iterable[str], tools: Json = None
+    ) -> Response | Deferred:
         stamp = {"workarounds": sorted(workarounds)} if workarounds else {}
+        stamp |= {"tools": tools} if tools else {}
         if isinstance(reply, Deferred):
             return replace(reply, handle=reply.handle | stamp)
         return replace(reply, native={"protocol": self._protocol, **reply.native, **stamp})
@@ -191,17 +227,17 @@ class HttpProvider(Provider):
     async def _exchange(self, path: str, body: Json, reader: Reader) -> Response | Deferred:
         content = None if body is None else clean_text(json.dumps(body, ensure_ascii=False)).encode()
         request = self._endpoint.request(path, self._protocol_headers(body), content)
+        reception = Reception(reader, self._stall_timeout)
         try:
-            async with asyncio.timeout(self._stall_timeout) as deadline, self._transport.open(request) as response:
+            async with reception.deadline, self._transport.open(request) as response:
                 if not response.is_success:
-                    await response.aread()
-                    raise Rejection(json_or_text(response.text), response.status_code, response.headers)
-                await self._read(response, reader, deadline)
+                    raise await rejection_in(response)
+                await reception.read(response)
             if not (reader.complete or reader.progress):
                 raise EmptyReply
             problem = "The reply was cut off."
         except TimeoutError:
-            problem = f"The reply made no progress for {self._stall_timeout:g} s (stall_timeout)."
+            problem = reception.stalled()
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
             problem = f"Cannot connect ({_named(error)}). Check base_url, and that the server is running."
         except (httpx.RequestError, OSError) as error:
@@ -218,19 +254,6 @@ class HttpProvider(Provider):
     def _malformed(self, error: Exception) -> ModelError:
         message = f"The reply was cut off, or is not in the {self._protocol} protocol ({_named(error)})."
         return ModelError(message, retryable=True)
-
-    async def _read(self, response: httpx.Response, reader: Reader, deadline: asyncio.Timeout) -> None:
-        clock = asyncio.get_running_loop().time
-        async for event in events_of(response):
-            if reader.ended:
-                continue
-            progress = reader.progress
-            _feed(reader, payload(event))
-            if reader.ended:
-                deadline.reschedule(clock() + _LINGER)
-            elif reader.progress > progress and (deadline.when() or 0) < clock() + self._stall_timeout:
-                # With a little slack, the timer need not be replaced for every token.
-                deadline.reschedule(clock() + self._stall_timeout * 1.02)
 
     def _priced(self, reply: Response, request: Request) -> Response:
         usage = reply.usage
@@ -267,13 +290,15 @@ class HttpProvider(Provider):
             message = f"{self.base_url} answered {error.status}: {said}" + (f" ({advice})" if advice else "")
         return ModelError(
             message,
-            retryable=error.retryable,
+            retryable=error.retryable and not (isinstance(error, Rejection) and error.refuses_file),
             retry_after=error.retry_after,
             overflow=error.overflow,
             status=error.status,
         )
 
     def _advice(self, rejection: Rejection) -> str | None:
+        if rejection.refuses_file:
+            return "The model cannot take the input's file. Send it in another form, or configure one that reads it."
         if rejection.status == 401 and not self._endpoint.key_variable:
             return "Pass a valid api_key, or name its variable in key_variable. No vendor's key is sent here unasked."
         if rejection.status == 401:
@@ -283,14 +308,10 @@ class HttpProvider(Provider):
         return None
 
 
-def _feed(reader: Reader, event: Json) -> None:
-    if event is DONE:
-        reader.ended = True
-        reader.complete = reader.complete or (reader.closed_by_done and reader.progress > 0)
-    elif isinstance(event, list) or (event and event.get("error") and event.get("object") != "response"):
-        raise Rejection(event)
-    elif event:
-        reader.feed(event)
+def _context_after(request: Request, reply: Response) -> int:
+    """An estimate, for a reply whose usage counts the context once for each pass."""
+    added = reply.usage.output_tokens + len(str(reply.native.get("parts", ""))) // _CHARACTERS_PER_TOKEN
+    return min(request.estimated_tokens + added, reply.usage.tokens or sys.maxsize)
 
 
 def _named(error: Exception) -> str:

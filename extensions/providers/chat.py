@@ -3,16 +3,19 @@
 import json
 import re
 from collections.abc import Iterator, Sequence, Set
+from dataclasses import replace
 from typing import Final
 
-from ...actors import Deferred, Emit, Image, Json, Message, ModelError, Request, Response
+from ...actors import Deferred, Emit, File, Image, Json, Message, ModelError, Request, Response
+from .attachments import data_url, encoded, file_name
 from .base import NO_OUTPUT_LIMIT, HttpProvider
 from .catalog import is_openai_model
 from .chat_reader import ChatReader
 from .effort import effort, effort_remedies
 from .failures import EmptyReply, Rejection
-from .history import NO_REASONING, data_url, digest, result_text, tool_name, with_system
+from .history import NO_REASONING, Turn, digest, result_text, tool_name, with_changes
 from .settings import TOOL_MODES, merged, openai_format, openai_settings
+from .tool_changes import ToolOffer
 
 ALTERNATE_ROLES: Final = "alternate_roles"
 ALWAYS_REASONING_CONTENT: Final = "always_reasoning_content"
@@ -39,6 +42,8 @@ _NEEDED_ON_REFUSAL: Final = {
 }
 _TOOLS_NEED_RESPONSES: Final = re.compile(r"tools with reasoning|/v1/responses", re.IGNORECASE)
 _LEAST_LOCAL_WINDOW: Final = 4096
+_MOST_CALLS: Final = 128
+_AUDIO_FORMATS: Final = {"mpeg": "mp3", "mp4": "m4a", "wave": "wav", "vnd.wave": "wav"}
 # Google's documented stand-in for the signature of a call that another model made.
 _UNSIGNED: Final = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
@@ -48,6 +53,7 @@ class OpenAIChat(HttpProvider):
 
     _protocol = "chat"
     _path = "/chat/completions"
+    _file_types = re.compile("application/pdf|audio/.*")
 
     def _reader(self, emit: Emit) -> ChatReader:
         return ChatReader(emit)
@@ -70,7 +76,7 @@ class OpenAIChat(HttpProvider):
                 f"The reply to about {tokens:,} tokens was empty, which suggests an overflow.", overflow=True
             )
 
-    def _body(self, request: Request, workarounds: Set[str]) -> dict[str, Json]:
+    def _body(self, request: Request, offer: ToolOffer, workarounds: Set[str]) -> dict[str, Json]:
         needs = {*workarounds, *(name for name, models in _NEEDED_BY_MODEL.items() if models.search(request.model))}
         messages = _messages(request, needs, inline_system=bool(self._system_updates))
         body: dict[str, Json] = {"model": request.model, "messages": messages, "stream": True}
@@ -125,11 +131,11 @@ class OpenAIChat(HttpProvider):
 
 
 def _messages(request: Request, needs: Set[str], inline_system: bool) -> list[Json]:
-    system, history = with_system(request, inline_system)
+    system, history = with_changes(request, inline_system, {})
     wire: list[Json] = [{"role": "system", "content": system}] if system.strip() else []
     ids = _wire_ids(request.messages)
-    # Neighbouring user messages become one. It also carries the images of results, which a tool message cannot.
-    said: list[str | Image] = []
+    # Neighbouring user messages become one. It also carries what results attach, which a tool message cannot.
+    said: list[str | Image | File] = []
 
     def end_user_turn() -> None:
         if said:
@@ -138,16 +144,18 @@ def _messages(request: Request, needs: Set[str], inline_system: bool) -> list[Js
             wire.append({"role": "user", "content": _user_content(said)})
             said.clear()
 
-    for message in history:
-        if isinstance(message, str):
+    for message in _in_takeable_rounds(history):
+        if not isinstance(message, Message):
             end_user_turn()
             wire.append({"role": "system", "content": message})
         elif message.role == "user":
-            said += [message.text, *message.images] if message.text.strip() else message.images
+            said += [message.text] * bool(message.text.strip())
+            said += [*message.images, *message.files]
         elif message.role == "tool":
             wire.append({"role": "tool", "tool_call_id": ids[message.call_id], "content": result_text(message)})
-            if message.images:
-                said += [f"Images from the tool {message.name}:", *message.images]
+            if message.images or message.files:
+                kind = "Files" if message.files else "Images"
+                said += [f"{kind} from the tool {message.name}:", *message.images, *message.files]
         elif message.calls or message.text.strip():
             end_user_turn()
             turn = _assistant(message, ids, needs)
@@ -156,6 +164,19 @@ def _messages(request: Request, needs: Set[str], inline_system: bool) -> list[Js
             wire.append(turn)
     end_user_turn()
     return wire
+
+
+def _in_takeable_rounds(history: Sequence[Turn]) -> Iterator[Turn]:
+    """A model can make more calls at once than its server takes back in one message."""
+    openings: dict[str | None, Message] = {}
+    for message in history:
+        if isinstance(message, Message) and len(calls := message.calls) > _MOST_CALLS:
+            for start in range(_MOST_CALLS, len(calls), _MOST_CALLS):
+                openings[calls[start].id] = Message("assistant", calls=calls[start : start + _MOST_CALLS])
+            message = replace(message, calls=calls[:_MOST_CALLS])
+        elif isinstance(message, Message) and message.call_id in openings:
+            yield openings[message.call_id]
+        yield message
 
 
 def _mark_for_caching(messages: Sequence[Json]) -> None:
@@ -182,16 +203,20 @@ def _wire_ids(messages: Sequence[Message]) -> dict[str | None, str]:
     return ids
 
 
-def _user_content(parts: Sequence[str | Image]) -> Json:
+def _user_content(parts: Sequence[str | Image | File]) -> Json:
     texts = [part for part in parts if isinstance(part, str)]
-    if len(texts) == len(parts):
-        return "\n\n".join(texts)
-    return [
-        {"type": "text", "text": part}
-        if isinstance(part, str)
-        else {"type": "image_url", "image_url": {"url": data_url(part)}}
-        for part in parts
-    ]
+    return "\n\n".join(texts) if len(texts) == len(parts) else [*map(_user_part, parts)]
+
+
+def _user_part(part: str | Image | File) -> Json:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if isinstance(part, Image):
+        return {"type": "image_url", "image_url": {"url": data_url(part)}}
+    if part.media_type.startswith("audio/"):
+        kind = part.media_type.removeprefix("audio/").removeprefix("x-")
+        return {"type": "input_audio", "input_audio": {"data": encoded(part), "format": _AUDIO_FORMATS.get(kind, kind)}}
+    return {"type": "file", "file": {"filename": file_name(part), "file_data": data_url(part)}}
 
 
 def _assistant(message: Message, ids: dict[str | None, str], needs: Set[str]) -> dict[str, Json]:
@@ -201,6 +226,8 @@ def _assistant(message: Message, ids: dict[str | None, str], needs: Set[str]) ->
         turn["reasoning_details"] = details
     elif field := native.get("reasoning_field"):
         turn[field] = message.thinking
+    if signed := native.get("message_content"):
+        turn["extra_content"] = signed
     if ALWAYS_REASONING_CONTENT in needs and message.calls:
         turn.setdefault("reasoning_content", "")
     extras = native.get("extra_content") or ({"0": _UNSIGNED} if SIGN_CALLS in needs else {})

@@ -1,13 +1,14 @@
 """Reads a Chat Completions stream."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Final
 
-from ...actors import Call, Emit, Json, ModelError, Response, Usage
+from ...actors import Call, Emit, Json, ModelError, Response
 from .events import json_or_text
 from .failures import Rejection
-from .reader import Reader, Stop, argument_text, reported_cost, response, stop_for, tokens
+from .reader import Reader, Stop, argument_text, name_in, openai_usage, spliced, stop_for
 
 _FAILED: Final = re.compile(r"error|abort|malformed|unexpected_tool_call|insufficient_system_resource", re.IGNORECASE)
 
@@ -35,6 +36,10 @@ class ChatReader(Reader):
         self._early_signature: Json = None
         self._finish = self._native_finish = ""
         self._usage: Json = {}
+        self._annotations: list[Json] = []
+        self._extra_content: Json = None
+        self._ids: Counter[str] = Counter()
+        self._model: str | None = None
 
     def feed(self, event: Json) -> None:
         choice = (event.get("choices") or [None])[0] or {}
@@ -44,21 +49,39 @@ class ChatReader(Reader):
             event.get("usage") or choice.get("usage") or (event.get("x_groq") or {}).get("usage") or self._usage
         )
         # A whole `message` after pieces only repeats them.
-        delta = choice.get("delta") or (not self.progress and choice.get("message")) or {}
+        whole = not (self.progress or choice.get("delta")) and choice.get("message")
+        delta = whole or choice.get("delta") or {}
+        self.complete = self.complete or bool(whole and event.get("object") != "chat.completion.chunk")
+        self._identify(event, delta)
         self._read_reasoning(delta)
         self._read_content(delta.get("content"))
         self._read_content(delta.get("refusal"))
         self.refused = self.refused or bool(delta.get("refusal"))
         for piece in delta.get("tool_calls") or ():
             self._read_call(piece)
-        if finish := choice.get("finish_reason"):
+        if function := delta.get("function_call"):  # The form from before there were tools.
+            self._read_call({"index": 0, "function": function})
+        self._annotations += delta.get("annotations") or ()
+        self._extra_content = delta.get("extra_content") or self._extra_content
+        self.looped = self.looped or bool(delta.get("executed_tools"))
+        if (finish := choice.get("finish_reason")) and finish != "null":
             self.complete = True
             # A second finish reason does not undo a failure or a cut.
             if self._stop() == "end" and not _FAILED.search(self._finish):
                 self._finish, self._native_finish = finish, choice.get("native_finish_reason") or self._native_finish
 
+    def _identify(self, event: Json, delta: Json) -> None:
+        self._model = self._model or name_in(event, "model")
+        if (given := name_in(event, "id")) and len(self._ids) < 2:
+            # Some servers give each chunk an id of its own, so only a break in a row of equal ones tells.
+            if delta.get("role") and self.progress and given not in self._ids and self._ids.total() > 1:
+                raise spliced()
+            self._ids[given] += 1
+
     def _stop(self) -> Stop:
-        return stop_for(f"{self._finish} {self._native_finish}")
+        """The vendor's own word, which a gateway adds, counts only if it is known to be bad."""
+        native = stop_for(self._native_finish)
+        return stop_for(self._finish) if native in ("end", "unknown") else native
 
     def _read_content(self, content: Json) -> None:
         if isinstance(content, str):
@@ -77,7 +100,7 @@ class ChatReader(Reader):
             self._reasoning_field = self._reasoning_field or name
             self._thinking.append(self.show("thinking", delta[name]))
         for detail in delta.get("reasoning_details") or ():
-            self.progress += 1
+            self.advance()
             key = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(detail.get("type"))
             if key and not name:
                 self._thinking.append(self.show("thinking", detail.get(key)))
@@ -111,7 +134,7 @@ class ChatReader(Reader):
             return
         if call is None or _starts_another(call, given_id, name, arguments):
             call = _Draft(given_id, name or (call.name if call else ""), extra_content=self._early_signature)
-            self.progress += 1
+            self.advance()
             self._early_signature = None
             self._calls.append(call)
         if index is not None:
@@ -119,7 +142,7 @@ class ChatReader(Reader):
         call.named_again = bool(name and call.arguments and not arguments)
         call.id, call.name, call.extra_content = call.id or given_id, call.name or name, extra or call.extra_content
         if arguments:
-            self.progress += 1
+            self.advance(len(arguments))
             call.arguments.append(arguments)
 
     def reply(self) -> Response:
@@ -129,27 +152,31 @@ class ChatReader(Reader):
             raise ModelError(f"The model stopped with {self._native_finish or self._finish}.", retryable=True)
         if empty and self._finish in ("tool_calls", "function_call"):
             raise ModelError("The model stopped to call a tool, and the server sent no call.", retryable=True)
-        usage, stop = _usage(self._usage), self._stop()
-        self.refused = self.refused or stop == "refusal"
+        usage, stop = openai_usage(self._usage), self._stop()
+        self.looped = self.looped or "server_tool_use" in str(self._usage)
         if stop == "length" and not (self.progress or usage.output_tokens):
             stop = "window"
         detail_ids = {detail.get("id") for detail in self._details}
         native = {
             "reasoning_field": self._reasoning_field,
             "reasoning_details": self._details,
+            "annotations": self._annotations,
+            "message_content": self._extra_content,
             "extra_content": {str(at): call.extra_content for at, call in enumerate(self._calls) if call.extra_content},
             "signed_ids": {
                 str(at): call.id for at, call in enumerate(self._calls) if call.id and call.id in detail_ids
             },
         }
-        return response(
+        reply = Response(
             text=text,
             thinking="".join(self._thinking),
             calls=[Call(call.name, "".join(call.arguments)) for call in self._calls],
             usage=usage,
             native={key: value for key, value in native.items() if value},
-            stop=stop,
+            model=self._model,
+            id=next(iter(self._ids), None),
         )
+        return self.finished(reply, stop)
 
 
 def _starts_another(call: _Draft, given_id: str, name: str, arguments: str) -> bool:
@@ -159,15 +186,3 @@ def _starts_another(call: _Draft, given_id: str, name: str, arguments: str) -> b
     # The same name again is a second call only once a second object opens after a whole first one.
     announced = bool(name) or call.named_again
     return announced and arguments.lstrip().startswith("{") and isinstance(json_or_text("".join(call.arguments)), dict)
-
-
-def _usage(usage: Json) -> Usage:
-    return Usage(
-        input_tokens=tokens(usage, "prompt_tokens"),
-        output_tokens=tokens(usage, "completion_tokens"),
-        cache_read_tokens=tokens(usage, "prompt_tokens_details", "cached_tokens")
-        or tokens(usage, "prompt_cache_hit_tokens")
-        or tokens(usage, "cached_tokens"),
-        cache_write_tokens=tokens(usage, "prompt_tokens_details", "cache_write_tokens"),
-        cost=reported_cost(usage),
-    )

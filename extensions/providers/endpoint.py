@@ -1,29 +1,45 @@
 """Where a provider's requests go, and the secrets that go with them."""
 
+import inspect
+import ipaddress
 import json
 import os
 import re
-from collections.abc import Mapping
-from typing import Final
+from collections.abc import Awaitable, Callable, Mapping
+from copy import copy
+from typing import Final, TypeAlias
 from urllib.parse import quote
 
 import httpx
 
-from ...actors import InvalidInput, ModelError
+from ...actors import InvalidInput, Json, ModelError
+
+ApiKey: TypeAlias = str | Callable[[Mapping[str, Json]], str | Awaitable[str]] | None
+"""A key, or a function that finds one from a conversation's metadata."""
 
 _SECRET_NAME: Final = re.compile("auth|key|token|secret|cookie", re.IGNORECASE)
 _LONGEST_MESSAGE: Final = 600
 
 
 class Endpoint:
-    def __init__(self, base_url: str, api_key: str | None, key_variable: str, headers: Mapping[str, str]) -> None:
+    def __init__(self, base_url: str, api_key: ApiKey, key_variable: str, headers: Mapping[str, str]) -> None:
         """`key_variable` is empty where no variable's key belongs to this address."""
         self.url = _checked_url(base_url)
         self.base_url = _plain(self.url)
-        self.is_local = self.url.host in ("localhost", "127.0.0.1", "::1")
-        self.key_variable = key_variable
-        self.key = (os.environ.get(key_variable, "") if api_key is None else api_key).strip()
+        self.is_local = _is_this_machine(self.url.host)
+        self.finds_key = api_key if callable(api_key) else None
+        self.key_variable = "" if self.finds_key else key_variable
+        self.key = (api_key if isinstance(api_key, str) else os.environ.get(self.key_variable, "")).strip()
         self._headers = {name.lower(): value.strip() for name, value in headers.items()}
+
+    async def for_conversation(self, metadata: Mapping[str, Json]) -> "Endpoint":
+        found = self.finds_key(metadata) if self.finds_key else self.key
+        key = await found if inspect.isawaitable(found) else found
+        if not (isinstance(key, str) and key.strip()):
+            raise ModelError("The api_key function found no key for this conversation. Store one, then call retry().")
+        keyed = copy(self)
+        keyed.key = key.strip()
+        return keyed
 
     def check_credentials(self, *, required: bool) -> None:
         if required and not self.key and not self._headers:
@@ -59,6 +75,14 @@ def is_among(base_url: str, *addresses: str | None) -> bool:
 
 def missing_key(variable: str) -> ModelError:
     return ModelError(f"No API key: set the environment variable {variable}, or pass api_key.")
+
+
+def _is_this_machine(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return f".{host}".endswith(".localhost")
+    return address.is_loopback or address.is_unspecified
 
 
 def _without(secret: str, text: str) -> str:

@@ -23,9 +23,9 @@ def json_or_text(text: str) -> Json:
         return text
 
 
-def events_of(response: httpx.Response) -> AsyncIterator[ServerSentEvent]:
+def events_of(chunks: AsyncIterator[bytes]) -> AsyncIterator[ServerSentEvent]:
     """A plain JSON body comes as one event."""
-    standard = _standard_stream(response.aiter_bytes())
+    standard = _standard_stream(chunks)
     return EventSource(httpx.Response(200, headers={"content-type": "text/event-stream"}, content=standard)).aiter_sse()
 
 

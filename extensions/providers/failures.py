@@ -12,13 +12,43 @@ from typing import Final
 from ...actors import Json, ModelError
 from .events import json_or_text
 
+_LONGEST_READ: Final = 4000
 _OVERFLOW: Final = re.compile(
     r"context_length_exceeded|exceed_context_size_error|request_too_large|exceeds the context window"
     r"|prompt (is )?too long|input is too long|exceed context limit|max(imum)? context length|maximum prompt length"
     r"|exceeds the available context size|context size has been exceeded|reduce the length of the messages"
-    r"|exceeds the maximum number of tokens allowed|greater than the context length|exceeded model token limit",
+    r"|exceeds the maximum number of tokens allowed|greater than the context length|exceeded model token limit"
+    r"|request too large for",
     re.IGNORECASE,
 )
+# Any other server's overflow: a refusal that speaks of the input's size and of an excess, and of nothing else.
+_INPUT_SIZE: Final = re.compile(
+    r"\b(inputs?|prompt|context|conversation|sequence|messages?|history|total)\b.{0,40}\b(length|tokens?|window)"
+    r"|(input|prompt|context|conversation|history) (is )?too long"
+    r"|\btokens?\b.{0,40}\b(input|prompt|context|request|messages)|\btoken (count|limit)|too many tokens|n_ctx"
+    r"|max_(seq|model)_len|上下文|长度|[超过]长",
+    re.IGNORECASE,
+)
+_EXCESS: Final = re.compile(
+    r"exceed|too (long|large|many)|(longer|larger|greater|more|less|fewer) than|range of|must be <|at most|overflow"
+    r"|limit|maximum|超|过长",
+    re.IGNORECASE,
+)
+_OTHER_SUBJECT: Final = re.compile(
+    r"image|\bpdf|\btool|array|schema|rate.limit|per (min|day)|quota|budget", re.IGNORECASE
+)
+_OWN_OUTPUT: Final = re.compile(
+    r"tool_use_failed|output_parse_failed|json_validate_failed|failed to call a function|tool call validation failed"
+    r"|(parse|parsing) tool call|malformed_function_call|model produced invalid",
+    re.IGNORECASE,
+)
+"""The server refuses what the model wrote, and another try may go better."""
+# llama.cpp answers 500 to an image, a file or a turn that the model cannot take.
+_UNSUPPORTED: Final = re.compile("not supported|unsupported content|must alternate|after role")
+_TRY_AGAIN: Final = re.compile(
+    r"(?:try again|retry) (?:in|after) ((?:\d[\d.]{0,9} ?[a-z]{1,12} ?){1,3})", re.IGNORECASE
+)
+_SECONDS: Final = {"ms": 0.001, "milli": 0.001, "s": 1, "m": 60, "h": 3600}
 # Matched against codes only: the text of a passing throttle may speak of billing and quotas too.
 _OUT_OF_CREDIT: Final = re.compile(
     r"insufficient_quota|credit_balance_exhausted|\w*spend_limit_exceeded|enforced_spend_limit_reached"
@@ -60,13 +90,22 @@ class Rejection(ModelError):
             str(error[key]) for error in errors for key in ("code", "error_code", "type", "status") if key in error
         ]
         messages = dict.fromkeys(str(error["message"]) for error in errors if error.get("message"))
-        super().__init__(": ".join(messages) or (json.dumps(body, ensure_ascii=False) if body else "No reason given"))
+        said = ": ".join(messages) or (json.dumps(body, ensure_ascii=False) if body else "No reason given")
+        super().__init__(said[:_LONGEST_READ])
 
         self.status: int = status or _status_of(codes)
         self.evidence = " ".join([str(self), *codes, *(str(error.get("param") or "") for error in errors)])
         self.overflow = self.status == 413 or bool(_OVERFLOW.search(self.evidence))
+        self.overflow |= (status is None or self.status in (400, 422, 500)) and _says_too_long(str(self))
+        own_output = bool(_OWN_OUTPUT.search(self.evidence))
+        self.blames_request = not own_output and (
+            self.status in (400, 404, 415, 422) or bool(_UNSUPPORTED.search(self.evidence))
+        )
+        self.refuses_file = False
+        """It is about a file of the input that is being answered."""
         self.no_such_model = self.status in (400, 404) and bool(_NO_SUCH_MODEL.search(self.evidence))
-        self.retry_after = _delay(headers, errors)
+        asked = _delay(headers, errors)
+        self.retry_after = asked or _delay_in(str(self)) or asked
         if self.overflow or any(map(_OUT_OF_CREDIT.fullmatch, codes)):
             self.retryable = False
         elif (verdict := headers.get("x-should-retry")) in ("true", "false"):
@@ -74,7 +113,18 @@ class Rejection(ModelError):
         elif self.status == 402:
             self.retryable = self.retry_after is not None
         else:
-            self.retryable = self.status in (408, 409, 429) or self.status >= 500
+            self.retryable = own_output or self.status in (408, 409, 429) or self.status >= 500
+
+
+def _says_too_long(said: str) -> bool:
+    return bool(_INPUT_SIZE.search(said) and _EXCESS.search(said) and not _OTHER_SUBJECT.search(said))
+
+
+def _delay_in(said: str) -> float | None:
+    """As in "try again in 45s", "in 1m30.5s" or "retry after 20 seconds"."""
+    found = _TRY_AGAIN.search(said)
+    spans = re.findall(r"(\d+(?:\.\d+)?) ?(ms|milli|s|m|h)", found[1].lower()) if found else ()
+    return sum(float(number) * _SECONDS[unit] for number, unit in spans) or None
 
 
 def _nested_errors(body: Json) -> Iterator[Mapping[str, Json]]:

@@ -3,19 +3,21 @@
 import base64
 import hashlib
 import re
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
-from typing import Final
+from typing import Final, TypeAlias
 
-from ...actors import Image, Json, Message, Request
+from ...actors import Json, Message, Request
+from .attachments import NO_FILES, NO_IMAGES, with_readable_attachments
 from .schemas import fitted_tool
+from .tool_changes import ToolChange
 
-NO_IMAGES: Final = "no_images"
 NO_REASONING: Final = "no_reasoning"
-CUTS: Final = frozenset({NO_IMAGES, NO_REASONING})
+CUTS: Final = frozenset({NO_IMAGES, NO_FILES, NO_REASONING})
 """Workarounds that leave out what a server refused. A reply records them, and they hold for the messages before it."""
 
-_IMAGE_TYPES: Final = frozenset({"image/png", "image/jpeg", "image/gif", "image/webp"})
+Turn: TypeAlias = Message | str | ToolChange
+"""A message, or a change of the system prompt or of the tools."""
 
 
 def own_native(request: Request, message: Message, protocol: str) -> Json:
@@ -26,66 +28,78 @@ def own_native(request: Request, message: Message, protocol: str) -> Json:
     return None
 
 
-def fitted(request: Request, protocol: str, workarounds: Set[str]) -> Request:
-    """The request without other models' reasoning, and with a note in place of each image that cannot be sent."""
+def fitted(
+    request: Request, protocol: str, workarounds: Set[str], file_types: re.Pattern[str], *, resumes_turns: bool = False
+) -> Request:
+    """The request without other models' reasoning, and with a note in place of each attachment that cannot be sent."""
     cuts = set(workarounds & CUTS)
+    spared = {NO_FILES}  # The input that a cut's own request answered keeps its files.
     messages = []
     for message in reversed(request.messages):
+        if message.images or message.files:
+            message = with_readable_attachments(message, file_types, cuts - spared if message.role == "user" else cuts)
+        spared = set()
         if native := own_native(request, message, protocol):
             if NO_REASONING in cuts:
                 message = replace(message, native=None, thinking="")
-            cuts.update(CUTS.intersection(native.get("workarounds", ())))
+            if recorded := CUTS.intersection(native.get("workarounds", ())):
+                spared, cuts = {NO_FILES} - cuts, cuts | recorded
         elif message.native is not None or message.thinking:
             message = replace(message, native=None, thinking="")
-        if message.images:
-            kept = [] if NO_IMAGES in cuts else [image for image in message.images if image.media_type in _IMAGE_TYPES]
-            notes = ["[An image is left out here: this model cannot read it.]"] * (len(message.images) - len(kept))
-            message = replace(message, images=kept, text="\n".join(filter(None, [message.text, *notes])))
         messages.append(message)
+    if messages and messages[0].role == "assistant" and not (resumes_turns and messages[0].native):
+        messages.insert(0, Message("user", "Go on."))
     claude = protocol == "anthropic" or "claude" in request.model
     tools = [fitted_tool(tool, ascii_names=claude) for tool in request.tools]
     return replace(request, messages=messages[::-1], tools=tools)
 
 
-def with_system(request: Request, inline: bool) -> tuple[str, Sequence[Message | str]]:
-    """The leading system prompt, and the messages with the prompt's later changes, as text, among them if `inline`."""
-    if not inline or not request.system_history:
-        return request.system, request.messages
-    (_, first), *changes = request.system_history
-    return first, list(_interleave(request.messages, changes))
+def with_changes(request: Request, inline: bool, tools: Mapping[int, ToolChange]) -> tuple[str, Sequence[Turn]]:
+    """The leading prompt, and the messages with changes among them: of tools, and if `inline` of the prompt."""
+    (_, first), *changes = (inline and request.system_history) or [(0, request.system)]
+    return first, list(_interleave(request.messages, changes, tools)) if changes or tools else request.messages
 
 
-def _interleave(messages: Sequence[Message], changes: list[tuple[int, str]]) -> Iterator[Message | str]:
+def _interleave(
+    messages: Sequence[Message], changes: list[tuple[int, str]], tools: Mapping[int, ToolChange]
+) -> Iterator[Turn]:
     # A change waits for the next assistant message: Anthropic allows no other place, and results stay by their calls.
     for index, message in enumerate(messages):
         opens_turn = message.role == "assistant" and index > 0 and messages[index - 1].role != "assistant"
         if opens_turn and changes and changes[0][0] <= index:
             yield "\n\n".join(text for at, text in changes if at <= index)
             changes = [(at, text) for at, text in changes if at > index]
+        if index in tools:
+            yield tools[index]
         yield message
-    if changes:
+    if changes and messages[-1].role != "assistant":
         yield "\n\n".join(text for _, text in changes)
+    if len(messages) in tools:
+        yield tools[len(messages)]
 
 
 def laid_out(message: Message, call_type: str, text_type: str) -> Iterator[tuple[Json, Json]]:
     """Pairs each part of a reply, in the order in which it was written, with its text or call.
 
-    Native data keeps reasoning whole, but of a text only its length and of a call only its place.
+    Native data keeps other parts whole, but of a text only its length and of a call only its place.
     """
     parts = (message.native or {}).get("parts", ())
     length = sum(part["length"] for part in parts if part["type"] == text_type)
-    if length != len(message.text) or sum(part["type"] == call_type for part in parts) != len(message.calls):
+    whole_text = message.text
+    if message.native and message.native.get("textless"):  # The kernel's stand-in for no text is not for this model.
+        whole_text = " " * length
+    if length != len(whole_text) or sum(part["type"] == call_type for part in parts) != len(message.calls):
         parts = [
             *(part for part in parts if part["type"] not in (call_type, text_type)),
-            {"type": text_type, "length": len(message.text)},
+            {"type": text_type, "length": len(whole_text)},
             *[{"type": call_type}] * len(message.calls),
         ]
     calls, start = iter(message.calls), 0
     for part in parts:
         if part["type"] == text_type:
-            text = message.text[start : start + part["length"]]
+            text = whole_text[start : start + part["length"]]
             start += part["length"]
-            if text.strip():
+            if text.strip() or "phase" in part:
                 yield part, text
         else:
             yield part, next(calls) if part["type"] == call_type else None
@@ -99,15 +113,7 @@ def tool_name(name: str) -> str:
 def result_text(message: Message) -> str:
     if message.text.strip():
         return message.text
-    return "(see the image)" if message.images else "(no output)"
-
-
-def encoded(image: Image) -> str:
-    return base64.b64encode(image.data).decode()
-
-
-def data_url(image: Image) -> str:
-    return f"data:{image.media_type};base64,{encoded(image)}"
+    return "(see the attachment)" if message.images or message.files else "(no output)"
 
 
 def digest(text: str, length: int) -> str:

@@ -9,7 +9,7 @@ from ...actors import Provider, UnknownModel
 from .anthropic import Anthropic
 from .base import HttpProvider, Options
 from .chat import OpenAIChat
-from .endpoint import is_among, missing_key
+from .endpoint import ApiKey, is_among, missing_key
 from .responses import OpenAIResponses
 
 
@@ -34,7 +34,7 @@ _OLLAMA_WINDOW: Final = 4096
 
 
 def provider_for(
-    model: str, base_url: str | None = None, api_key: str | None = None, **options: Unpack[Options]
+    model: str, base_url: str | None = None, api_key: ApiKey = None, **options: Unpack[Options]
 ) -> Provider:
     """The provider for a "preset/model" string. Install it under the part before the first slash.
 
@@ -59,7 +59,7 @@ def provider_for(
     base_url = base_url or from_variable
     at_home = not base_url or is_among(base_url, chosen.base_url, from_variable)
     variable = options.setdefault("key_variable", chosen.key_variable if at_home else "")
-    if not (chosen.local or base_url) and not (api_key or os.environ.get(variable, "")).strip():
+    if not (chosen.local or base_url) and not str(api_key or os.environ.get(variable, "")).strip():
         raise missing_key(variable)
     if chosen.local:
         # A local server queues all but a few requests in silence, and on a CPU reads a long prompt for minutes.

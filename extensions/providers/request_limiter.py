@@ -23,7 +23,9 @@ class RequestLimiter:
     A 429 pauses everyone and halves the number in flight. Each success then adds one back, and a calm minute all.
     """
 
-    def __init__(self, cap: int) -> None:
+    def __init__(self, cap: int, *, one_account: bool = True) -> None:
+        """With many accounts, a rate limit on one says nothing about the others."""
+        self._one_account = one_account
         self._cap = self._limit = cap
         self._active = 0
         self._waiting: OrderedDict[str, deque[asyncio.Future[None]]] = OrderedDict()
@@ -43,7 +45,7 @@ class RequestLimiter:
             yield
             self._limit = min(self._cap, self._limit + 1)
         except Rejection as rejection:
-            if rejection.status == 429 and rejection.retryable:
+            if rejection.status == 429 and rejection.retryable and self._one_account:
                 self._slow_down(started, rejection.retry_after)
             raise
         finally:

@@ -7,15 +7,18 @@ from dataclasses import replace
 from typing import Final, Unpack
 from urllib.parse import quote
 
-from ...actors import Call, Deferred, Emit, Json, Message, ModelError, Request, Response, Usage
-from ...storage import clean_text
+from ...actors import Call, Deferred, Emit, Json, Message, ModelError, Request, Response, ToolSpec
+from .attachments import data_url, file_name
 from .base import HttpProvider, Options
 from .catalog import is_openai_model
 from .effort import effort, effort_remedies
+from .endpoint import ApiKey
 from .failures import Rejection
-from .history import NO_REASONING, data_url, digest, laid_out, result_text, tool_name, with_system
-from .reader import Reader, argument_text, reported_cost, response, stop_for, tokens
+from .history import NO_REASONING, Turn, digest, laid_out, result_text, tool_name, with_changes
+from .reader import Reader
+from .responses_reader import Acknowledgement, ResponsesReader
 from .settings import TOOL_MODES, merged, openai_format, openai_settings
+from .tool_changes import ToolChange, ToolOffer, offer_tools
 
 NO_INCLUDE: Final = "no_include"
 NO_SUMMARY: Final = "no_summary"
@@ -28,7 +31,6 @@ _NEEDED_ON_REFUSAL: Final = {
     NO_REASONING: re.compile(r"encrypted.content|\brs_|'reasoning'|duplicate item", re.IGNORECASE),
 }
 _MAX_RESTARTS: Final = 2
-_FINAL_EVENTS: Final = ("response.completed", "response.incomplete", "response.failed")
 
 
 class OpenAIResponses(HttpProvider):
@@ -39,11 +41,12 @@ class OpenAIResponses(HttpProvider):
 
     _protocol = "responses"
     _path = "/responses"
+    _file_types = re.compile(r"application/(pdf|rtf|msword|vnd\.(ms-|openxmlformats-|oasis\.opendocument\.text).*)")
 
     def __init__(
         self,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: ApiKey = None,
         *,
         background: bool = False,
         poll_interval: float = 2.0,
@@ -57,10 +60,13 @@ class OpenAIResponses(HttpProvider):
         return ResponsesReader(emit, self._poll_interval)
 
     async def cancel(self, handle: Json) -> None:
+        await (await self._with_key(handle.get("metadata", {})))._cancel(handle)
+
+    async def _cancel(self, handle: Json) -> None:
         # Not through the limiter: an abort waits only briefly, and this request lessens the server's load.
         self._check_credentials()
         try:
-            await self._exchange(f"{self._job_path(handle)}/cancel", {}, _Acknowledgement(lambda *_: None))
+            await self._exchange(f"{self._job_path(handle)}/cancel", {}, Acknowledgement(lambda *_: None))
         except ModelError as error:
             if isinstance(error, Rejection) and error.status in (400, 404, 409):
                 return  # The job has ended already.
@@ -90,9 +96,15 @@ class OpenAIResponses(HttpProvider):
             reply, restarts = await super()._answer(request, emit), restarts + 1
         return replace(reply, handle=reply.handle | {"restarts": restarts}) if isinstance(reply, Deferred) else reply
 
-    def _body(self, request: Request, workarounds: Set[str]) -> dict[str, Json]:
-        inline = is_openai_model(request.model) if self._system_updates is None else self._system_updates
-        system, history = with_system(request, inline)
+    def _takes_updates(self, request: Request) -> bool:
+        return is_openai_model(request.model) if self._system_updates is None else self._system_updates
+
+    def _offer(self, request: Request, workarounds: Set[str]) -> ToolOffer:
+        additions = self._takes_updates(request) and not self._background  # A poll cannot know what was offered.
+        return offer_tools(request, workarounds, additions=additions, removals=False)
+
+    def _body(self, request: Request, offer: ToolOffer, workarounds: Set[str]) -> dict[str, Json]:
+        system, history = with_changes(request, self._takes_updates(request), offer.changes)
         items = [item for message in history for item in _items(message)]
         body: dict[str, Json] = {"model": request.model, "input": items}
         body |= {"background": True, "store": True} if self._background else {"stream": True, "store": False}
@@ -100,18 +112,8 @@ class OpenAIResponses(HttpProvider):
             body["instructions"] = system
         if NO_INCLUDE not in workarounds:
             body["include"] = ["reasoning.encrypted_content"]
-        if request.tools:
-            # Strict mode, the default here, would make every optional parameter required.
-            body["tools"] = [
-                {
-                    "type": "function",
-                    "name": tool.name,
-                    "description": tool.description,
-                    "parameters": tool.parameters,
-                    "strict": False,
-                }
-                for tool in request.tools
-            ]
+        if offer.first:
+            body["tools"] = [*map(_tool, offer.first)]
         if request.max_tokens:
             body["max_output_tokens"] = max(request.max_tokens, 16)  # The least that OpenAI takes.
         if level := effort(request, workarounds):
@@ -134,17 +136,29 @@ class OpenAIResponses(HttpProvider):
         yield from (name for name, sign in _NEEDED_ON_REFUSAL.items() if sign.search(rejection.evidence))
 
 
-def _items(message: Message | str) -> list[Json]:
+def _tool(tool: ToolSpec) -> Json:
+    # Strict mode, the default here, would make every optional parameter required.
+    fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", **fields, "strict": False}
+
+
+def _items(message: Turn) -> list[Json]:
     if isinstance(message, str):
         return [{"role": "developer", "content": [{"type": "input_text", "text": message}]}]
+    if isinstance(message, ToolChange):
+        return [{"type": "additional_tools", "role": "developer", "tools": [*map(_tool, message.added)]}]
     if message.role == "assistant":
         return _assistant_items(message)
     text = result_text(message) if message.role == "tool" else message.text
     content: list[Json] = [{"type": "input_text", "text": text}] if text.strip() else []
     content += [{"type": "input_image", "image_url": data_url(image), "detail": "auto"} for image in message.images]
+    content += [
+        {"type": "input_file", "filename": file_name(each), "file_data": data_url(each)} for each in message.files
+    ]
     if message.role == "user":
         return [{"role": "user", "content": content}]
-    return [{"type": "function_call_output", "call_id": message.call_id, "output": content if message.images else text}]
+    output = content if message.images or message.files else text
+    return [{"type": "function_call_output", "call_id": message.call_id, "output": output}]
 
 
 def _assistant_items(message: Message) -> list[Json]:
@@ -159,110 +173,22 @@ def _assistant_items(message: Message) -> list[Json]:
         if "id" not in part:
             reasoning = []
         reasoned = reasoned or bool(reasoning)
-        item = {key: part[key] for key in ("type", "phase", "id") if part.get(key) and (reasoned or key != "id")}
-        if isinstance(value, Call):
+        item = {
+            key: part[key] for key in ("type", "phase", "namespace", "id") if key in part and (reasoned or key != "id")
+        }
+        if value is None:
+            item = part
+        elif isinstance(value, Call):
             arguments = json.dumps(value.arguments, ensure_ascii=False)
             item |= {"call_id": value.id, "name": tool_name(value.name), "arguments": arguments}
         else:
-            content = [{"type": "output_text", "text": value, "annotations": []}]
-            item |= {"role": "assistant", "status": "completed", "content": content}
+            item |= {"role": "assistant", "status": "completed", "content": list(_output_texts(part, value))}
         items += [*reasoning, item]
         reasoning = []
     return items
 
 
-class _Acknowledgement(Reader):
-    def feed(self, event: Json) -> None:
-        self.complete = self.ended = True
-
-    def reply(self) -> Response:
-        return Response()
-
-
-class ResponsesReader(Reader):
-    def __init__(self, emit: Emit, poll_interval: float) -> None:
-        super().__init__(emit)
-        self._poll_interval = poll_interval
-        self._done_items: list[Json] = []
-        self._text: list[str] = []
-        self._thinking: list[str] = []
-        self._final: Json = {}
-        self.failed = False
-
-    def feed(self, event: Json) -> None:
-        kind = event.get("type") or ""
-        if kind in ("response.output_text.delta", "response.refusal.delta"):
-            self._text.append(self.show("text", event.get("delta")))
-        elif kind in ("response.reasoning_summary_text.delta", "response.reasoning_text.delta"):
-            self._thinking.append(self.show("thinking", event.get("delta")))
-        elif kind == "response.reasoning_summary_part.added" and self._thinking:
-            self._thinking.append(self.show("thinking", "\n\n"))
-        elif kind == "response.output_item.done":
-            self.progress += 1
-            self._done_items.append(event["item"])
-        elif kind == "error":
-            raise Rejection(event)
-        elif kind in _FINAL_EVENTS or event.get("object") == "response":
-            self._final = {"status": kind.removeprefix("response.")} | event.get("response", event)
-            if self._final.get("error") or self._final["status"] == "failed":
-                self.failed = True
-                raise Rejection({"error": self._final.get("error") or "The response failed."})
-            self.complete = self.ended = True
-        elif event.get("delta") or kind.endswith((".added", ".done")):
-            self.progress += 1
-
-    def reply(self) -> Response | Deferred:
-        status = self._final["status"]
-        if status in ("queued", "in_progress"):
-            return Deferred({"response_id": self._final["id"]}, self._poll_interval)
-        if status == "cancelled":
-            raise ModelError("The response was cancelled on the server.")
-        texts, thoughts, calls = [], [], []
-        parts: list[Json] = []
-        for item in self._output():
-            kept = {key: item[key] for key in ("type", "id", "phase") if item.get(key)}
-            if item.get("type") == "message":
-                pieces = (piece.get("text") or piece.get("refusal") or "" for piece in item.get("content") or ())
-                texts.append(clean_text("".join(pieces)))
-                self.refused = self.refused or any(piece.get("refusal") for piece in item.get("content") or ())
-                parts.append(kept | {"length": len(texts[-1])})
-            elif item.get("type") == "function_call":
-                calls.append(Call(item.get("name") or "", argument_text(item.get("arguments"))))
-                parts.append(kept)
-            elif item.get("type") == "reasoning":
-                thoughts += [piece.get("text") or "" for piece in item.get("summary") or item.get("content") or ()]
-                # With neither, the item is only a reference to something that the server did not keep.
-                if carried := {key: item[key] for key in ("encrypted_content", "content") if item.get(key)}:
-                    parts.append(kept | carried | {"summary": item.get("summary") or []})
-        stop = stop_for((self._final.get("incomplete_details") or {}).get("reason") or "")
-        if stop == "end" and "incomplete" in (status, *(item.get("status") for item in self._output())):
-            stop = "length"
-        self.refused = self.refused or stop == "refusal"
-        return response(
-            text="".join(texts or self._text),
-            thinking="\n\n".join(thoughts) or "".join(self._thinking),
-            calls=calls,
-            usage=_usage(self._final.get("usage")),
-            native={"parts": parts},
-            stop=stop,
-        )
-
-    def _output(self) -> list[Json]:
-        """Azure gives encrypted reasoning only in the last event, and some gateways give items only before it."""
-        streamed = {item.get("id"): item for item in self._done_items if item.get("type") == "reasoning"}
-        return [
-            streamed.get(item.get("id"), item)
-            if item.get("type") == "reasoning" and not item.get("encrypted_content")
-            else item
-            for item in self._final.get("output") or self._done_items
-        ]
-
-
-def _usage(usage: Json) -> Usage:
-    return Usage(
-        input_tokens=tokens(usage, "input_tokens"),
-        output_tokens=tokens(usage, "output_tokens"),
-        cache_read_tokens=tokens(usage, "input_tokens_details", "cached_tokens"),
-        cache_write_tokens=tokens(usage, "input_tokens_details", "cache_write_tokens"),
-        cost=reported_cost(usage),
-    )
+def _output_texts(part: Json, text: str) -> Iterator[Json]:
+    for length, annotations in part.get("annotated") or [(len(text), [])]:
+        yield {"type": "output_text", "text": text[:length], "annotations": annotations}
+        text = text[length:]

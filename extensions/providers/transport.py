@@ -26,8 +26,8 @@ _TIMEOUT: Final = httpx.Timeout(None, connect=20)
 class Transport:
     """One server's client, made on first use for the running loop."""
 
-    def __init__(self, server: httpx.URL) -> None:
-        self._server = server
+    def __init__(self, server: httpx.URL, *, is_local: bool) -> None:
+        self._server, self._is_local = server, is_local
         self._client: httpx.AsyncClient | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._in_flight: Counter[httpx.AsyncClient] = Counter()
@@ -75,7 +75,7 @@ class Transport:
         return await self._send(client, request, again=False)
 
     def _new_client(self) -> httpx.AsyncClient:
-        proxy = _proxy_for(self._server)
+        proxy = _proxy_for(self._server, self._is_local)
         # aiohttp does not speak SOCKS.
         kind = httpx.AsyncHTTPTransport if proxy and proxy.url.scheme.startswith("socks") else AiohttpTransport
         context = _ssl_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
@@ -85,11 +85,16 @@ class Transport:
 @cache
 def _ssl_context(*certificates: str | None) -> ssl.SSLContext:
     """Slow to make, so there is one for each setting of the variables that httpx reads."""
-    return httpx.create_ssl_context()
+    context = httpx.create_ssl_context()
+    if not any(certificates):
+        context.load_default_certs()  # httpx trusts only certifi's, and a company's own authority is in the system's.
+    return context
 
 
-def _proxy_for(server: httpx.URL) -> httpx.Proxy | None:
+def _proxy_for(server: httpx.URL, is_local: bool) -> httpx.Proxy | None:
     proxies = getproxies()
+    if is_local and "<-loopback>" not in proxies.get("no", ""):  # Chromium's word for sending these through too.
+        return None
     scheme = server.scheme if proxies.get(server.scheme) else "all"
     if not (address := proxies.get(scheme)) or proxy_bypass(server.netloc.decode()):
         return None

@@ -50,6 +50,7 @@ async def test_a_wrong_certificate_gets_no_request(secure_server, tmp_path, monk
 
 
 async def test_the_proxy_variables_are_followed(server, monkeypatch):
+    monkeypatch.setenv("no_proxy", "<-loopback>")
     monkeypatch.setenv("http_proxy", server.url.replace("//", "//me:p%40ss@"))
     with socket.socket() as unreachable:
         unreachable.bind(("127.0.0.1", 0))
@@ -60,6 +61,7 @@ async def test_the_proxy_variables_are_followed(server, monkeypatch):
 @pytest.mark.parametrize("scheme", ["http", "socks5"])
 async def test_tls_passes_through_a_proxys_tunnel(secure_server, tmp_path, monkeypatch, scheme):
     greetings = []
+    monkeypatch.setenv("no_proxy", "<-loopback>")
 
     async def relay(reader, writer):
         with closing(writer):
@@ -85,6 +87,7 @@ async def test_tls_passes_through_a_proxys_tunnel(secure_server, tmp_path, monke
 @pytest.mark.parametrize(("scheme", "remedy"), [("socks5", "pip install socksio"), ("ftp", "must be an http")])
 async def test_a_proxy_that_cannot_be_used_is_named(server, monkeypatch, scheme, remedy):
     monkeypatch.setitem(sys.modules, "socksio", None)
+    monkeypatch.setenv("no_proxy", "<-loopback>")
     monkeypatch.setenv("all_proxy", server.url.replace("http://", f"{scheme}://me:hush@"))
     with pytest.raises(ModelError, match=f"ALL_PROXY.*{remedy}") as raised:
         await ask(server.provider("chat"))
@@ -94,7 +97,7 @@ async def test_a_proxy_that_cannot_be_used_is_named(server, monkeypatch, scheme,
 async def test_a_host_in_no_proxy_is_reached_directly(server, monkeypatch):
     async with FakeModels() as proxy:
         monkeypatch.setenv("http_proxy", proxy.url)
-        monkeypatch.setenv("no_proxy", "localhost,127.0.0.1")
+        monkeypatch.setenv("no_proxy", "<-loopback>,localhost,127.0.0.1")
         await ask(server.provider("chat"))
     assert (len(proxy.requests), len(server.requests)) == (0, 1)
 
