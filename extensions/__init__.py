@@ -16,7 +16,7 @@ from .subagents import Role, Subagents
 from .telemetry import Telemetry
 
 if TYPE_CHECKING:
-    from .providers import Anthropic, OpenAIChat, OpenAIResponses, Price, provider_for
+    from .providers import Anthropic, OpenAIChat, OpenAIResponses, Price, PydanticAI, provider_for
 else:
 
     def __getattr__(name: str) -> object:
@@ -41,6 +41,7 @@ __all__ = [
     "OpenAIResponses",
     "PrefixEnvironment",
     "Price",
+    "PydanticAI",
     "Receipt",
     "Role",
     "Sandbox",

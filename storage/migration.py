@@ -20,6 +20,7 @@ PAGE_ROWS: Final = 500
 PAGE_BYTES: Final = 4 * 1024 * 1024
 _REPORT_SECONDS: Final = 5
 
+_GONE_FROM_STATE: Final[Mapping[object, str]] = {"repertory.compaction": "halved", "repertory.run": "no_images"}
 _RENAMED: Final = {
     "conversation": {"strays": "busy_subagents"},
     "task": {
@@ -81,8 +82,8 @@ def _renamed(key: str, body: bytes) -> bytes:
         return body
     try:
         record = {names.get(name, name): value for name, value in unpack(body).items()}
-        if record.get("kind") == "repertory.compaction" and record.get("state"):
-            record["state"] = {name: value for name, value in record["state"].items() if name != "halved"}
+        if (gone := _GONE_FROM_STATE.get(record.get("kind"))) and record.get("state"):
+            record["state"] = {name: value for name, value in record["state"].items() if name != gone}
     except (ValueError, TypeError, AttributeError):  # It is no record, and goes on failing the reads that reach it.
         return body
     return pack(record)

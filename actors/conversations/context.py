@@ -94,7 +94,6 @@ class ModelContext:
         "_unanswered",
         "behind",
         "ends",
-        "has_images",
         "last",
         "measured",
         "paused",
@@ -131,7 +130,6 @@ class ModelContext:
         self.tokens = 0
         self.measured = False
         """Whether `tokens` builds on a provider's count, and so includes the prompt and the tools."""
-        self.has_images = False
         self.size = 1000
         """Roughly its bytes in memory."""
 
@@ -185,6 +183,8 @@ class ModelContext:
         model = data.get("asked") or data.get("model")
         message = Message("assistant", text, (), calls, data.get("thinking", ""), model, data.get("native"))
         self._append(entry.id, message)
+        if "keep" in data:
+            self.size += len(str(message.native))
         if "context_tokens" in data:
             self.tokens, self.measured = data["context_tokens"], True
         elif (usage := data.get("usage")) and "input_tokens" in usage:
@@ -226,7 +226,6 @@ class ModelContext:
         self.tokens += tokens
         self.size += 400 + 500 * len(message.calls) + CHARACTERS_PER_TOKEN * tokens
         if message.images or message.files:
-            self.has_images = True
             self.size += sum(len(each.data) for each in message.images) + sum(len(each.data) for each in message.files)
 
     def _compact(self, entry: Entry) -> None:

@@ -74,7 +74,8 @@ class Run:
     """Answers that did not fit the output type."""
     answered_by: int = 0
     """The place in the agent's list of the model that gave the last response. The run stays with it."""
-    no_images: bool = False
+    halvings: int = 0
+    """How often a refusal has halved the images and files that are sent."""
     last_calls: str = ""
     """A digest of the calls in the last response."""
     repeats: int = 0

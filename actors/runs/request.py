@@ -19,8 +19,8 @@ from ..ledger.draft import Draft
 from ..supervision.task_actor import CANCEL_GRACE
 from .fallback import Choice
 from .hooks import ask_hook, hook_context, require_extensions, wrapped
+from .shedding import shed
 
-IMAGE_LEFT_OUT: Final = "[An image was left out here, since the model's provider refused a request that held it.]"
 GO_ON: Final = "Go on."
 """What a model is told when another has paused."""
 
@@ -109,7 +109,7 @@ def build_request(attempt: Attempt, choice: Choice, context: ModelContext, run: 
     return request_to(
         attempt,
         choice,
-        _without_images(messages) if run.no_images else messages,
+        shed(messages, run.halvings) if run.halvings else messages,
         render_prompt({name: context.sections[name] for name in code.sections if name in context.sections}),
         tools=code.specs,
         thinking=agent.thinking,
@@ -136,13 +136,6 @@ def _for_its_model(attempt: Attempt, request: Request) -> Request:
     if request.messages and request.messages[-1].role == "assistant" and request.messages[-1].model != model:
         request = replace(request, messages=(*request.messages, Message("user", GO_ON)))
     return request
-
-
-def _without_images(messages: Sequence[Message]) -> Sequence[Message]:
-    return tuple(
-        replace(each, images=(), text=f"{each.text}\n{IMAGE_LEFT_OUT}".lstrip()) if each.images else each
-        for each in messages
-    )
 
 
 async def rewrite_request(attempt: Attempt, request: Request) -> Request:

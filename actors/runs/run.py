@@ -42,6 +42,7 @@ from .request import (
     send,
 )
 from .rounds import start_round
+from .shedding import may_shed
 from .streaming import PartialAnswer
 
 MAX_OUTPUT_CORRECTIONS: Final = 3
@@ -85,17 +86,16 @@ class Runs(TaskKind):
         choice = choose_model(attempt, asking, run.answered_by)
         deferred = asking.handle_for(choice.model)
         request = build_request(attempt, choice, context, run, deferred)
-        has_images, tokens = context.has_images, request.estimated_tokens
         partial = PartialAnswer(attempt)
         if attempt.code.hooks["after_response"]:  # No text is shown before the hooks have passed it.
             partial.close()
         try:
             if deferred is None and (waiting := await self._make_room(attempt, run, asking, request, choice.window)):
                 return waiting
-            request = await rewrite_request(attempt, request)
-            reply, asked = await send(attempt, allowance, asking, choice, request, partial.emit)
+            rewritten = await rewrite_request(attempt, request)
+            reply, asked = await send(attempt, allowance, asking, choice, rewritten, partial.emit)
         except ModelError as error:
-            return charged(error.usage, self._request_failed(run, asking, choice, error, tokens, has_images))
+            return charged(error.usage, self._request_failed(run, asking, choice, request, error))
         finally:
             partial.close()
         try:
@@ -109,7 +109,7 @@ class Runs(TaskKind):
         except RepertoryError as error:
             attempt.reraise_if_stopped(error)
             unfit = ModelError(f"The response cannot be stored: {error}")
-            failed = self._request_failed(run, asking, choice, unfit, tokens)
+            failed = self._request_failed(run, asking, choice, request, unfit)
         return charged(reply.usage, failed) if isinstance(reply, Response) else failed
 
     async def _make_room(
@@ -139,18 +139,20 @@ class Runs(TaskKind):
         return decide
 
     def _request_failed(
-        self, run: Run, asking: Asking, choice: Choice, error: ModelError, tokens: int, has_images: bool = False
+        self, run: Run, asking: Asking, choice: Choice, request: Request, error: ModelError
     ) -> Decision:
         config, message = self.engine.config, clean_text(str(error)[:10_000])
         cannot_be_asked = isinstance(error, UnknownModel | Unpriced)
         if error.overflow and config.compaction.automatic and not asking.overflowed:
-            then = self._await_summary(run, replace(asking, deferred=()), "overflow", tokens)
-        elif has_images and not (error.overflow or error.retryable or cannot_be_asked or run.no_images):
-            then = self._ask_again(replace(run, no_images=True))  # An unreadable image would fail every later request.
+            then = self._await_summary(run, replace(asking, deferred=()), "overflow", request.estimated_tokens)
+        elif not (error.retryable or cannot_be_asked) and may_shed(request.messages, error):
+            then = self._ask_again(replace(run, halvings=run.halvings + 1))
         elif falls_back(choice, asking, error):
-            then = self._ask_again(replace(run, no_images=False))
+            then = self._ask_again(replace(run, halvings=0))
         elif (seconds := retry_wait(config, asking, error)) is not None:
             then = self._pause(run, seconds)
+        elif error.status == 500 and may_shed(request.messages, error):  # Some servers crash on what they cannot read.
+            then = self._ask_again(replace(run, halvings=run.halvings + 1))
         elif cannot_be_asked:
             return self._give_up("no_model" if isinstance(error, UnknownModel) else "no_price", message)
         else:

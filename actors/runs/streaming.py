@@ -98,14 +98,17 @@ class _Streamer(ABC):
 
 
 class PartialAnswer(_Streamer):
-    __slots__ = ("_unsent",)
+    __slots__ = ("_room", "_unsent")
 
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
         self._unsent: dict[Channel, list[str]] = {}
+        self._room = MAX_VALUE_BYTES // 4
+        """In characters. An abort stores what was shown as one entry."""
 
     def emit(self, channel: Literal["text", "thinking"], text: str) -> None:
-        if not self._closed and (text := self._whole_characters(text)):
+        self._room -= len(text)
+        if not self._closed and self._room > 0 and (text := self._whole_characters(text)):
             self._unsent.setdefault(channel, []).append(text)
             if not self._busy:
                 self._busy = True

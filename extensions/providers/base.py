@@ -28,11 +28,11 @@ from ...actors import (
 )
 from ...storage import clean_text
 from .attachments import attachment_remedies, blames_file, new_files, require_readable
-from .catalog import Price, cost_at, is_listed, listed_cost, listed_window, load_catalog
+from .catalog import Price, Terms, load_catalog
 from .endpoint import ApiKey, Endpoint, is_among
 from .failures import EmptyReply, Rejection
 from .history import CUTS, NO_REASONING, fitted, own_native
-from .reader import Reader, refusal
+from .reader import Reader, context_after, refusal, reported_or_estimated
 from .receiving import Reception, rejection_in
 from .request_limiter import RequestLimiter
 from .schemas import with_own_names
@@ -43,7 +43,6 @@ log: Final = logging.getLogger("repertory.providers")
 
 NO_OUTPUT_LIMIT: Final = "no_output_limit"
 _REPORT_COST: Final = ("openrouter.ai",)
-_CHARACTERS_PER_TOKEN: Final = 4
 _MALFORMED: Final = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 
@@ -85,8 +84,7 @@ class HttpProvider(Provider):
         )
         self._extra_body = options.get("extra_body", {})
         self._system_updates = options.get("system_updates")
-        self._context_window = options.get("context_window", {})
-        self._prices = options.get("prices", {})
+        self._terms = Terms(options.get("context_window", {}), options.get("prices", {}))
         self._stall_timeout = options.get("stall_timeout", 300.0)
         cap = options.get("max_concurrency", _default_cap())
         if cap < 1 or self._stall_timeout <= 0:
@@ -127,12 +125,8 @@ class HttpProvider(Provider):
         return {"authorization": f"Bearer {self._endpoint.key}"} if self._endpoint.key else {}
 
     def describe(self, model: str) -> ModelInfo:
-        window = self._context_window if isinstance(self._context_window, int) else self._context_window.get(model)
-        priced = self._price(model) or self._endpoint.url.host in _REPORT_COST or is_listed(self._listed_as, model)
-        return ModelInfo(window or listed_window(self._listed_as, model), bool(priced), self.base_url)
-
-    def _price(self, model: str) -> Price | None:
-        return self._prices if isinstance(self._prices, Price) else self._prices.get(model)
+        known = self._terms.describe(self._listed_as, model)
+        return ModelInfo(known.context_window, known.priced or self._endpoint.url.host in _REPORT_COST, self.base_url)
 
     async def close(self) -> None:
         await self._transport.close()
@@ -190,7 +184,7 @@ class HttpProvider(Provider):
                 # Another conversation's schema may well be taken.
                 self._learned.setdefault(request.model, set()).update(workarounds - CUTS - {NO_NATIVE_OUTPUT})
                 if isinstance(reply, Response) and reader.looped and reply.context_tokens is None:
-                    reply = replace(reply, context_tokens=_context_after(request, reply))
+                    reply = replace(reply, context_tokens=context_after(request, reply))
                 return self._stamped(reply, workarounds, offer.record)
 
     def _known_workarounds(self, request: Request) -> set[str]:
@@ -256,21 +250,12 @@ class HttpProvider(Provider):
         return ModelError(message, retryable=True)
 
     def _priced(self, reply: Response, request: Request) -> Response:
-        usage = reply.usage
-        if request.estimated_tokens and not usage.tokens:
-            # No budget would ever stop a server that reports no usage.
-            written = len(reply.text) + len(reply.thinking) + sum(len(str(call.arguments)) for call in reply.calls)
-            usage = replace(
-                usage, input_tokens=request.estimated_tokens, output_tokens=written // _CHARACTERS_PER_TOKEN
-            )
+        usage = reported_or_estimated(reply, request)
         known = reply.fell_back and reply.model and self.describe(reply.model).priced
         return replace(reply, usage=self._costed(usage, str(reply.model) if known else request.model, request))
 
     def _costed(self, usage: Usage, model: str, request: Request) -> Usage:
-        if price := self._price(model):
-            return replace(usage, cost=cost_at(price, usage))
-        fields = merged(self._extra_body, request.vendor_fields)
-        return replace(usage, cost=usage.cost or listed_cost(self._listed_as, model, usage, fields))
+        return self._terms.costed(self._listed_as, model, usage, merged(self._extra_body, request.vendor_fields))
 
     def _check_credentials(self) -> None:
         self._endpoint.check_credentials(required=self.base_url == self._vendor_url)
@@ -306,12 +291,6 @@ class HttpProvider(Provider):
         if rejection.status in (404, 405) or 300 <= rejection.status < 400:
             return f"Check base_url: requests go to {self.base_url}{self._path}."
         return None
-
-
-def _context_after(request: Request, reply: Response) -> int:
-    """An estimate, for a reply whose usage counts the context once for each pass."""
-    added = reply.usage.output_tokens + len(str(reply.native.get("parts", ""))) // _CHARACTERS_PER_TOKEN
-    return min(request.estimated_tokens + added, reply.usage.tokens or sys.maxsize)
 
 
 def _named(error: Exception) -> str:

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Final
 
-from ...actors import Json, Usage
+from ...actors import Json, ModelInfo, Usage
 
 if TYPE_CHECKING:
     from genai_prices.types import PriceCalculation
@@ -26,7 +26,28 @@ class Price:
     cache_write: float | None = None
 
 
-def cost_at(price: Price, usage: Usage) -> float:
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """A provider's windows and prices: those that the user gave, or else the catalog's for a server."""
+
+    windows: int | Mapping[str, int]
+    prices: Price | Mapping[str, Price]
+
+    def describe(self, server: str | None, model: str) -> ModelInfo:
+        window = self.windows if isinstance(self.windows, int) else self.windows.get(model)
+        priced = self._price(model) is not None or _listing(server, model) is not None
+        return ModelInfo(window or listed_window(server, model), priced)
+
+    def costed(self, server: str | None, model: str, usage: Usage, request_fields: Mapping[str, Json]) -> Usage:
+        if price := self._price(model):
+            return replace(usage, cost=_cost_at(price, usage))
+        return replace(usage, cost=usage.cost or listed_cost(server, model, usage, request_fields))
+
+    def _price(self, model: str) -> Price | None:
+        return self.prices if isinstance(self.prices, Price) else self.prices.get(model)
+
+
+def _cost_at(price: Price, usage: Usage) -> float:
     fresh = usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens
     return (
         max(fresh, 0) * price.input
@@ -43,10 +64,6 @@ def is_openai_model(model: str) -> bool:
 def load_catalog() -> None:
     """Takes some tenths of a second the first time, which must not fall on a loop that is serving conversations."""
     _listing(None, "gpt-4o")
-
-
-def is_listed(server: str | None, model: str) -> bool:
-    return _listing(server, model) is not None
 
 
 def listed_window(server: str | None, model: str) -> int | None:

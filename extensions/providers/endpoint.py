@@ -5,7 +5,7 @@ import ipaddress
 import json
 import os
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from copy import copy
 from typing import Final, TypeAlias
 from urllib.parse import quote
@@ -58,15 +58,23 @@ class Endpoint:
         return httpx.Request("GET" if body is None else "POST", url, headers=headers, content=body)
 
     def presentable(self, text: str) -> str:
-        """A server's words as one short, printable line without the secrets."""
         in_headers = (value.split(" ")[-1] for name, value in self._headers.items() if _SECRET_NAME.search(name))
-        for secret in (self.key, *in_headers):
-            if secret not in ("", "none"):
-                text = _without(secret, text)
-        words = "".join(char if char.isprintable() else " " for char in text[: _LONGEST_MESSAGE * 4]).split()
-        # Vendors echo a wrong key with its middle starred out.
-        line = " ".join("[key]" if "****" in word else word for word in words)
-        return line if len(line) <= _LONGEST_MESSAGE else line[:_LONGEST_MESSAGE] + "…"
+        return presentable(text, (self.key, *in_headers))
+
+
+def presentable(text: str, secrets: Iterable[str]) -> str:
+    """A server's words as one short, printable line without the secrets."""
+    for secret in secrets:
+        if secret not in ("", "none"):
+            text = _without(secret, text)
+    words = "".join(char if char.isprintable() else " " for char in text[: _LONGEST_MESSAGE * 4]).split()
+    # Vendors echo a wrong key with its middle starred out.
+    line = " ".join("[key]" if "****" in word else word for word in words)
+    return line if len(line) <= _LONGEST_MESSAGE else line[:_LONGEST_MESSAGE] + "…"
+
+
+def secrets_in_environment() -> list[str]:
+    return [value for name, value in os.environ.items() if _SECRET_NAME.search(name) and len(value) >= 12]
 
 
 def is_among(base_url: str, *addresses: str | None) -> bool:

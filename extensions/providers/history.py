@@ -99,7 +99,7 @@ def laid_out(message: Message, call_type: str, text_type: str) -> Iterator[tuple
         if part["type"] == text_type:
             text = whole_text[start : start + part["length"]]
             start += part["length"]
-            if text.strip() or "phase" in part:
+            if text.strip() or ("phase" in part and not text):
                 yield part, text
         else:
             yield part, next(calls) if part["type"] == call_type else None

@@ -3,14 +3,15 @@
 import os
 import re
 from dataclasses import dataclass
-from typing import Final, Unpack
+from typing import Any, Final, Unpack, cast
 
-from ...actors import Provider, UnknownModel
+from ...actors import InvalidInput, Provider, UnknownModel
 from .anthropic import Anthropic
 from .base import HttpProvider, Options
 from .chat import OpenAIChat
 from .endpoint import ApiKey, is_among, missing_key
 from .responses import OpenAIResponses
+from .vendors import PydanticAI
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +31,8 @@ _PRESETS: Final = {
     "ollama": _Preset(OpenAIChat, "http://127.0.0.1:11434/v1", "OLLAMA_API_KEY", local=True),
     "llama.cpp": _Preset(OpenAIChat, "http://127.0.0.1:8080/v1", "LLAMA_API_KEY", local=True),
 }
+_THROUGH_PYDANTIC_AI: Final = {"bedrock": "bedrock", "vertex": "google-cloud", "google": "google"}
+_NAMES: Final = ", ".join([*_PRESETS, *_THROUGH_PYDANTIC_AI])
 _OLLAMA_WINDOW: Final = 4096
 
 
@@ -38,15 +41,23 @@ def provider_for(
 ) -> Provider:
     """The provider for a "preset/model" string. Install it under the part before the first slash.
 
-    The presets are openai, anthropic, openrouter, gemini, ollama and llama.cpp. With a `base_url`, any other name gives
+    The presets are openai, anthropic, openrouter, gemini, ollama and llama.cpp, and with the `vendors` extra bedrock,
+    vertex and google. With a `base_url`, any other name gives
     a Chat Completions provider whose key is in NAME_API_KEY. The provider serves the preset's other models too.
     A preset's key goes to another `base_url` only if `key_variable` names it.
     """
     name, _, rest = model.partition("/")
     if not name or not rest:
         raise UnknownModel(
-            f"Write the model as PRESET/MODEL, such as ollama/qwen3, not {model!r}. The presets: {', '.join(_PRESETS)}."
+            f"Write the model as PRESET/MODEL, such as ollama/qwen3, not {model!r}. The presets: {_NAMES}."
         )
+    if name in _THROUGH_PYDANTIC_AI and not base_url:
+        if api_key is not None or options.keys() - {"context_window", "prices", "stall_timeout"}:
+            raise InvalidInput(
+                f"The preset {name} takes its credentials from the environment, and of the options only "
+                "context_window, prices and stall_timeout. For more, give PydanticAI a function that makes the model."
+            )
+        return PydanticAI(_THROUGH_PYDANTIC_AI[name], **cast(Any, options))
     if name in _PRESETS:
         chosen = _PRESETS[name]
     elif base_url:
@@ -54,7 +65,7 @@ def provider_for(
         taken = any(variable == each.key_variable for each in _PRESETS.values())  # As by "OpenAI" or "llama".
         chosen = _Preset(OpenAIChat, base_url, "" if taken else variable)
     else:
-        raise UnknownModel(f"There is no preset {name!r}. Use one of {', '.join(_PRESETS)}, or give a base URL.")
+        raise UnknownModel(f"There is no preset {name!r}. Use one of {_NAMES}, or give a base URL.")
     from_variable = os.environ.get(chosen.url_variable)
     base_url = base_url or from_variable
     at_home = not base_url or is_among(base_url, chosen.base_url, from_variable)

@@ -2,11 +2,12 @@
 
 import json
 import re
+import sys
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import Final, Literal
 
-from ...actors import Deferred, Emit, Json, ModelError, Response, Usage
+from ...actors import Deferred, Emit, Json, ModelError, Request, Response, Usage
 from ...storage import clean_text
 
 Stop = Literal["end", "pause", "length", "window", "refusal", "unknown"]
@@ -22,6 +23,7 @@ _STOPS: Final[dict[Stop, re.Pattern[str]]] = {
     "pause": re.compile("^(pause_turn|compaction)$"),
     "end": re.compile(r"^((stop|end|eos|complete|finish|tool|function)\w*|done|normal|null|none|)$"),
 }
+_BYTES_PER_TOKEN: Final = 4
 _USAGE_GROUPS: Final = ((), ("prompt_tokens_details",), ("prompt_token_details",), ("input_tokens_details",))
 _CACHE_READS: Final = (
     "cached_tokens",
@@ -139,6 +141,22 @@ def figure(usage: Json, *path: str) -> float:
 
 def tokens(usage: Json, *path: str) -> int:
     return int(figure(usage, *path))
+
+
+def reported_or_estimated(reply: Response, request: Request) -> Usage:
+    """No budget would ever stop a server that reports no usage."""
+    if reply.usage.tokens or not request.estimated_tokens:
+        return reply.usage
+    written = "".join([reply.text, reply.thinking, *(str(call.arguments) for call in reply.calls)]).encode(
+        errors="replace"
+    )
+    return replace(reply.usage, input_tokens=request.estimated_tokens, output_tokens=len(written) // _BYTES_PER_TOKEN)
+
+
+def context_after(request: Request, reply: Response) -> int:
+    """An estimate, for a reply whose usage counts the context once for each pass."""
+    added = reply.usage.output_tokens + len(str(reply.native.get("parts", ""))) // _BYTES_PER_TOKEN
+    return min(request.estimated_tokens + added, reply.usage.tokens or sys.maxsize)
 
 
 def reported_cost(usage: Json) -> float:

@@ -73,7 +73,7 @@ class ResponsesReader(Reader):
                     notes = (piece.get("annotations") or [] for piece in pieces)
                     kept["annotated"] = [[len(text), each] for text, each in zip(written, notes, strict=True)]
                 parts.append(kept | {"length": len(texts[-1])})
-                keep = keep or "annotated" in kept or ("phase" in kept and not texts[-1].strip())
+                keep = keep or "annotated" in kept or ("phase" in kept and not texts[-1])
             elif item.get("type") == "function_call":
                 calls.append(Call(item.get("name") or "", argument_text(item.get("arguments"))))
                 parts.append(kept)

@@ -12,7 +12,7 @@ import pytest
 
 from repertory.actors import ModelError, Request, UnknownModel
 from repertory.extensions import OpenAIChat
-from support.fake_models import HELLO, PROTOCOLS, Raw, Reply, ask, error, sse
+from support.fake_models import HELLO, PROTOCOLS, Raw, Reply, ask, error, sse, streams
 
 KEY = "sk-very/secret+0123456789"
 
@@ -29,6 +29,9 @@ async def failure(server, reply, protocol="chat", **options):
     [
         *((error(status, "Try later"), True) for status in (408, 409, 429, 500, 503, 529)),
         *((error(status, "No", code=None), False) for status in (400, 401, 402, 403, 404, 422)),
+        (error(400, "Failed to call a function. Please adjust your prompt.", code="tool_use_failed"), True),
+        (error(400, "max_tokens: 64000 > 8192, which is the maximum allowed number of output tokens"), False),
+        (error(429, "Rate limit reached: input tokens per minute exceed the limit"), True),
         (Raw(["<html>Bad gateway</html>"], 502), True),
         (error(500, "No", {"x-should-retry": "false"}), False),
         (error(400, "Yes", {"x-should-retry": "true"}), True),
@@ -69,6 +72,10 @@ async def test_a_failed_response_goes_by_its_code(server, code, retryable, overf
         (error(429, "Wait", {"retry-after-ms": "1500", "retry-after": "9"}), 1.5),
         (error(429, "Wait", {"retry-after": "9"}), 9),
         (Raw([json.dumps([{"error": {"code": 429, "details": [{"retryDelay": "48s"}]}}])], 429), 48),
+        (error(429, "Rate limit reached. Please try again in 45s. Visit us."), 45),
+        (error(429, "Please try again in 1m30.5s.", {"retry-after": "0"}), 90.5),
+        (error(429, "Please retry after 20 seconds"), 20),
+        (error(429, "Try again in 250ms"), 0.25),
         *((error(429, "Wait", {"retry-after": odd}), None) for odd in ("soon", "nan", "inf", "-1")),
     ],
 )
@@ -87,6 +94,10 @@ async def test_the_delay_may_be_a_date(server):
         error(413, "Too big", type="request_too_large"),
         error(400, "input length and `max_tokens` exceed context limit: 190000 + 32000 > 200000"),
         error(400, "request exceeds the available context size", type="exceed_context_size_error"),
+        error(400, "<400> InternalError.Algo.InvalidParameter: Range of input length should be [1, 3000]"),
+        error(422, "Input validation error: `inputs` tokens + `max_new_tokens` must be <= 4096."),
+        error(400, "The number of tokens in the prompt is greater than what this deployment allows"),
+        error(400, "Prompt 超长"),
         error(500, "Context size has been exceeded."),
         Raw([json.dumps([{"error": {"message": "The input exceeds the maximum number of tokens allowed"}}])], 400),
         error(400, "Please reduce the length of the messages or completion."),
@@ -176,6 +187,38 @@ async def test_keep_alives_are_not_progress(server, protocol):
     raised = await failure(server, Reply("Hi", stall=True), protocol, stall_timeout=0.1)
     assert raised.retryable
     assert "no progress for 0.1 s" in str(raised)
+
+
+async def test_a_model_may_think_behind_keep_alives_but_not_for_ever(server, protocol):
+    async def thinking(seconds):
+        until = time.monotonic() + seconds
+        while time.monotonic() < until:
+            yield streams.KEEP_ALIVES[protocol]
+            await asyncio.sleep(0.005)
+        yield sse(*filter(None, getattr(streams, protocol)(Reply("Hi"), server.last, 1)))
+
+    server.default = Raw(thinking(0.7))
+    assert (await ask(server.provider(protocol, stall_timeout=0.5))).text == "Hi"
+    assert (await failure(server, Raw(thinking(600)), protocol, stall_timeout=0.03)).retryable
+
+
+@pytest.mark.parametrize(
+    ("piece", "status", "said"),
+    [
+        (sse({"choices": [{"delta": {"content": "and so on " * 10_000}}]}), 200, "4,000,000 characters"),
+        ("x" * 100_000, 200, "24 MiB"),
+        ("x" * 100_000, 400, "answered 400"),
+    ],
+    ids=["text", "line", "error"],
+)
+async def test_an_endless_body_is_refused(server, piece, status, said):
+    async def endless():
+        for _ in range(500):
+            yield piece
+        await asyncio.Event().wait()
+
+    raised = await failure(server, Raw(endless(), status))
+    assert (said in str(raised), raised.retryable) == (True, False)
 
 
 async def test_a_server_that_never_answers_meets_the_deadline(server):

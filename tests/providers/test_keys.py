@@ -2,7 +2,7 @@
 
 import pytest
 
-from repertory.actors import ModelError
+from repertory.actors import Agent, Harness, ModelError
 from repertory.extensions import provider_for
 from support.fake_models import PROTOCOLS, FakeModels, Raw, ask, error
 
@@ -68,3 +68,20 @@ async def test_a_redirect_is_not_followed(server, protocol):
         with pytest.raises(ModelError, match=r"answered 307.*Check base_url"):
             await ask(server.provider(protocol))
     assert other.connections == 0
+
+
+async def test_a_key_comes_from_the_conversations_metadata_and_is_not_stored(server, protocol, tmp_path):
+    vault = {"acme": "sk-acme-0123456789", "beta": "sk-beta-0123456789"}
+
+    async def key_of(metadata):
+        return vault.get(metadata["tenant"])
+
+    server.replies.append(error(401, f"The key {vault['acme']} is wrong."))
+    providers = {"p": server.provider(protocol, key_of)}
+    async with Harness(tmp_path / "agents.db", providers=providers, agent=Agent("p/m")) as harness:
+        chats = [await harness.conversation(name, metadata={"tenant": name}) for name in ("acme", "beta", "nobody")]
+        acme, beta, nobody = [await (await chat.submit("Hi", metadata={"tenant": "beta"})).wait() for chat in chats]
+    assert ("The key [key] is wrong" in acme.detail, beta.text, "found no key" in nobody.detail) == (True, "ok", True)
+    sent = [each.headers.get("x-api-key") or each.headers["authorization"].split()[1] for each in server.requests]
+    assert sent == list(vault.values())
+    assert not any(b"0123456789" in path.read_bytes() for path in tmp_path.iterdir())

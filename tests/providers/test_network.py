@@ -94,6 +94,23 @@ async def test_a_proxy_that_cannot_be_used_is_named(server, monkeypatch, scheme,
     assert (raised.value.retryable, "hush" in str(raised.value), server.requests) == (False, False, [])
 
 
+async def test_a_model_on_this_machine_is_reached_past_the_proxy(server, monkeypatch):
+    async with FakeModels() as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        await ask(server.provider("chat"))
+    assert (len(proxy.requests), len(server.requests)) == (0, 1)
+
+
+async def test_the_systems_certificates_are_trusted(secure_server, tmp_path, monkeypatch):
+    def system_store(context):
+        context.load_verify_locations(tmp_path / "cert.pem")
+
+    monkeypatch.setattr(ssl.SSLContext, "set_default_verify_paths", system_store)
+    monkeypatch.setenv("SSL_CERT_FILE", "")  # As good as unset, but no earlier test's context is reused.
+    monkeypatch.delenv("SSL_CERT_DIR", raising=False)
+    assert (await ask(secure_server.provider("chat"))).text == "ok"
+
+
 async def test_a_host_in_no_proxy_is_reached_directly(server, monkeypatch):
     async with FakeModels() as proxy:
         monkeypatch.setenv("http_proxy", proxy.url)

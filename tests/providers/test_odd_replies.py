@@ -5,7 +5,7 @@ import gzip
 import pytest
 
 from repertory.actors import ModelError
-from support.fake_models import Raw, ask, sse
+from support.fake_models import Raw, Reply, ask, sse, streams
 
 
 def chunk(**choice):
@@ -40,12 +40,13 @@ async def test_a_whole_message_after_its_pieces_is_not_added_again(server):
     [
         ("chat", chunk(delta={"content": "Half an ans"}, finish_reason="abort"), "stopped with abort"),
         ("chat", chunk(delta={}, finish_reason="tool_calls"), "sent no call"),
+        ("chat", chunk(delta={}, finish_reason="something_new"), "unknown reason"),
         ("chat", "[" * 5000, "not in the chat protocol"),
         ("responses", {"object": "response", "status": "completed", "output": [1]}, "not in the responses protocol"),
         ("anthropic", {"type": "message", "stop_reason": "schema_enforcement_failed"}, "schema_enforcement_failed"),
         ("anthropic", chunk(delta={"content": "Hi"}), "another protocol"),
     ],
-    ids=["aborted", "no-call", "nested", "odd-item", "off-schema", "other-protocol"],
+    ids=["aborted", "no-call", "unknown", "nested", "odd-item", "off-schema", "other-protocol"],
 )
 async def test_what_is_no_answer_is_asked_for_again(server, protocol, event, message):
     server.default = Raw([sse(event)])
@@ -62,7 +63,7 @@ async def test_a_body_that_is_compressed_unasked_is_read(server):
 
 async def test_a_paused_turn_is_not_taken_for_a_whole_answer(server):
     server.default = Raw([sse(reply_with("anthropic", 1) | {"stop_reason": "pause_turn"})])
-    assert (await ask(server.provider("anthropic"))).truncated
+    assert (await ask(server.provider("anthropic"))).paused
 
 
 @pytest.mark.parametrize(
@@ -70,6 +71,7 @@ async def test_a_paused_turn_is_not_taken_for_a_whole_answer(server):
     [
         *((cut, True) for cut in ("length", "max_tokens", "max_output_tokens", "MAX_TOKENS", "model_length")),
         *((cut, True) for cut in ("content_filter", "refusal", "SAFETY", "RECITATION", "guardrail_intervened")),
+        *((unknown, True) for unknown in ("server_timeout", "something_new")),
         *((whole, False) for whole in ("stop", "end_turn", "stop_sequence", "eos", "tool_use")),
     ],
 )
@@ -110,3 +112,44 @@ async def test_a_signature_that_comes_twice_is_kept_once(server):
     delta = {"type": "content_block_delta", "index": 0, "delta": {"type": "signature_delta", "signature": "signed"}}
     server.default = Raw([sse(start, delta, {"type": "message_stop"})])
     assert (await ask(server.provider("anthropic"))).native["parts"] == [block]
+
+
+async def test_a_second_reply_spliced_into_a_stream_is_asked_for_again(server, protocol):
+    def opening(serial):
+        if protocol == "chat":
+            deltas = [{"role": "assistant"}, {"content": "Hi"}]
+            return [chunk(delta=delta) | {"id": f"chat{serial}"} for delta in deltas]
+        return list(filter(None, getattr(streams, protocol)(Reply("Hi"), {"model": "m"}, serial)))[:3]
+
+    server.default = Raw([sse(*opening(1), *opening(2))])
+    with pytest.raises(ModelError, match="second reply") as raised:
+        await ask(server.provider(protocol))
+    assert raised.value.retryable
+
+
+async def test_chunks_that_each_have_their_own_id_are_one_reply(server):
+    chunks = [chunk(delta={"role": "assistant", "content": each}) | {"id": each} for each in "abcd"]
+    server.default = Raw([sse(*chunks, "[DONE]")])
+    assert (await ask(server.provider("chat"))).text == "abcd"
+
+
+async def test_a_whole_json_reply_needs_no_finish_reason(server):
+    server.default = Raw(['{"id": "r1", "model": "m-1", "choices": [{"message": {"content": "Hi"}}]}'])
+    response = await ask(server.provider("chat"))
+    assert (response.text, response.truncated, response.id, response.model) == ("Hi", False, "r1", "m-1")
+
+
+@pytest.mark.parametrize(
+    ("more", "counted"),
+    [
+        ({"total_tokens": 510}, (100, 410, 0)),
+        ({"total_tokens": 140, "cache_read_input_tokens": 30}, (130, 10, 30)),
+        ({"num_cached_tokens": 30}, (100, 10, 30)),
+        ({"prompt_token_details": {"cached_tokens": 30}}, (100, 10, 30)),
+    ],
+)
+async def test_usage_is_counted_wherever_it_is_reported(server, more, counted):
+    usage = {"prompt_tokens": 100, "completion_tokens": 10, **more}
+    server.default = Raw([sse(reply_with("chat", 1) | {"usage": usage})])
+    read = (await ask(server.provider("chat"))).usage
+    assert (read.input_tokens, read.output_tokens, read.cache_read_tokens) == counted

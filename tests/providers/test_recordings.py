@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import random
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 from repertory.actors import ModelError
 from support.fake_models import Raw, ask, parsed_calls
 
-RECORDINGS = Path(__file__).parents[3] / "shared" / "recordings"
+RECORDINGS = Path(os.environ.get("REPERTORY_RECORDINGS") or Path(__file__).parents[3] / "shared" / "recordings")
 if not RECORDINGS.is_dir():
     pytest.skip("the recorded provider replies are not beside this checkout", allow_module_level=True)
 EXPECTED = json.loads((RECORDINGS / "expected.json").read_text())

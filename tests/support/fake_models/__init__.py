@@ -2,6 +2,18 @@
 
 from .asking import HELLO, after, ask, parsed_calls
 from .server import PROTOCOLS, FakeModels, Raw, error
-from .streams import Reply, sse
+from .streams import Reply, anthropic_blocks, sse
 
-__all__ = ["HELLO", "PROTOCOLS", "FakeModels", "Raw", "Reply", "after", "ask", "error", "parsed_calls", "sse"]
+__all__ = [
+    "HELLO",
+    "PROTOCOLS",
+    "FakeModels",
+    "Raw",
+    "Reply",
+    "after",
+    "anthropic_blocks",
+    "ask",
+    "error",
+    "parsed_calls",
+    "sse",
+]

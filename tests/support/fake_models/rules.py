@@ -65,9 +65,11 @@ def _parts(content):
     for part in [{"text": content}] if isinstance(content, str) else content:
         if "text" in part:
             require(part["text"].strip(), "text must not be blank")
-        else:
+        elif part["type"] in ("image", "image_url", "input_image"):
             picture = part["source"]["media_type"] if "source" in part else json.dumps(part["image_url"])
             require(any(kind in picture for kind in _IMAGE_TYPES), "unsupported picture format")
+        elif part["type"] == "document":
+            require(part["source"]["media_type"] == "application/pdf", "a document in base64 must be a PDF")
 
 
 def _chat(body, headers):
@@ -91,6 +93,7 @@ def _chat(body, headers):
             calls = message.get("tool_calls")
             require(isinstance(message["content"], str), "assistant content must be a string")
             require(calls != [] and (calls or message["content"].strip()), "an assistant message must not be empty")
+            require(len(calls or ()) <= 128, "Invalid 'tool_calls': array too long.")
             for call in calls or ():
                 name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
                 _call(seen, call["id"], "[A-Za-z0-9]{9}" if mistral else ".{1,40}", name, arguments)
@@ -119,6 +122,8 @@ def _responses(body, headers):
     seen, open_calls = set(), []
     for item, following in itertools.zip_longest(items, items[1:], fillvalue={}):
         kind, serial = item.get("type", "message"), item.get("id", "_").split("_")[1]
+        if kind in ("web_search_call", "compaction", "additional_tools"):
+            continue
         if kind == "reasoning":
             require(item.get("encrypted_content") == signature(body["model"]), "The encrypted content is not valid.")
             require(isinstance(item["summary"], list), "summary is required")
@@ -134,9 +139,10 @@ def _responses(body, headers):
             _parts(item["output"])
         else:
             require(item["role"] == "assistant" or not open_calls, "No tool output found for function call")
-            allowed = ["output_text"] if item["role"] == "assistant" else ["input_text", "input_image"]
+            allowed = ["output_text"] if item["role"] == "assistant" else ["input_text", "input_image", "input_file"]
             require(all(part["type"] in allowed for part in item["content"]), "wrong type of content for the role")
-            _parts(item["content"])
+            if "phase" not in item:
+                _parts(item["content"])
     require(not open_calls, "No tool output found for function call")
 
 
@@ -145,7 +151,16 @@ def _anthropic(body, headers):
     _anthropic_settings(body, headers)
     messages = body["messages"]
     roles = [message["role"] for message in messages]
-    require(roles[0] == "user" and roles[-1] != "assistant", "The conversation must begin and end with a user message.")
+    paused = messages[-1]["content"][-1]["type"] == "server_tool_use"
+    require(
+        roles[0] == "user" and (roles[-1] != "assistant" or paused), "The user must begin and end the conversation."
+    )
+    sent = [block for message in messages for block in message["content"]]
+    served = {block["id"] for block in sent[:-1] if block["type"] == "server_tool_use"}
+    results = {block["tool_use_id"] for block in sent if block["type"].endswith("_tool_result")}
+    require(served == results, "a server tool's use and its result must come together")
+    if any(block["type"] in ("tool_addition", "tool_removal") for block in sent):
+        require("inline-tools-2026-09-15" in headers.get("anthropic-beta", ""), "this block needs a beta header")
     require(json.dumps(body).count('"cache_control"') <= 4, "at most 4 blocks may have cache_control")
     if "system" in body:
         _parts(body["system"])

@@ -109,6 +109,20 @@ def responses(reply, body, serial):
     yield {"type": f"response.{final['status']}", "response": final}
 
 
+def anthropic_blocks(*blocks, stop="end_turn", usage=None):
+    """A stream of the given content blocks. Each is a block, or a list of a block and its deltas."""
+    events = [{"type": "message_start", "message": {"id": "msg_1", "model": "asked", "content": [], "usage": {}}}]
+    for index, each in enumerate(blocks):
+        block, *deltas = each if isinstance(each, list) else [each]
+        events.append({"type": "content_block_start", "index": index, "content_block": block})
+        events += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas]
+        events.append({"type": "content_block_stop", "index": index})
+    usage = usage or {"input_tokens": 20, "output_tokens": 10}
+    return sse(
+        *events, {"type": "message_delta", "delta": {"stop_reason": stop}, "usage": usage}, {"type": "message_stop"}
+    )
+
+
 def anthropic(reply, body, serial):
     blocks = []
     if reply.thinking:
