@@ -111,6 +111,8 @@ class FakeModels:
             writer.close()
 
     async def _respond(self, request):
+        if request.protocol is None and request.path.startswith(("/v1beta/models/", "/model/")):  # Gemini, Bedrock.
+            return self.replies.popleft() if self.replies else self.default
         if request.protocol is None:
             name, _, action = request.path.removeprefix("/v1/responses/").partition("/")
             if (job := self.jobs.get(name)) is None:
