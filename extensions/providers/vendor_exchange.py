@@ -41,7 +41,7 @@ async def exchange(model: Model, request: Request, emit: Emit, stall_timeout: fl
             model_request_stream(
                 model,
                 list(_history(request)),
-                model_settings=_settings(request),
+                model_settings=_settings(model, request),
                 model_request_parameters=_parameters(model, request),
                 instrument=False,
             ) as stream,
@@ -83,11 +83,12 @@ def _failure(model: Model, error: Exception) -> ModelError:
     )
 
 
-def _settings(request: Request) -> ModelSettings:
+def _settings(model: Model, request: Request) -> ModelSettings:
     """The vendor's fields are Pydantic AI's settings here, such as `bedrock_guardrail_config`."""
     choice = request.tool_choice if request.tools else None
     settings = {
-        "max_retries": 0,  # The kernel's retries are stored and visible.
+        # The kernel's retries are stored and visible. Bedrock's client has its own, which no request can turn off.
+        "max_retries": None if model.system == "bedrock" else 0,
         "max_tokens": request.max_tokens,
         "temperature": request.temperature,
         "thinking": False if request.thinking == "off" else request.thinking,
@@ -151,14 +152,9 @@ def _response(message: Message) -> ai.ModelResponse:
         )
         assert isinstance(stored, ai.ModelResponse)
         if len(stored.tool_calls) == len(calls) and (_text(stored) == message.text or not _text(stored).strip()):
-            ours = iter(calls)
-            parts = [
-                replace(part, tool_name=(call := next(ours)).tool_name, args=call.args, tool_call_id=call.tool_call_id)
-                if isinstance(part, ai.ToolCallPart)
-                else part
-                for part in stored.parts
-            ]
-            return replace(stored, parts=parts)
+            for part, call in zip(stored.tool_calls, calls, strict=True):
+                part.tool_name, part.args, part.tool_call_id = call.tool_name, call.args, call.tool_call_id
+            return stored
     return ai.ModelResponse([*([ai.TextPart(message.text)] if message.text.strip() else []), *calls])
 
 

@@ -68,7 +68,7 @@ async def test_gemini_calls_a_tool_and_gets_its_signature_back_after_a_restart(s
     server.replies += [error(503, "Overloaded.", code=503), candidate(call), candidate({"text": "Cut"}, finish=None)]
     server.default = candidate({"text": "At six."})
     for content in (["When?", File(b"%PDF-1.7", "application/pdf")], "Sure?"):
-        async with harness_of(tmp_path / "agents.db", gemini(server), "gemini-3.5-flash") as harness:
+        async with harness_of(tmp_path / "agents.db", gemini(server), "gemini-test") as harness:
             chat = await harness.root()
             assert (await chat.ask(content)).text == "At six."
             usage = (await chat.info()).usage
@@ -115,12 +115,12 @@ async def test_bedrock_is_a_preset_that_takes_awss_own_variables(server, tmp_pat
         (429, "Please retry in 48s.", (True, False, ModelError)),
         (400, "The input token count exceeds the maximum number of tokens allowed.", (False, True, ModelError)),
         (401, f"The key {KEY} is wrong.", (False, False, ModelError)),
-        (404, "models/gemini-3.5-flash is not found for API version v1beta", (False, False, UnknownModel)),
+        (404, "models/gemini-test is not found for API version v1beta", (False, False, UnknownModel)),
     ],
 )
 async def test_a_vendors_error_keeps_its_meaning_and_loses_the_key(server, status, said, expected):
     server.default = error(status, said, code=status)
     with pytest.raises(ModelError) as raised:
-        await ask(gemini(server), model="gemini-3.5-flash")
+        await ask(gemini(server), model="gemini-test")
     assert (raised.value.retryable, raised.value.overflow, raised.type) == expected
     assert (KEY in str(raised.value), raised.value.status, len(server.requests)) == (False, status, 1)
