@@ -98,6 +98,8 @@ class Engine:
         self.holds = Holds()
         self.damage: dict[str, RepertoryError] = {}
         """Conversations with a task that cannot be moved on. Their waiters get the error."""
+        self.input_guards: Sequence[str] = ()
+        """The extensions that check this store's inputs, whether they are installed or not."""
         self.supervisor: ActorAddress = None
 
     def code_of(self, tx: Draft, conversation_id: str) -> AgentCode:

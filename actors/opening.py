@@ -12,6 +12,7 @@ from thespian.actors import ActorSystem
 from ..storage import Reader, keys
 from ..storage.protocol import snapshot_of
 from ..storage.transfer import require_complete
+from .api.missing_guards import remember_guards
 from .conversations.records import AGENT
 from .definitions.config import Config, Report
 from .definitions.extension import Extension
@@ -69,7 +70,7 @@ class Opening:
         config = self.engine.config
         await config.storage.open()
         self._ledger.bind()
-        config.registry.listeners.append(self._add_tasks)
+        config.registry.listeners.append(self._installed)
         self._start_living()
         try:
             reader: Reader = config.storage
@@ -79,6 +80,8 @@ class Opening:
             await self._ledger.load(reader)
             for extension in config.registry.extensions.values():
                 self._add_tasks(extension)
+            if config.mode != "read":
+                await self._remember_guards()
             if config.mode == "run":
                 await self._supervise()
         except BaseException:
@@ -105,6 +108,15 @@ class Opening:
     def _add_tasks(self, extension: Extension) -> None:
         self.engine.kinds |= {each.name: UserTasks(self.engine, each) for each in extension.tasks}
         self._unblock(list(self.engine.holds.blocked))
+
+    def _installed(self, extension: Extension) -> None:
+        self._add_tasks(extension)
+        if extension.hooks["before_input"] and self.engine.supervisor is not None and self._ledger.error is None:
+            # It fails only if the harness stops, which is reported anyway.
+            self._remember_guards().add_done_callback(asyncio.Future.exception)
+
+    def _remember_guards(self) -> "asyncio.Future[None]":
+        return self._ledger.commit(partial(remember_guards, self.engine), needs=[keys.GUARDS], insistent=True)
 
     def _follow_agents(self, commit: Publication) -> None:
         """Work that waits for a model or an extension may no longer need it."""
@@ -157,7 +169,7 @@ class Opening:
 
     async def _release(self) -> None:
         engine = self.engine
-        engine.config.registry.listeners.remove(self._add_tasks)
+        engine.config.registry.listeners.remove(self._installed)
         try:  # The workers go first, so that no isolated call outlives the store's lock.
             await close_all([self._calls.invoker.close, engine.sweeper.close, self._snapshot.aclose])
             await close_all([engine.config.storage.close, self._close_code])

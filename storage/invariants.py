@@ -129,6 +129,9 @@ class Invariants:
                 yield Need("blob", keys.blob(parts[1]))
             case "sweep":
                 yield Need("conversation", keys.conversation(parts[0]), lambda found: found.deleted)
+            case keys.GUARDS:
+                if not all(isinstance(each, str) for each in value):
+                    yield "It is no list of names."
             case keys.RECLAIM:
                 self._highest["seq"] = max(self._highest["seq"], int(value))
             case keys.CLOCK:

@@ -23,6 +23,8 @@ SWEEPS: Final = "sweep/"
 """The prefix of the deleted conversations that still have rows to be cleared away."""
 RECLAIM: Final = "reclaim"
 """Holds the number of the commit that asked for space to be given back, until it has been."""
+GUARDS: Final = "guards"
+"""Holds the names of the extensions that check this store's inputs."""
 
 _NUMBER = "[1-9a-f][0-9a-f]+"
 _ID = re.compile(rf"c[0-9]{{1,5}}_{_NUMBER}|[est][0-9]{{1,5}}_{_NUMBER}_{_NUMBER}")

@@ -34,6 +34,7 @@ from ..views.watch import Watch, events_of, frames_of, view_of
 from . import histories, inputs, removal, rewinding, screening
 from .handles import Handle, Origin, Submission, TaskHandle, calling_attempt, commit_from, engine_of
 from .inputs import Content, Delivery, WhenBusy
+from .missing_guards import require_guards
 from .once import digest, digest_of_function, once_by_content
 from .protocols import ConversationLike
 from .transaction import Transaction, as_change, kept, on_behalf, restored
@@ -73,6 +74,7 @@ class Conversation(Handle, ConversationLike):
         """The content as the `before_input` hooks leave it, for `tx.submit`. Raises `InputRefused`. Stores nothing."""
         checked, tags = inputs.input_content(content), checked_metadata(metadata)
         if not screening.has_input_hooks(self._engine):
+            await self._read(lambda tx: require_guards(self._engine, tx, self.id))
             return content
         message = screening.message_in(checked)
         return screening.parts_of(await screening.screen(self._engine, self.id, message, tags, self._sender))
@@ -196,6 +198,7 @@ class Conversation(Handle, ConversationLike):
     async def import_messages(self, messages: Sequence[Message]) -> None:
         """Gives an empty conversation a history, in one commit, and asks the model nothing. It can be repeated."""
         entries = histories.checked_history(messages)
+        await self._read(lambda tx: require_guards(self._engine, tx, self.id))
         if screening.has_input_hooks(self._engine):
             entries = histories.checked_history(await screening.screen_all(self._engine, self.id, messages))
         await self._commit(lambda tx: histories.begin_with(tx, self.id, entries))
@@ -361,8 +364,8 @@ class Conversation(Handle, ConversationLike):
         **options: Any,
     ) -> Submission:
         inbox, request_id = self._engine.inbox, checked_request_id(request_id)
-        tags = checked_metadata(metadata)
-        if content and screening.has_input_hooks(self._engine):
+        tags, is_screened = checked_metadata(metadata), screening.is_screened(content)
+        if content and is_screened and screening.has_input_hooks(self._engine):
             # What is stored already must not be refused now. Other content may still be the same once it is screened.
             if request_id is not None and await self._read(lambda tx: tx.get(keys.request(self.id, request_id))):
                 with suppress(RequestConflict):
@@ -376,6 +379,8 @@ class Conversation(Handle, ConversationLike):
             needs.append(keys.request(self.id, request_id))
 
         def admit(tx: Draft) -> str:
+            if is_screened and not (request_id and tx.get(keys.request(self.id, request_id))):
+                require_guards(self._engine, tx, self.id)
             sent = on_behalf(tx, self._sender, self.id, tags) if content else tags
             return inbox.admit(tx, self.id, content, lane, request_id=request_id, metadata=sent, **options)
 

@@ -19,6 +19,7 @@ from ..errors import DefinitionError, InputRefused, describe
 from ..ledger.draft import Draft
 from ..system.effects import call_user_code
 from .inputs import input_content
+from .missing_guards import require_guards
 from .transaction import on_behalf
 
 Deps = TypeVar("Deps", default=Any)
@@ -39,6 +40,11 @@ def has_input_hooks(engine: Engine) -> bool:
     return any(each.hooks["before_input"] for each in engine.config.registry.extensions.values())
 
 
+def is_screened(content: Mapping[str, Json] | None) -> bool:
+    """Of the entries that can be submitted, the model reads a user's and a reset's."""
+    return content is not None and (content["kind"] == "user" or (content["kind"] == "reset" and bool(content["text"])))
+
+
 def message_in(content: Mapping[str, Json]) -> Message:
     data = content.get("data", {})
     return Message("user", content["text"], images_in(data), files=files_in(data))
@@ -55,6 +61,7 @@ async def screen(
 
     def look(tx: Draft) -> tuple[Mapping[str, Hook], InputContext]:
         tags = {**tx.conversation(conversation_id).metadata, **on_behalf(tx, sender, conversation_id, metadata)}
+        require_guards(engine, tx, conversation_id)
         code = engine.code_of(tx, conversation_id)
         ctx = InputContext(engine.config.deps(), conversation_id, code.agent, FrozenDict(tags))
         return code.hooks["before_input"], ctx
@@ -74,9 +81,7 @@ async def screen(
 async def screen_entry(
     engine: Engine, conversation_id: str, content: Mapping[str, Json], metadata: Mapping[str, Json], sender: str | None
 ) -> Mapping[str, Json]:
-    """The same for an entry to be. Of those that can be submitted, the model reads a user's and a reset's."""
-    if not (content["kind"] == "user" or (content["kind"] == "reset" and content["text"])):
-        return content
+    """The same for an entry to be."""
     passed = await screen(engine, conversation_id, message_in(content), metadata, sender)
     return FrozenDict(input_content(parts_of(passed)), kind=content["kind"])
 

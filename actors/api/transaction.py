@@ -21,6 +21,7 @@ from ..tasks.tree import is_stopping
 from ..views.infos import Answer, ConversationInfo, TaskInfo, answer_of, conversation_info, task_info
 from . import inputs
 from .inputs import Content, Delivery, WhenBusy
+from .missing_guards import require_guards
 
 Value = TypeVar("Value")
 Result = TypeVar("Result")
@@ -107,6 +108,8 @@ class Transaction:
         comes from `Conversation.screen`, or is the app's own words.
         """
         target = self._target(conversation)
+        if not screened:
+            require_guards(self._engine, self._draft, target)
         if not screened and self._engine.code_of(self._draft, target).hooks["before_input"]:
             raise DefinitionError(
                 "This agent has an input guard, which cannot run inside a commit. Nothing was stored. First get "

@@ -265,6 +265,7 @@ def open_app(store, world, clock=None, *, more_tasks=(), **options):
             Extension("shop", tools=tools, tasks=[stamp, post, reminder, node, *more_tasks], after_tool=review),
             Extension("memory", before_compaction=summarize),
             Extension("manners", sections={"manners": "Be kind."}),
+            Extension("doorman", before_input=lambda ctx, message: None),
             Subagents(),
             Approvals([pay], timeout=365 * DAY),
         ],

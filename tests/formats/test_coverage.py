@@ -40,7 +40,12 @@ def kinds_in(rows):
 
 
 def test_every_family_of_keys_and_every_field_is_kept():
-    families = set(re.findall(r'"([a-z]+)/', Path(keys.__file__).read_text())) | {keys.CLOCK, keys.RECLAIM, "importing"}
+    families = set(re.findall(r'"([a-z]+)/', Path(keys.__file__).read_text())) | {
+        keys.CLOCK,
+        keys.RECLAIM,
+        keys.GUARDS,
+        "importing",
+    }
     stored = {
         (family, each.name)
         for family, record in records.RECORDS.items()

@@ -10,8 +10,10 @@ from repertory.actors import (
     DefinitionError,
     Extension,
     File,
+    Harness,
     Image,
     InputRefused,
+    Message,
     RepertoryError,
     RequestConflict,
     Response,
@@ -162,3 +164,44 @@ async def test_a_blocked_response_is_replaced_and_its_calls_do_not_run():
         chat = await harness.root()
         await chat.ask("Pay.")
         assert await transcript(chat) == [("user", "Pay."), ("assistant", "No cards, please.")]
+
+
+UNGUARDED_WAYS_IN = WAYS_IN | {
+    "screen": lambda chat: chat.screen(CARD),
+    "commit": lambda chat: chat.commit(lambda tx: tx.submit(CARD)),
+    "import": lambda chat: chat.import_messages([Message("user", CARD)]),
+}
+
+
+@pytest.mark.parametrize("way", UNGUARDED_WAYS_IN)
+async def test_a_script_that_lacks_the_apps_guard_cannot_store_an_input(way, tmp_path):
+    async with make_harness(tmp_path / "a.db", extensions=[Guard("cards", input=refuse)]):
+        pass
+    async with Harness(tmp_path / "a.db") as script:
+        chat = await script.conversation("new", agent=Agent("test/model"))
+        with pytest.raises(DefinitionError, match=r"Nothing was stored.*retired=\['cards'\]"):
+            await UNGUARDED_WAYS_IN[way](chat)
+        await chat.write("A note is not for the model.")
+        assert await transcript(chat) == [("note", "A note is not for the model.")]
+
+
+async def test_an_input_is_refused_until_the_extension_that_its_agent_selects_is_installed():
+    async with make_harness() as harness:
+        chat = await harness.conversation(agent=Agent(extensions=["cards"]))
+        with pytest.raises(DefinitionError, match="'cards' is not installed"):
+            await chat.submit(CARD)
+        harness.install(Guard("cards", input=hide))
+        assert (await chat.ask(CARD)).text == "re: [card]"
+
+
+async def test_a_guard_that_was_installed_late_is_missed_until_it_is_retired(tmp_path):
+    async with make_harness(tmp_path / "a.db") as harness:
+        harness.install(Guard("cards", input=refuse))
+        first = await (await harness.root()).ask("one", request_id="1")
+    async with make_harness(tmp_path / "a.db") as harness:
+        assert await (await harness.root()).ask("one", request_id="1") == first
+        with pytest.raises(DefinitionError, match="'cards' is not installed"):
+            await (await harness.root()).ask("two")
+    for retired in (["cards"], []):
+        async with make_harness(tmp_path / "a.db", retired=retired) as harness:
+            assert (await (await harness.root()).ask(CARD)).text == f"re: {CARD}"

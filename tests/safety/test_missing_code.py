@@ -43,7 +43,7 @@ async def test_a_renamed_guard_holds_the_run_until_it_is_installed():
     options = {"tools": [refund], "deps": [], "on_report": (reports := Reports())}
     async with make_harness(extensions=[Extension("limits", before_tool=refuse)], **options) as harness:
         chat = await harness.conversation(agent=Agent(extensions=["test", "guard"]))
-        submission = await chat.submit("refund")
+        submission = await harness.submission(await chat.commit(lambda tx: tx.submit("refund", screened=True)))
         assert "the extension 'guard'" in await blocked(harness, reports)
         assert "retired=['guard']" in str(await harness.inspect())
         harness.install(Extension("guard", before_tool=refuse))
@@ -56,7 +56,7 @@ async def test_a_blocked_run_can_be_configured_or_aborted(agent):
         chat = await harness.conversation(agent=agent)
         for remedy, reason in ((chat.abort, "aborted"), (lambda: chat.configure(model=None, extensions=None), None)):
             reports.clear()
-            submission = await chat.submit("hello")
+            submission = await harness.submission(await chat.commit(lambda tx: tx.submit("hello", screened=True)))
             await reports.first("blocked")
             await remedy()
             assert (await submission.wait()).reason == reason

@@ -25,5 +25,10 @@ def test_the_page_lists_every_stored_field_and_no_other():
 
 
 def test_the_page_lists_every_family_of_keys():
-    families = set(re.findall(r'"([a-z]+)/', Path(keys.__file__).read_text())) | {keys.CLOCK, keys.RECLAIM, "importing"}
+    families = set(re.findall(r'"([a-z]+)/', Path(keys.__file__).read_text())) | {
+        keys.CLOCK,
+        keys.RECLAIM,
+        keys.GUARDS,
+        "importing",
+    }
     assert {family for listed, _ in table("Rows") for family in listed} == families
