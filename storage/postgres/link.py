@@ -17,7 +17,7 @@ except ImportError as error:
 
 DatabaseError: Final = psycopg.Error
 
-_CLIENT_DEFAULTS: Final = {"fallback_application_name": "repertory", "keepalives_idle": 10, "keepalives_interval": 5}
+_CLIENT_DEFAULTS: Final = {"keepalives_idle": 10, "keepalives_interval": 5}
 _SESSION_SETTINGS: Final = {
     # The server drops a vanished writer, and so frees its lock, in about 25 seconds; a quiet one it keeps.
     "tcp_keepalives_idle": "10",
@@ -75,18 +75,12 @@ class Link:
         self._connection = connection
         self._timeout = timeout
         self._one_at_a_time = asyncio.Lock()
-        self._timed_out = False
+        self._timed_out = self._was_cut = False
         _LINKS.add(self)
 
     @classmethod
     async def connect(cls, parameters: Mapping[str, Any], timeout: float) -> Self:
-        to_connect = os.environ.get("PGCONNECT_TIMEOUT") or max(2, int(min(10, timeout)))
-        settings: dict[str, Any] = {**_CLIENT_DEFAULTS, "connect_timeout": to_connect, **parameters}
-        settings["client_encoding"] = "UTF8"
-        connection = await psycopg.AsyncConnection.connect(
-            autocommit=True, cursor_factory=psycopg.AsyncRawCursor, **settings
-        )
-        link = cls(connection, timeout)
+        link = await cls.plain({"fallback_application_name": "repertory", **parameters}, timeout)
         try:
             await link.run(_CONFIGURE, [list(_SESSION_SETTINGS), list(_SESSION_SETTINGS.values())])
         except BaseException:
@@ -94,9 +88,29 @@ class Link:
             raise
         return link
 
+    @classmethod
+    async def plain(cls, parameters: Mapping[str, Any], timeout: float) -> Self:
+        """One that sets nothing in its session."""
+        to_connect = os.environ.get("PGCONNECT_TIMEOUT") or max(2, int(min(10, timeout)))
+        settings: dict[str, Any] = {**_CLIENT_DEFAULTS, "connect_timeout": to_connect, **parameters}
+        settings["client_encoding"] = "UTF8"
+        connection = await psycopg.AsyncConnection.connect(
+            autocommit=True, cursor_factory=psycopg.AsyncRawCursor, **settings
+        )
+        return cls(connection, timeout)
+
+    @property
+    def announced_pid(self) -> int:
+        return self._connection.info.backend_pid
+
     @property
     def lost(self) -> bool:
         return self._connection.closed
+
+    @property
+    def dropped(self) -> bool:
+        """Lost by the other end's doing, and not because it was cut or took too long."""
+        return self.lost and not self._was_cut
 
     async def run(self, sql: str, parameters: Sequence[Any] | None = None, *, patient: bool = False) -> list[Any]:
         """One round trip. Unless `patient`, the connection is cut if it takes longer than the timeout."""
@@ -124,6 +138,7 @@ class Link:
 
     def cut(self) -> None:
         """Fails the statement under way, and all later ones, at once."""
+        self._was_cut = True
         with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(self._connection.fileno())) as line:
             line.shutdown(socket.SHUT_RDWR)
 

@@ -10,7 +10,7 @@ from .rows import COMMIT, GET, commit_parameters
 from .schema import Schema
 
 _CREATE: Final = f"""
-CREATE TABLE {{schema}}.repertory_format (format integer NOT NULL);
+CREATE TABLE {{schema}}.repertory_format (format integer PRIMARY KEY);
 INSERT INTO {{schema}}.repertory_format VALUES ({FORMAT});
 CREATE TABLE {{schema}}.writers (partition integer PRIMARY KEY, epoch bigint NOT NULL, format integer NOT NULL);
 CREATE TABLE {{schema}}.rows (
@@ -18,10 +18,12 @@ CREATE TABLE {{schema}}.rows (
 )
 """
 # The epoch stops the writers of format 1 that are at work. The column, which they leave out, stops one that is opening.
+# A database that publishes its tables updates only those with a primary key.
 _FENCE: Final = f"""
 ALTER TABLE {{schema}}.writers ADD format integer NOT NULL DEFAULT {FORMAT};
 ALTER TABLE {{schema}}.writers ALTER format DROP DEFAULT;
 UPDATE {{schema}}.writers SET epoch = epoch + 1;
+ALTER TABLE {{schema}}.repertory_format ADD PRIMARY KEY (format);
 UPDATE {{schema}}.repertory_format SET format = {FORMAT}
 """
 # A cursor does not see the rows that the migration adds.

@@ -8,13 +8,14 @@ ended once it is not alive. None of this guards the data: the lock and the epoch
 import secrets
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Final
 
 from .. import keys
 from ..errors import StorageError
 from .link import Link
 from .migration import prepare
+from .poolers import require_own_sessions
 from .schema import UNIQUE_NAMES, named_errors
 from .store import PostgresStorage
 
@@ -72,7 +73,7 @@ class Roster:
 
     def __init__(self, store: PostgresStorage, partitions: int, lease: float) -> None:
         self.name = _MEMBER + secrets.token_hex(8)
-        self._schema = store.schema.held_by(self.name, lease)
+        self._unnamed, self._schema = replace(store.schema, timeout=lease), store.schema.held_by(self.name, lease)
         self._partitions, self._lease = partitions, lease
         self._by_lock = {store.schema.lock_key(partition): partition for partition in range(partitions)}
         self._link: Link | None = None
@@ -84,6 +85,7 @@ class Roster:
         links: list[Link] = []
         try:
             with named_errors(self._schema.address()):
+                await require_own_sessions(self._unnamed)
                 self._link = link = await self._schema.connect()
                 links.append(link)
                 await prepare(self._schema, link)

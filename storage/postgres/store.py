@@ -1,29 +1,23 @@
-"""A store in PostgreSQL: one schema, with the rows of any number of partitions.
-
-A partition's writer holds an advisory lock on its connection, and raises the partition's epoch when it opens. Each
-commit is one statement that writes only if that epoch still stands, so a former writer can store nothing.
-"""
+"""A store in PostgreSQL: one schema, with the rows of any number of partitions."""
 
 import asyncio
 import os
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, Final
 
 from ..backend import FORMAT, Backend, require_known_format
-from ..errors import StorageError, StorageLocked
+from ..errors import StorageError
 from ..protocol import Batch, Durability, Reader, Row
 from ..sqlite.migration import readable_copy
 from ..sqlite.rows import SqliteReader
 from .link import DatabaseError, Link
 from .migration import old_store, prepare
-from .rows import COMMIT, PostgresReader, commit_parameters
+from .poolers import require_own_sessions
+from .rows import PostgresReader
 from .schema import Schema, named_errors
+from .writer import Writer
 
-_CLAIM: Final = """
-INSERT INTO {schema}.writers AS old VALUES ($1, 1, $2) ON CONFLICT (partition) DO UPDATE SET epoch = old.epoch + 1
-RETURNING epoch
-"""
 _SNAPSHOT: Final = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SELECT 1"
 
 
@@ -52,7 +46,6 @@ class PostgresStorage(Backend):
         self.partition = partition or 0
         self.timeout = timeout
         self._whole = partition is None
-        self._commit_sql = self.schema.sql(COMMIT)
         self._rows = PostgresReader(self.schema, self.partition, self._read, self._checked)
         self._copy: SqliteReader | None = None
         """What a reader sees while the store has format 1."""
@@ -68,6 +61,7 @@ class PostgresStorage(Backend):
     async def open(self) -> None:
         self._require_closed()
         with named_errors(self.name):
+            await require_own_sessions(self.schema)
             async with AsyncExitStack() as resources:
                 self._reconnecting = asyncio.Lock()
                 self._reading = await self.schema.connect()
@@ -75,7 +69,7 @@ class PostgresStorage(Backend):
                 if self.read_only:
                     self._copy = await self._copy_if_old(resources)
                 else:
-                    self._writing = await self._become_writer(resources)
+                    self._writer = await self._become_writer(resources)
                 self._resources, self._open_in = resources.pop_all(), os.getpid()
 
     async def close(self) -> None:
@@ -86,17 +80,13 @@ class PostgresStorage(Backend):
     def cut(self) -> None:
         """Drops a writer's connections without waiting for the server, which may be out of reach."""
         if self._is_open:
-            self._writing.cut()
+            self._writer.link.cut()
             self._reading.cut()
 
     async def commit(self, batch: Batch) -> None:
         self._require_open()
         self._require_writer()
-        parameters = commit_parameters(self.partition, self._epoch, batch)
-        with named_errors(self.name, in_commit=True):
-            [(still_owner,)] = await self._writing.run(self._commit_sql, parameters)
-        if not still_owner:
-            raise StorageLocked(f"Another writer has taken {self.name} over, so nothing was stored. Close this one.")
+        await self._writer.commit(batch)
 
     async def get(self, keys: Sequence[str]) -> Sequence[bytes | None]:
         return await (await self._standing_copy() or self._rows).get(keys)
@@ -157,26 +147,21 @@ class PostgresStorage(Backend):
             self._copy = None
         return self._copy
 
-    async def _become_writer(self, resources: AsyncExitStack) -> Link:
+    async def _become_writer(self, resources: AsyncExitStack) -> Writer:
         link = await self.schema.connect()
-        resources.push_async_callback(_unlock_and_close, link)
+        writer = Writer(self.name, self.schema, self.partition, link, reconnects=self._whole)
+        resources.push_async_callback(writer.close)
         if self.durability == "power" and await link.run("SHOW fsync") != [("on",)]:
             raise StorageError(
                 f"{self.name} runs with fsync off, so a power cut could lose what was acknowledged. "
                 'Turn fsync on, or accept that with durability="process".'
             )
-
-        async def try_lock() -> bool:
-            return await link.run("SELECT pg_try_advisory_lock($1)", [self.schema.lock_key(self.partition)]) == [
-                (True,)
-            ]
-
         await self._check_partition(link)  # Before the wait too, since a cluster never lets go.
-        await self._wait_for_lock(try_lock)
+        await self._wait_for_lock(writer.try_lock)
         await prepare(self.schema, link)
         await self._check_partition(link)
-        [(self._epoch,)] = await link.run(self.schema.sql(_CLAIM), [self.partition, FORMAT])
-        return link
+        await writer.claim()
+        return writer
 
     async def _check_partition(self, link: Link) -> None:
         if not await self.schema.is_cluster(link):
@@ -211,10 +196,3 @@ class PostgresStorage(Backend):
     async def _close_reading(self) -> None:
         async with self._reconnecting:
             await self._reading.close()
-
-
-async def _unlock_and_close(link: Link) -> None:
-    # The server frees a closed connection's locks only a moment later, too late for an immediate reopening.
-    with suppress(DatabaseError):
-        await link.run("ROLLBACK; SELECT pg_advisory_unlock_all()")
-    await link.close()

@@ -206,15 +206,14 @@ def test_a_prune_without_room_says_so_and_leaves_the_free_space_and_a_working_st
     assert seen == ["StorageError" if scheme else "StorageRejected", True, 1]
 
 
-async def test_a_dropped_connection_poisons_the_harness_and_repeats_nothing(postgres_url):
+async def test_a_restart_of_the_database_poisons_the_harness_and_repeats_nothing(postgres_server, postgres_url):
     charges = []
 
     @tool
     def charge(text: str) -> str:
         """Charge a card."""
         charges.append(text)
-        others = "datname = current_database() AND pid <> pg_backend_pid()"
-        run_sql(postgres_url, f"SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE {others}")
+        postgres_server.restart("fast")
         return "charged"
 
     async with office(postgres_url, charge) as harness:

@@ -114,6 +114,30 @@ def running_server():
         server.remove()
 
 
+def _missing(reason):
+    (pytest.fail if os.environ.get("REPERTORY_REQUIRE_SERVICES") == "1" else pytest.skip)(reason)
+
+
+@contextmanager
+def pgbouncer(server, url, **settings):
+    """The same database's URL, through a PgBouncer with these settings."""
+    if not (program := shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer")):
+        _missing("PgBouncer is not installed (apt-get install pgbouncer)")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    settings |= {"listen_addr": "127.0.0.1", "listen_port": port, "unix_socket_dir": "", "auth_type": "any"}
+    target = f"* = host=127.0.0.1 port={server.port} user=tester password={PASSWORD}"
+    lines = ["[databases]", target, "[pgbouncer]", *(f"{name} = {value}" for name, value in settings.items())]
+    (file := server._folder / "pgbouncer.ini").write_text("\n".join(lines))
+    file.chmod(0o644)
+    with subprocess.Popen([program, file], user=server._user, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert any("process up" in line for line in process.stderr)
+            yield url.replace(f":{server.port}/", f":{port}/")
+        finally:
+            process.kill()
+
+
 _SHARED = pytest.StashKey()
 
 
@@ -121,8 +145,7 @@ _SHARED = pytest.StashKey()
 def postgres_server(request):
     """One server for the whole test process, running at the start of each test, which may stop or restart it."""
     if not find_binaries():
-        reason = "PostgreSQL's server is not installed (apt-get install postgresql)"
-        (pytest.fail if os.environ.get("REPERTORY_REQUIRE_SERVICES") == "1" else pytest.skip)(reason)
+        _missing("PostgreSQL's server is not installed (apt-get install postgresql)")
     # Not a session fixture, since each file that imported one would get a server of its own.
     if _SHARED not in request.config.stash:
         lifetime = running_server()
