@@ -25,6 +25,7 @@ from ..actors import (
 from ..actors.hosting import as_data
 
 PORT: Final = 8420
+LARGEST_PAGE: Final = 1000
 
 HEARTBEAT: Final = 15.0
 """The most seconds that a healthy stream is silent for."""

@@ -20,7 +20,7 @@ from ...actors import (
 from ...actors.hosting import HasId, checked_id, checked_metadata, id_of, require_number
 from ...extensions.approvals import Approval, ApprovalRelay, Decision, Receipt
 from ...storage import keys
-from ..wire import PORT
+from ..wire import LARGEST_PAGE, PORT
 from .connection import ServerConnection, parse, segment
 from .conversation import RemoteConversation, document_path, find_or_create, read_document
 from .handles import RemoteSubmission, RemoteTask
@@ -92,9 +92,18 @@ class Client(HarnessLike[RemoteConversation, RemoteSubmission, RemoteTask], Appr
             ConversationInfo, "/v1/conversations", "after", metadata=tags, parent=parent, after=after, reverse=reverse
         )
 
-    async def inspect(self, below: HasId | str | None = None) -> Inspection:
+    async def inspect(
+        self, below: HasId | str | None = None, *, after: str | None = None, limit: int | None = None
+    ) -> Inspection:
         path = f"{_path_of(below)}/tasks"
-        return Inspection([node async for node in self._server.items(TaskNode, path, "after")])
+        if limit is None:
+            nodes = self._server.items(TaskNode, path, "after", after=after, limit=LARGEST_PAGE)
+            return Inspection.of([node async for node in nodes])
+        require_number("limit", limit, 1, whole=True)
+        answer = await self._server.call("GET", path, after=after, limit=min(limit, LARGEST_PAGE))
+        page = Inspection(parse(TaskNode, each) for each in answer["items"])
+        page.next = answer["next"]
+        return page
 
     async def document(self, document: Document[Any] | str) -> Any:
         return await read_document(self._server, "/v1", document)
@@ -112,7 +121,8 @@ class Client(HarnessLike[RemoteConversation, RemoteSubmission, RemoteTask], Appr
         return RemoteTask(self._server, checked)
 
     async def _pending_approvals(self, below: HasId | str | None) -> list[Approval]:
-        return [each async for each in self._server.items(Approval, f"{_path_of(below)}/approvals", "after")]
+        waiting = self._server.items(Approval, f"{_path_of(below)}/approvals", "after", limit=LARGEST_PAGE)
+        return sorted([each async for each in waiting], key=lambda each: each.requested)
 
     async def _answer_approval(self, approval_id: str, decision: Decision) -> Receipt:
         if decision.by is not None:

@@ -13,13 +13,23 @@ Fetch = Callable[[int, Mapping[str, str]], Awaitable[Page]]
 """Gets a partition's page, with these parameters over the request's own."""
 
 _CURSOR: Final = "from."
+_NOT_A_CURSOR: Final = "In a cluster, a listing goes on only from a page's `next`. Pass that as `after`."
 
 
-async def whole(fetch: Fetch, partitions: int, order: str | None = None) -> Page:
-    """For listings that come in one page."""
-    pages = await _all([fetch(each, {}) for each in range(partitions)])
-    items = [item for page in pages for item in page["items"]]
-    return {"items": sorted(items, key=lambda item: item[order]) if order else items, "next": None}
+async def in_turn(fetch: Fetch, partitions: int, after: str | None, limit: int) -> Page:
+    """One partition's items after another's. The cursor is a partition, and the `next` of its last page."""
+    number, _, position = ("0" if after is None else after).partition("-")
+    if number not in map(str, range(partitions)):
+        raise InvalidInput(_NOT_A_CURSOR)
+    items: list[Page] = []
+    for partition in range(int(number), partitions):
+        if len(items) == limit:
+            return {"items": items, "next": str(partition)}
+        page = await fetch(partition, {"limit": str(limit - len(items))} | ({"after": position} if position else {}))
+        items, position = items + page["items"], ""
+        if page["next"]:
+            return {"items": items, "next": f"{partition}-{page['next']}"}
+    return {"items": items, "next": None}
 
 
 async def conversations(fetch: Fetch, partitions: int, after: str | None, limit: int, *, reverse: bool) -> Page:
@@ -45,7 +55,7 @@ async def conversations(fetch: Fetch, partitions: int, after: str | None, limit:
 def _positions(after: str | None, partitions: int) -> list[str]:
     ids = [each for each in (after or "").removeprefix(_CURSOR).split(".") if each]
     if after is not None and not (after.startswith(_CURSOR) and all(keys.is_id(each, "c") for each in ids)):
-        raise InvalidInput("In a cluster, a listing goes on only from a page's `next`. Pass that as `after`.")
+        raise InvalidInput(_NOT_A_CURSOR)
     known = {keys.partition_of(each): each for each in ids}
     return [known.get(partition, "") for partition in range(partitions)]
 

@@ -22,7 +22,7 @@ from ...storage import StorageError, keys
 from ...storage.postgres.store import PostgresStorage
 from ..server import Caller, Server
 from ..server.access import RequestAccess
-from ..server.bodies import NewConversation, NewFork
+from ..server.bodies import Limit, NewConversation, NewFork
 from ..server.errors import error_response, reported
 from ..server.front_ends.chats import chat_id_in, name_of
 from ..server.request_checks import route_of
@@ -172,11 +172,12 @@ class Member(Server):
             shared = {name: value for name, value in query.items() if name != "after"}
             return await self._fetch(partition, call.as_get(f"/v1/{what}", {**shared, **own}))
 
+        try:
+            limit, reverse = _PAGING.validate_python((query.get("limit", 100), query.get("reverse", False)))
+        except ValidationError:
+            return await fetch(0, {})  # Any partition says what is wrong.
         if what != "conversations":
-            return await listings.whole(fetch, self.partitions, "requested" if what == "approvals" else None)
-        limit, reverse = 100, False
-        with suppress(ValidationError):  # The partitions say what is wrong.
-            limit, reverse = _PAGING.validate_python((query.get("limit", limit), query.get("reverse", reverse)))
+            return await listings.in_turn(fetch, self.partitions, query.get("after"), limit)
         return await listings.conversations(fetch, self.partitions, query.get("after"), limit, reverse=reverse)
 
     async def _fetch(self, partition: int, call: _Call) -> listings.Page:
@@ -247,7 +248,7 @@ class Member(Server):
         return {"partitions": self.partitions, "members": members, "unowned": unowned}
 
 
-_PAGING: Final = TypeAdapter(tuple[int, bool])
+_PAGING: Final = TypeAdapter(tuple[Limit, bool])
 
 
 def _name_in(body: bytes, model: type[NewConversation]) -> str | None:

@@ -8,13 +8,14 @@ from fastapi import Query
 from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, model_validator
 
 from ...actors import Agent, Answer, Budget, File, Submission, ThinkingLevel
+from ..wire import LARGEST_PAGE
 
 Item = TypeVar("Item")
 
 Items = Annotated[list[Item], Field(fail_fast=True)]
 """A list in a body. Only its first wrong item is reported, since wording a million would hold the loop."""
 RequestId = Annotated[str | None, Field(min_length=1, max_length=1000, description="Makes a retry harmless.")]
-Limit = Annotated[int, Query(ge=1, le=1000)]
+Limit = Annotated[int, Query(ge=1, le=LARGEST_PAGE)]
 Window = Annotated[int, Query(ge=0, le=1000, description="How many of the newest entries the view holds.")]
 Seconds = Annotated[float, Query(ge=0, le=3600, description="The most seconds to wait before answering.")]
 
@@ -127,7 +128,7 @@ class Verdict(Body):
 
 class Page(BaseModel, Generic[Item]):
     items: list[Item]
-    next: str | None = Field(default=None, description="If there may be more, the id to go on from.")
+    next: str | None = Field(default=None, description="If there may be more, where to go on from.")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,14 +1,16 @@
 """The routes of submissions, tasks and approvals."""
 
+from collections.abc import AsyncIterator
 from contextlib import suppress
+from dataclasses import replace
 
 from fastapi import APIRouter, Request
 
-from ...actors import InvalidInput, NotFound, TaskInfo, TaskNode
+from ...actors import Inspection, InvalidInput, NotFound, TaskInfo, TaskNode
 from ...extensions.approvals import Approval, Approvals, Receipt
 from . import bodies
 from .access import Access, Name, RequestAccess
-from .bodies import Page, Seconds, SubmissionState, state_of
+from .bodies import Limit, Page, Seconds, SubmissionState, state_of
 from .callers import Caller
 from .waiting import while_wanted
 
@@ -36,15 +38,23 @@ async def withdraw(access: RequestAccess, id: str) -> dict[str, bool]:
 
 
 @router.get("/tasks")
-async def inspect_store(access: RequestAccess) -> Page[TaskNode]:
+async def inspect_store(access: RequestAccess, after: str | None = None, limit: Limit = 100) -> Page[TaskNode]:
+    """Pass `next` as `after`."""
     await access.require("read")
-    return Page(items=await access.harness.inspect())
+    return _in_tree_order(await access.harness.inspect(after=after, limit=limit))
 
 
 @router.get("/conversations/{name}/tasks")
-async def inspect_conversation(access: RequestAccess, name: Name) -> Page[TaskNode]:
-    """Its live tasks and its subagents', each followed by those below it."""
-    return Page(items=await access.harness.inspect(await access.conversation(name)))
+async def inspect_conversation(
+    access: RequestAccess, name: Name, after: str | None = None, limit: Limit = 100
+) -> Page[TaskNode]:
+    """Its live tasks and its subagents'. Within a page, each is followed by those below it."""
+    return _in_tree_order(await access.harness.inspect(await access.conversation(name), after=after, limit=limit))
+
+
+def _in_tree_order(page: Inspection) -> Page[TaskNode]:
+    parents = {node.task.id: node.parent_id for node in page}  # One may be on another page.
+    return Page(items=[replace(node, parent_id=parents[node.task.id]) for node in Inspection.of(page)], next=page.next)
 
 
 @router.get("/tasks/{id}")
@@ -74,23 +84,28 @@ async def signal(access: RequestAccess, id: str, body: bodies.Signal) -> dict[st
 
 
 @router.get("/approvals")
-async def list_approvals(access: RequestAccess) -> Page[Approval]:
-    """All that wait in conversations which the caller may read, oldest first."""
-    return await _readable(access, await Approvals.pending(access.harness))
+async def list_approvals(access: RequestAccess, after: str | None = None, limit: Limit = 100) -> Page[Approval]:
+    """Those that wait in conversations which the caller may read, by id. Pass `next` as `after`."""
+    return await _readable(access, Approvals.each_pending(access.harness, after=after), limit)
 
 
 @router.get("/conversations/{name}/approvals")
-async def list_conversation_approvals(access: RequestAccess, name: Name) -> Page[Approval]:
+async def list_conversation_approvals(
+    access: RequestAccess, name: Name, after: str | None = None, limit: Limit = 100
+) -> Page[Approval]:
     """Those of its subagents too."""
-    return await _readable(access, await Approvals.pending(access.harness, await access.conversation(name)))
+    chat = await access.conversation(name)
+    return await _readable(access, Approvals.each_pending(access.harness, chat, after=after), limit)
 
 
-async def _readable(access: Access, approvals: list[Approval]) -> Page[Approval]:
-    items = []
-    for approval in approvals:
+async def _readable(access: Access, approvals: AsyncIterator[Approval], limit: int) -> Page[Approval]:
+    items: list[Approval] = []
+    async for approval in approvals:
         with suppress(NotFound):  # It was deleted meanwhile, and may have been somebody else's.
             chat = await access.harness.conversation(approval.conversation_id, create=False)
             if await access.may("read", await chat.info()):
+                if len(items) == limit:
+                    return Page(items=items, next=items[-1].id)
                 items.append(approval)
     return Page(items=items)
 

@@ -27,7 +27,7 @@ from support.clinic import APP, clinic, starts_in
 from support.clusters import is_even, member, one_in_each_partition, until
 from support.postgres import run_sql
 from support.routes import OF_NO_CONVERSATION, every_request, statuses
-from support.servers import TOKEN, ServerProcess, bearer, http_client
+from support.servers import TOKEN, ServerProcess, bearer, http_client, pages_of
 
 
 @pytest.fixture(autouse=True)
@@ -70,13 +70,24 @@ async def test_any_host_takes_any_request_as_its_caller(postgres_url):
 
             await until(all_are_held)
             assert {node.task.conversation_id for node in await one.client.inspect()} == {chat.id for chat in own}
+            for path, count in (("/v1/approvals", 6), ("/v1/tasks", 12)):
+                pages = await pages_of(two.http, path, 2)
+                assert (max(map(len, pages)), len({str(item) for page in pages for item in page})) == (2, count)
+                assert sum(map(len, pages)) == count
             for approval in await Approvals.pending(one.client):
                 assert (await Approvals.allow(ada, approval)).decision.by == "ada"
             assert [(await each.wait()).text for each in waiting] == [f"charge {chat.name}: ok" for chat in own]
 
         for path in ("submissions/s9_11_12", "tasks/nonsense", "conversations/c9_11", "conversations/none", "nothing"):
             assert (await one.http.get(f"/v1/{path}")).status_code == 404
-        for path in ("conversations?limit=x", "conversations?after=c0_11", "tasks?partition=4", "documents/x"):
+        for path in (
+            "conversations?limit=x",
+            "conversations?after=c0_11",
+            "tasks?partition=4",
+            "documents/x",
+            "tasks?after=9",
+            "tasks?limit=0",
+        ):
             assert (await one.http.get(f"/v1/{path}")).status_code == 422
         for body in (b"{", b'{"name": 3}', b'{"name": ""}', b"[]"):
             assert (await one.http.post("/v1/conversations", content=body)).status_code == 422

@@ -12,9 +12,12 @@ import uvicorn
 from fastapi import FastAPI
 from httpx_sse import aconnect_sse
 
+from repertory.actors import tool
+from repertory.extensions import Approvals
+from repertory.hosts.client import client
 from repertory.hosts.server import Server, streams, waiting
 from support.agents import Gate, make_harness
-from support.servers import TOKEN, http_client, serving
+from support.servers import TOKEN, http_client, pages_of, serving
 
 
 def held_harness(gate):
@@ -124,3 +127,23 @@ async def test_streams_and_waits_let_a_mounting_uvicorn_stop(monkeypatch):
             stream, wait = await requests
         await running
     assert ("event: view" in stream.text, wait.json()) == (True, {"idle": False})
+
+
+async def test_tasks_and_approvals_come_by_the_page_and_a_client_joins_them(monkeypatch):
+    @tool
+    async def pay() -> str: ...
+
+    async with serving(make_harness(tools=[pay], extensions=[Approvals([pay])])) as served:
+        for _ in range(5):
+            await (await served.harness.conversation()).submit("pay")
+        while len(waiting_calls := await Approvals.pending(served.harness)) < 5:
+            await asyncio.sleep(0.01)
+        assert [len(page) for page in await pages_of(served.http, "/v1/approvals", 2)] == [2, 2, 1]
+        assert [len(page) for page in await pages_of(served.http, "/v1/tasks", 3)] == [3, 3, 3, 1]
+
+        first = await served.client.inspect(limit=7)
+        assert (len(first), len(await served.client.inspect(after=first.next, limit=7))) == (7, 3)
+
+        monkeypatch.setattr(client, "LARGEST_PAGE", 3)
+        assert await Approvals.pending(served.client) == waiting_calls
+        assert await served.client.inspect() == await served.harness.inspect()

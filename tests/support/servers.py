@@ -26,6 +26,16 @@ def http_client(url, token=TOKEN):
     return httpx.AsyncClient(base_url=url, headers=headers, trust_env=False, verify=False, timeout=60)
 
 
+async def pages_of(http, path, limit):
+    """The items of each page of a listing."""
+    pages, query = [], {"limit": limit}
+    while query.get("after", "") is not None:
+        page = (await http.get(path, params=query)).raise_for_status().json()
+        pages.append(page["items"])
+        query["after"] = page["next"]
+    return pages
+
+
 @dataclass
 class Served:
     server: Server

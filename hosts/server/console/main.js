@@ -87,13 +87,13 @@ async function refresh() {
   [refreshing, stale] = [true, false];
   const open = current;
   try {
-    const [all, waiting, tasks] = await Promise.all([list(), call("approvals"), open && call(`${open.path}/tasks`).catch(unlessGone)]);
+    const ofOpen = (listing) => open && call(`${open.path}/${listing}?limit=1000`).catch(unlessGone);
+    const [all, waiting, tasks, asking] = await Promise.all([list(), call("approvals?limit=1000"), ofOpen("tasks"), ofOpen("approvals")]);
     [listed, approvals] = [all, waiting.items];
     drawConversations(listed, approvals, current?.id);
     if (open && open === current) {
-      const live = new Set(tasks.items.map((each) => each.task.id));
-      drawTasks(tasks.items, open.id, refresh);
-      drawApprovals(approvals.filter((each) => live.has(each.id)), open.id, refresh);
+      drawTasks(tasks, open.id, refresh);
+      drawApprovals(asking.items, open.id, refresh);
       await open.explainSilence();
     }
   } catch (error) {

@@ -40,7 +40,7 @@ function ago(time) {
   return minutes < 60 ? `${minutes}m` : minutes < 1440 ? `${Math.floor(minutes / 60)}h` : `${Math.floor(minutes / 1440)}d`;
 }
 
-export function drawTasks(nodes, currentId, onChange) {
+export function drawTasks({ items: nodes, next }, currentId, onChange) {
   const key = ({ task, activity, depth }) => [task.id, task.status, task.crashes, task.aborting, activity, depth].join();
   sync($("tasks"), nodes.slice(0, MOST_TASKS), key, ({ task, label, activity, depth }) => {
     const asks = task.sleep?.signal === "approval";
@@ -64,7 +64,7 @@ export function drawTasks(nodes, currentId, onChange) {
     return row;
   });
   const more = nodes.length - MOST_TASKS;
-  setText($("no-tasks"), more > 0 ? `And ${more.toLocaleString()} more.` : nodes.length ? "" : "No live tasks.");
+  setText($("no-tasks"), more > 0 ? `And ${next ? "at least " : ""}${more.toLocaleString()} more.` : nodes.length ? "" : "No live tasks.");
 }
 
 export function drawApprovals(approvals, currentId, onChange) {
