@@ -233,7 +233,7 @@ async def test_a_cancelled_migration_leaves_the_old_store_and_frees_the_lock(old
         patch.setattr(migration, "upgrade", lambda rows: opening.cancel() and dict(rows))
         await asyncio.wait([opening := asyncio.create_task(old.store().open())])
     assert (opening.cancelled(), old.format(), set(old.files())) == (True, 1, names)
-    assert await old.rows(lock_timeout=0) == [exported_rows()]
+    assert await old.rows(lock_timeout=0) == [migration.upgrade(exported_rows().items())]
 
 
 @IN_FILES
@@ -250,7 +250,7 @@ async def test_commits_that_a_crash_left_in_the_log_are_migrated(old):
         database.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
         database.execute("INSERT INTO rows VALUES ('late', ?, ?)", (checksum("late", pack(1)), pack(1)))
     assert (old.folder / "store-wal").stat().st_size > 0
-    assert await old.rows() == [exported_rows() | {"late": pack(1)}]
+    assert await old.rows() == [migration.upgrade(exported_rows().items()) | {"late": pack(1)}]
 
 
 @SQLITE
