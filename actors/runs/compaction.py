@@ -17,6 +17,7 @@ from ..definitions.extension import Block, Compacting
 from ..definitions.model import Deferred, Message, ModelError, Request, Usage
 from ..engine import Attempt, Decision, Engine, TaskKind
 from ..ledger.draft import Draft
+from ..tasks.lifecycle import Claim
 from ..tasks.waits import sleep
 from .fallback import Choice, choose_model, falls_back
 from .hooks import HookFailed, ask_hook, why_no_model
@@ -61,6 +62,11 @@ def start_automatic_compaction(engine: Engine, tx: Draft, run: TaskRecord, reaso
 class Compactions(TaskKind):
     name = COMPACTION
     only_asks_model = True
+
+    def claims(self, task: TaskRecord) -> Sequence[Claim]:
+        """Those that were asked for take turns, so that each sees what the one before has spent and summarized."""
+        takes_turns = task.input["reason"] == "manual" and not task.abort
+        return (Claim(f"compactions of {task.conversation}", 1, task.id),) if takes_turns else ()
 
     async def run(self, attempt: Attempt) -> Decision:
         allowance, given, state = await load_with_budgets(attempt), attempt.task.input, Summarizing.of(attempt.task)

@@ -112,10 +112,13 @@ class Slots:
 
     def _serve(self) -> None:
         while self._freed:
-            pool = self._pools[self._freed.popitem()[0]]
+            pool = self._pools[name := self._freed.popitem()[0]]
             while requests := pool.next_admitted():
                 for task_id, request in requests.items():
                     self._advance(task_id, request.claims, request.granted)
+            # Some pools are one conversation's. A grant may have come back here, and dropped this one already.
+            if not (pool.holders or pool.reserved or pool.queues) and self._pools.get(name) is pool:
+                del self._pools[name]
 
     def _take(self, task_id: str, claim: Claim) -> bool:
         if claim.pool in self._held.get(task_id, ()):

@@ -202,6 +202,15 @@ async def test_a_summary_obeys_the_budget():
     assert model.summaries == []
 
 
+async def test_summaries_that_are_asked_for_at_once_are_paid_for_once():
+    async with (model := Model()).harness(compaction=KEEP_LITTLE) as harness:
+        chat = await harness.root()
+        await chat.ask("hello")
+        for handle in await asyncio.gather(*(chat.compact() for _ in range(20))):
+            await handle.wait()
+    assert len(model.summaries) == 1
+
+
 async def test_a_model_cannot_answer_reports_with_more_work_for_ever():
     def reply(request):
         last = request.messages[-1]
