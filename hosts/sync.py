@@ -1,14 +1,15 @@
 """Calling a harness or a client from code that is not async."""
 
 import asyncio
-import concurrent.futures.thread  # noqa: F401 (See the end of this file.)
+import atexit
+import concurrent.futures
 import os
 import threading
 from collections.abc import AsyncIterable, Awaitable, Coroutine, Iterator
-from concurrent.futures import Future
 from typing import Any, Final, TypeVar, overload
 
 from ..actors import DefinitionError
+from ..storage.disk import LastingPool
 
 __all__ = ["blocking"]
 
@@ -36,8 +37,6 @@ def blocking(work: Awaitable[Value] | AsyncIterable[Value]) -> Value | Iterator[
         if isinstance(work, Coroutine):
             work.close()
         raise DefinitionError("blocking() would stall the event loop here. In async code, use await.")
-    if loop.is_closed():  # The program is ending, and one of its own exit handlers closes something.
-        return asyncio.run(_awaited(work))
     future = asyncio.run_coroutine_threadsafe(_awaited(work), loop)
     try:
         return future.result()
@@ -62,30 +61,25 @@ def _items(source: AsyncIterable[Value]) -> Iterator[Value]:
 
 class _Background:
     thread: threading.Thread | None = None
-    _started: "Future[asyncio.AbstractEventLoop]"
-    _stop: asyncio.Event
+    _loop: asyncio.AbstractEventLoop
     _lock = threading.Lock()
 
     @classmethod
     def loop(cls) -> asyncio.AbstractEventLoop:
         with cls._lock:
             if cls.thread is None:
-                cls._started, cls._stop = Future(), asyncio.Event()
-                cls.thread = threading.Thread(target=asyncio.run, args=(cls._idle(),), name="repertory", daemon=True)
+                cls._loop = asyncio.new_event_loop()
+                cls._loop.set_default_executor(LastingPool(thread_name_prefix="repertory"))
+                cls.thread = threading.Thread(target=cls._loop.run_forever, name="repertory", daemon=True)
                 cls.thread.start()
-        return cls._started.result()
-
-    @classmethod
-    async def _idle(cls) -> None:
-        cls._started.set_result(asyncio.get_running_loop())
-        await cls._stop.wait()
+        return cls._loop
 
     @classmethod
     def end(cls) -> None:
-        """As at the end of `asyncio.run`, an open harness stops, and its unfinished work is stored."""
+        """As at the end of `asyncio.run`, an open harness stops. The loop goes on, for later exit handlers."""
         if cls.thread is not None:
-            cls.loop().call_soon_threadsafe(cls._stop.set)
-            cls.thread.join(_EXIT_PATIENCE)
+            ending = asyncio.run_coroutine_threadsafe(_cancel_the_rest(), cls._loop)
+            concurrent.futures.wait([ending], _EXIT_PATIENCE)
 
     @classmethod
     def forget(cls) -> None:
@@ -93,6 +87,12 @@ class _Background:
         cls.thread, cls._lock = None, threading.Lock()
 
 
-# Closing a store takes a thread pool. Those shut down before `atexit` runs, through this list, whose last comes first.
-threading._register_atexit(_Background.end)  # type: ignore[attr-defined]
+async def _cancel_the_rest() -> None:
+    rest = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in rest:
+        task.cancel()
+    await asyncio.gather(*rest, return_exceptions=True)
+
+
+atexit.register(_Background.end)
 os.register_at_fork(after_in_child=_Background.forget)

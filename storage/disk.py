@@ -5,15 +5,35 @@ import os
 import stat
 import sys
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
 
 class SyncFailed(OSError):
     """The disk may hold any part of what was written since the last sync."""
+
+
+class LastingPool(ThreadPoolExecutor):
+    """Python shuts all pools down when the main thread ends, though other threads and exit handlers may go on to use
+    a store. From then on, this one runs each job in its caller's thread.
+    """
+
+    def submit(self, job: Callable[..., Result], /, *args: Any, **kwargs: Any) -> "Future[Result]":
+        try:
+            return super().submit(job, *args, **kwargs)
+        except RuntimeError as refusal:
+            if "cannot schedule" not in str(refusal):  # With no thread to be had, the job is queued all the same.
+                raise
+        done: Future[Result] = Future()
+        try:
+            done.set_result(job(*args, **kwargs))
+        except Exception as error:
+            done.set_exception(error)
+        return done
 
 
 async def on_thread(job: Callable[[], Result]) -> Result:

@@ -13,7 +13,6 @@ import asyncio
 import os
 import shutil
 from collections.abc import AsyncIterator, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, closing, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Final, TypeVar
@@ -22,7 +21,7 @@ import apsw
 
 from .. import keys
 from ..backend import FORMAT, Backend, require_known_format
-from ..disk import make_file, make_folder, on_thread
+from ..disk import LastingPool, make_file, make_folder, on_thread
 from ..errors import StorageError, StorageRejected
 from ..lock import WriterLock
 from ..protocol import Batch, Durability, Range, Reader, Row
@@ -121,7 +120,7 @@ class SqliteStorage(Backend):
             await migrate(self.name, self._path, self._vfs)
         self._watch.add([self._path])
         self._main = self._reader(resources, writable=True)
-        self._threads = resources.enter_context(ThreadPoolExecutor(2, "repertory-sqlite"))
+        self._threads = resources.enter_context(LastingPool(2, "repertory-sqlite"))
         await self._on_thread(lambda: self._prepare(is_new=not found))
         self._watch.add(each for each in (self._log_path, beside(self._path, "-shm")) if each.exists())
         self._side = self._reader(resources)

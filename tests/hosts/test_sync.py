@@ -28,20 +28,29 @@ def test_threads_share_one_harness():
 
 
 PROGRAM = """
-import asyncio, atexit
+import asyncio, atexit, threading
 from repertory.actors import Agent, Harness
 from repertory.extensions import Scripted
 from repertory.hosts.sync import blocking
 
 harness = Harness("a.db", providers={"test": Scripted(lambda _: asyncio.Future())}, agent=Agent("test/model"))
 blocking(harness.open())
-atexit.register(lambda: blocking(harness.close()))
-blocking(blocking(harness.root()).submit("Hello.", request_id="1"))
+
+def submit():
+    blocking(blocking(harness.root()).submit("Hello.", request_id="1"))
 """
+ENDINGS = {
+    "left open": "submit()",
+    "closed by an exit handler": "atexit.register(lambda: blocking(harness.close())); submit()",
+    "used by an exit handler": "atexit.register(submit)",
+    "used by a later thread": "threading.Thread(target=lambda: (threading.main_thread().join(), submit())).start()",
+}
 
 
-async def test_a_program_that_ends_in_mid_run_ends_quietly_and_the_run_resumes(tmp_path):
-    ended = subprocess.run([sys.executable, "-c", PROGRAM], cwd=tmp_path, capture_output=True, timeout=60)
+@pytest.mark.parametrize("ending", ENDINGS)
+async def test_a_program_that_ends_in_mid_run_ends_quietly_and_the_run_resumes(ending, tmp_path):
+    command = [sys.executable, "-c", PROGRAM + ENDINGS[ending]]
+    ended = subprocess.run(command, cwd=tmp_path, capture_output=True, timeout=60)
     assert (ended.returncode, ended.stderr) == (0, b"")
     async with make_harness(tmp_path / "a.db") as harness:
         assert (await (await (await harness.root()).submission("1")).wait()).text == "re: Hello."
