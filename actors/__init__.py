@@ -12,15 +12,18 @@ from ..storage import (
     StorageLocked,
     StorageRejected,
 )
+from .api.actors import ActorHandle, ActorInfo, DeadLetter
 from .api.contexts import Context, TaskContext, ToolContext
 from .api.conversation import Conversation
 from .api.handles import Submission, TaskHandle
 from .api.protocols import ConversationLike, HarnessLike, SubmissionLike, TaskLike
+from .api.schedules import ScheduleHandle, ScheduleInfo
 from .api.screening import InputContext
 from .api.tools import tool
 from .api.transaction import Transaction
 from .conversations.events import ConversationCreated, ConversationDeleted, RunEnded, RunStarted, Streamed, ToolStarted
 from .conversations.pruning import Pruned
+from .definitions.actors import Actor, handler
 from .definitions.agents import Agent, Budget, CompactionPolicy
 from .definitions.config import Report
 from .definitions.documents import Document
@@ -44,6 +47,7 @@ from .definitions.model import (
     Usage,
 )
 from .definitions.retries import RetryPolicy
+from .definitions.schedules import Schedule
 from .definitions.screen import Screen
 from .definitions.tasks import Checkpoint, Task, task
 from .definitions.transitions import Done, Fail, Goto, Sleep, Wait
@@ -52,6 +56,8 @@ from .definitions.workers import Workers
 from .errors import (
     ConversationBusy,
     DefinitionError,
+    Faulted,
+    HandlerFailed,
     HarnessClosed,
     HarnessPoisoned,
     InboxStalled,
@@ -78,6 +84,9 @@ from .views.watch import Watch
 
 __all__ = [
     "ERROR_CODES",
+    "Actor",
+    "ActorHandle",
+    "ActorInfo",
     "Agent",
     "Answer",
     "Block",
@@ -95,6 +104,7 @@ __all__ = [
     "ConversationEvent",
     "ConversationInfo",
     "ConversationLike",
+    "DeadLetter",
     "Deferred",
     "DefinitionError",
     "Document",
@@ -106,9 +116,11 @@ __all__ = [
     "Event",
     "Extension",
     "Fail",
+    "Faulted",
     "File",
     "Frame",
     "Goto",
+    "HandlerFailed",
     "Harness",
     "HarnessClosed",
     "HarnessLike",
@@ -138,6 +150,9 @@ __all__ = [
     "RetryPolicy",
     "RunEnded",
     "RunStarted",
+    "Schedule",
+    "ScheduleHandle",
+    "ScheduleInfo",
     "Screen",
     "SelfWait",
     "Sleep",
@@ -178,6 +193,7 @@ __all__ = [
     "Watch",
     "Workers",
     "apply_ops",
+    "handler",
     "task",
     "tool",
 ]

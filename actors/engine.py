@@ -22,11 +22,13 @@ from .conversations.sweeping import Sweeper
 from .conversations.transcripts import ContextCache
 from .definitions.config import Config, Report
 from .definitions.registry import AgentCode
+from .definitions.retries import RetryPolicy
 from .errors import Superseded, describe
 from .ledger.draft import Draft
 from .ledger.ledger import Ledger
 from .tasks.lifecycle import Claim, TaskRules
 from .tasks.tree import Tree
+from .tasks.waits import park
 
 Result = TypeVar("Result")
 
@@ -59,6 +61,9 @@ class TaskKind(TaskRules, ABC):
 
     async def abort(self, attempt: "Attempt") -> None:
         """Cleans up, once all that the task owned has ended."""
+
+    def close(self) -> None:
+        """It runs no more tasks, since the harness is closing or the kind was replaced."""
 
     def needs(self, task: TaskRecord) -> Sequence[str]:
         """The keys, besides the task's own, its owner's and its conversation's, that its decisions read."""
@@ -190,6 +195,31 @@ class Attempt:
             part.extension = hook.rpartition(".")[0]  # A numbered hook of format 1 has none.
         return part
 
+    def continue_as(self, later: "Attempt") -> None:
+        """For a part whose function was kept in memory while its task was parked."""
+        self.task, self._whole = later.task, later
+
+    def retry_after(self, error: BaseException, policy: RetryPolicy | None) -> Decision | None:
+        """The decision to try the task again after a backoff, if the policy allows that."""
+        failures, tree = self.task.failures + 1, self.engine.tree
+        if policy is None or not policy.allows(error, failures):
+            return None
+        seconds = self.backoff(error, policy, failures, self.task.kind)
+
+        def decide(tx: Draft, task: TaskRecord) -> None:
+            task.failures += 1
+            park(tree, tx, task, {"until": tx.now + seconds})
+
+        return decide
+
+    def backoff(self, error: BaseException, policy: RetryPolicy, failures: int, what: str) -> float:
+        """Reports a failure that is to be retried. Returns the seconds to wait."""
+        self.reraise_if_stopped(error)
+        seconds = policy.backoff(failures)
+        notice = f"Task {self.task.id}: {what} failed with {describe(error)}, and is tried again in {seconds:.3g} s."
+        self.engine.config.report(Report("retried", notice, self.task.id, error))
+        return seconds
+
     def is_current(self, tx: Draft) -> bool:
         """The fence. Whatever is committed for the attempt, its decision and its streamed text too, asks this first."""
         if self.revoked or (self._whole is not None and self._whole.revoked):
@@ -223,7 +253,7 @@ class Attempt:
         return self.commit(lambda tx: change(tx, tx.edit_task(self.task.id)))
 
     @contextlib.asynccontextmanager
-    async def waiting_inline(self, check: Callable[[Draft], None]) -> AsyncIterator[None]:
+    async def waiting_inline(self, check: Callable[[Draft], object]) -> AsyncIterator[None]:
         """Records that the code only waits for other work, so it is not blamed for a crash and holds no run's place."""
 
         def begin(tx: Draft) -> None:

@@ -43,6 +43,22 @@ class Unanswered(RepertoryError):
         self.reason = reason
 
 
+class HandlerFailed(RepertoryError):
+    """The handler of an `ask` raised, or was aborted. The actor's state is as it was."""
+
+    def __init__(self, message: str, task_id: str = "") -> None:
+        super().__init__(message)
+        self.task_id = task_id
+
+
+class Faulted(RepertoryError):
+    """A key found a task that has faulted. `harness.task(error.task_id)` gives its handle, to `retry()` it."""
+
+    def __init__(self, message: str, task_id: str = "") -> None:
+        super().__init__(message)
+        self.task_id = task_id
+
+
 class SelfWait(RepertoryError):
     """Code waited for a run that cannot end before that code does."""
 

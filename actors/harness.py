@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Mapping
 from datetime import datetime
+from functools import partial
 from types import TracebackType
 from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeAlias
 
@@ -12,17 +13,29 @@ from typing_extensions import TypeVar
 from ..storage import Durability, Entry, Json, Storage, keys, storage_for
 from ..storage.transfer import Progress
 from .api import inputs
+from .api.actors import (
+    ActorHandle,
+    ActorInfo,
+    DeadLetter,
+    actor_handle,
+    drop_dead_letter,
+    list_actors,
+    list_dead_letters,
+)
 from .api.conversation import Conversation, find, find_or_create
 from .api.handles import Submission, TaskHandle, commit_from
 from .api.protocols import HarnessLike
+from .api.schedules import ScheduleHandle, ScheduleInfo, list_schedules
 from .api.transaction import Transaction, as_change
 from .conversations import pruning
 from .conversations.events import ConversationCreated, ConversationDeleted, RunEnded, RunStarted, Streamed, ToolStarted
+from .definitions.actors import Actor
 from .definitions.agents import Agent, CompactionPolicy
 from .definitions.checks import (
     HasId,
     checked_id,
     checked_metadata,
+    checked_name,
     listed,
     require_number,
     require_plain_function,
@@ -318,6 +331,35 @@ class Harness(HarnessLike[Conversation, Submission, TaskHandle], Generic[Deps]):
         """
         return await listing.inspect_tasks(self._engine(), below, after, limit)
 
+    def actor(self, actor: type[Actor[Value]] | str, key: str) -> ActorHandle[Value]:
+        """The handle of the actor of this class and key. It does no I/O."""
+        return actor_handle(self._engine, self._config.registry, actor, key)
+
+    def actors(
+        self, actor: type[Actor[Any]] | str | None = None, *, after: str | None = None
+    ) -> AsyncIterator[ActorInfo]:
+        """The actors that exist: all, or those of one class, and then perhaps only those `after` a key."""
+        return list_actors(self._engine().ledger, actor if isinstance(actor, str | None) else actor._name, after)
+
+    def dead_letters(self, *, after: HasId | str | None = None) -> AsyncIterator[DeadLetter]:
+        """The told messages whose handlers failed, oldest first."""
+        return list_dead_letters(self._engine().ledger, None if after is None else checked_id(after, "t"))
+
+    async def resend(self, dead_letter: HasId | str) -> None:
+        """Puts a dead letter at the end of its actor's mailbox. The steps that its handler took are not repeated."""
+        await self._task(checked_id(dead_letter, "t")).retry()
+
+    async def drop(self, dead_letter: HasId | str) -> None:
+        """Takes a dead letter off the list. It is then pruned like any task that has ended."""
+        await self._engine().ledger.commit(partial(drop_dead_letter, task_id=checked_id(dead_letter, "t")))
+
+    def schedule(self, name: str) -> ScheduleHandle:
+        """The handle of a schedule. It does no I/O."""
+        return ScheduleHandle(self._engine, checked_name(name, "A schedule's name"))
+
+    def schedules(self) -> AsyncIterator[ScheduleInfo]:
+        return list_schedules(self._engine().ledger)
+
     async def commit(self, change: Callable[[Transaction], Value]) -> Value:
         """Runs `change(tx)` as one commit, and returns its result once that is stored."""
         return await commit_from(self._engine, as_change(self._engine(), change, None))
@@ -378,6 +420,7 @@ class Harness(HarnessLike[Conversation, Submission, TaskHandle], Generic[Deps]):
         self._opening = opening
         try:
             await self._open_code()
+            await opening.reconcile_schedules()
         except BaseException:
             await opening.end(0)
             raise

@@ -23,7 +23,9 @@ from .ledger.documents import DocumentChanged
 from .ledger.feed import Publication, log
 from .ledger.messages import Commit, Drain
 from .runs.compaction import Compactions
+from .runs.handlers import Handlers
 from .runs.run import Runs
+from .runs.schedules import Schedules
 from .runs.tool_call import ToolCalls
 from .runs.user_tasks import UserTasks
 from .supervision.recovery import reconcile
@@ -52,8 +54,12 @@ class Opening:
         """`close_code` is called last, when no more of the app's code will run."""
         engine = self.engine = Engine(config, self._halt)
         ledger = self._ledger = engine.ledger
-        self._calls = ToolCalls(engine)
-        engine.kinds |= {kind.name: kind for kind in (Runs(engine), self._calls, Compactions(engine))}
+        self._reconciled = False
+        self._calls, self._schedules = ToolCalls(engine), Schedules(engine)
+        engine.kinds |= {
+            kind.name: kind
+            for kind in (Runs(engine), self._calls, Compactions(engine), Handlers(engine), self._schedules)
+        }
         ledger.system = ActorSystem(AsyncioBase(ledger.poison, self._refuse), transientUnique=True)
         ledger.address = ledger.system.createActor(partial(LedgerActor, ledger))
         ledger.feed.listeners[AGENT] = self._follow_agents
@@ -100,13 +106,24 @@ class Opening:
         engine.tree.starting = True
         await asyncio.sleep(0)
 
+    async def reconcile_schedules(self) -> None:
+        """In a cluster, they all live in the first partition."""
+        if self.engine.supervisor is not None and not self.engine.config.partition:
+            self._reconciled = True
+            await self._ledger.commit(self._schedules.reconcile, insistent=True)
+
     def resume(self) -> None:
         if self.engine.supervisor is not None:
             self.engine.tell_supervisor(Resume())
             self.engine.sweeper.start()
 
     def _add_tasks(self, extension: Extension) -> None:
-        self.engine.kinds |= {each.name: UserTasks(self.engine, each) for each in extension.tasks}
+        for each in extension.tasks:
+            if each.name in self.engine.kinds:
+                self.engine.kinds[each.name].close()
+            self.engine.kinds[each.name] = UserTasks(self.engine, each)
+        if extension.schedules and self._reconciled:
+            self._ledger.commit(self._schedules.reconcile, insistent=True).add_done_callback(asyncio.Future.exception)
         self._unblock(list(self.engine.holds.blocked))
 
     def _installed(self, extension: Extension) -> None:
@@ -170,6 +187,8 @@ class Opening:
     async def _release(self) -> None:
         engine = self.engine
         engine.config.registry.listeners.remove(self._installed)
+        for kind in engine.kinds.values():
+            kind.close()
         try:  # The workers go first, so that no isolated call outlives the store's lock.
             await close_all([self._calls.invoker.close, engine.sweeper.close, self._snapshot.aclose])
             await close_all([engine.config.storage.close, self._close_code])

@@ -54,7 +54,9 @@ def _number(any_id: str) -> int:
 
 
 def _record_key(any_id: str) -> str:
-    return {"e": keys.entry, "s": keys.submission, "t": keys.task}.get(any_id[0], keys.conversation)(any_id)
+    return {"a": keys.ACTORS, "e": "entry/", "s": "submission/", "t": keys.TASKS}.get(
+        any_id[0], keys.CONVERSATIONS
+    ) + any_id
 
 
 def _holders_tally(blob_id: str) -> tuple[str, str]:
@@ -97,6 +99,11 @@ class Invariants:
                 yield from self._submission(value)
             case "task":
                 yield from self._task(key, value)
+            case "actor":
+                if keys.actor_id(value.kind, value.key) != parts[0] or (value.queued and value.task is None):
+                    yield "It is another actor's record, or has queued messages and handles none."
+                if value.task is not None:
+                    yield Need("message", keys.task(value.task), _is_undecided)
             case "document":
                 yield from _document(key, value)
             case "revision":
@@ -210,9 +217,10 @@ class Invariants:
             yield f"It is {task.status}, with the outcome {task.outcome}."
         self._state(key, _LIVE_WORK, task.live)
         yield from (Need(name, keys.task_fields(task.id) + name) for name in task.apart)
+        yield from (Need("index row", index) for index in task.indexes())
+        yield from (Need("journal", keys.memo(task.id, "step", str(number))) for number in range(task.journal))
         if not _is_live(task):
             return
-        yield from (Need("index row", index) for index in task.indexes())
         yield from (Need("progress", keys.piece(task.id, number)) for number in range(task.pieces))
         if task.owner is not None:
             yield from self._owned(task.id, task.owner)
@@ -220,10 +228,9 @@ class Invariants:
             self._counted[keys.conversation(task.conversation), _LIVE_WORK] += 1
         if task.status == "waiting" and not task.live:
             yield "It waits for work below it, and has none."
-        if task.sleep and "submission" in task.sleep:
-            yield Need(
-                "awaited submission", keys.submission(task.sleep["submission"]), lambda it: task.id in it.sleepers
-            )
+        for awaited in task.awaited_work:
+            what, row = ("task", keys.task(awaited)) if awaited[0] == "t" else ("submission", keys.submission(awaited))
+            yield Need(f"awaited {what}", row, lambda it: task.id in it.sleepers)
         if task.child_wait:
             self._state(key, "awaited tasks", task.child_wait["left"])
         if task.owner_waits and task.owner and (keys.task(task.owner), "awaited tasks") in self._stated:

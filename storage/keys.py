@@ -19,6 +19,8 @@ TASKS: Final = "task/"
 LIVE: Final = "live/"
 READY: Final = "ready/"
 TIMERS: Final = "timer/"
+DEAD_LETTERS: Final = "dead/"
+ACTORS: Final = "actor/"
 SWEEPS: Final = "sweep/"
 """The prefix of the deleted conversations that still have rows to be cleared away."""
 RECLAIM: Final = "reclaim"
@@ -46,6 +48,20 @@ def from_ordinal(text: str) -> int:
 
 def conversation_id(partition: int, number: int) -> str:
     return f"c{partition}_{ordinal(number)}"
+
+
+def home_id(partition: int | None) -> str:
+    """Stands in for the conversation of tasks that have none: messages to actors, schedules, and what those start."""
+    return conversation_id(partition or 0, 0)
+
+
+def is_home(conversation: str) -> bool:
+    return conversation.endswith("_10")
+
+
+def actor_id(kind: str, key: str | None) -> str:
+    """With no key, the start of the ids of a kind. A kind's name is a Python identifier."""
+    return f"a.{segment(kind)}.{'' if key is None else segment(key)}"
 
 
 def member_id(kind: IdKind, conversation: str, number: int) -> str:

@@ -5,6 +5,7 @@ import hashlib
 import logging
 import shutil
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Final, NamedTuple, TypeAlias
@@ -45,7 +46,8 @@ def upgrade(rows: Sequence[Row]) -> dict[str, bytes]:
     """
     upgraded: dict[str, bytes] = {}
     for key, body in rows:
-        upgraded |= _with_blobs(key, _renamed(key, body))
+        upgraded |= _reshaped(key, body)
+        upgraded |= _with_blobs(key, upgraded[key])
     return upgraded
 
 
@@ -77,16 +79,30 @@ def _with_blobs(key: str, body: bytes) -> dict[str, bytes]:
     return rows | {key: pack(record)} if len(rows) > 1 else rows
 
 
-def _renamed(key: str, body: bytes) -> bytes:
+def _reshaped(key: str, body: bytes) -> dict[str, bytes]:
     if (names := _RENAMED.get(keys.family(key))) is None:
-        return body
+        return {key: body}
     try:
         record = {names.get(name, name): value for name, value in unpack(body).items()}
         if (gone := _GONE_FROM_STATE.get(record.get("kind"))) and record.get("state"):
             record["state"] = {name: value for name, value in record["state"].items() if name != gone}
-    except (ValueError, TypeError, AttributeError):  # It is no record, and goes on failing the reads that reach it.
-        return body
-    return pack(record)
+        if "kind" in record and not record["kind"].startswith("repertory.") and record.get("attempt"):
+            record |= {} if "outcome" in record else {"numbered_calls": True}
+        mail = _mailbox_rows(record) if "signals" in record else {}
+    except (ValueError, TypeError, AttributeError, KeyError):  # It is no record, and goes on failing its reads.
+        return {key: body}
+    return {key: pack(record), **mail}
+
+
+def _mailbox_rows(task: dict[str, Json]) -> dict[str, bytes]:
+    """Takes the early signals out of a task's record."""
+    rows, counts, signals = {}, Counter[str](), task.pop("signals")
+    task["early_signals"] = len(signals)
+    for name, value in signals:
+        rows[keys.memo(task["id"], "mail", f"{counts[name]} {name}")] = pack({"value": [0, value]})
+        counts[name] += 1
+        rows[keys.memo(task["id"], "mailbox", name)] = pack({"value": [0, counts[name]]})
+    return rows
 
 
 class Page(NamedTuple):

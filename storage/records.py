@@ -190,14 +190,29 @@ class TaskRecord:
     child_wait: Mapping[str, Json] | None = None
     """While waiting: `policy`, and how many tasks are `left`."""
     sleep: Mapping[str, Json] | None = None
-    """While sleeping: any of `until`, `signal`, `submission`, `details`; or the call that it comes `after`."""
+    """While sleeping: any of `until`, `signal`, `submission`, `details`; or the task that it comes `after`.
+
+    A function that is parked, or waits for its next try, has `resume`, and any of `until`, `signals` and `awaits`.
+    `timed` lists what it awaits with a timeout.
+    """
     wake: Mapping[str, Json] | None = None
-    signals: Sequence[Sequence[Json]] = ()
-    """The name and value of each signal that came before its sleep."""
+    early_signals: int = 0
+    """The signals in its mailbox, which came before it slept on them."""
+    sleepers: Sequence[str] = ()
+    """Tasks to wake when it ends."""
+    journal: int = 0
+    """The rows in the journal of its present phase."""
+    numbered_calls: bool = False
+    """Its present phase began in format 1, which knew a call with no key by its order, and had no journal."""
+    failures: int = 0
+    """The tries that raised since it last made progress."""
     pieces: int = 0
     outcome: Outcome | None = None
     result: Json = None
     error: str | None = None
+    traceback: str | None = None
+    dead_letter: bool = False
+    """It is a told message whose handler failed, and that nobody has resent or dropped."""
     ended: float | None = None
     apart: Mapping[str, int] = field(default_factory=_empty)
     """The fields that have rows of their own, with the size of each. `decode` alone leaves them None."""
@@ -218,19 +233,47 @@ class TaskRecord:
         """Whether it needs a supervisor's attention after a restart."""
         return self.status in ("pending", "running") or (self.status == "completing" and not self.live)
 
+    @property
+    def awaited_signals(self) -> Sequence[str]:
+        sleep = self.sleep or EMPTY
+        return [sleep["signal"]] if "signal" in sleep else list(sleep.get("signals", ()))
+
+    @property
+    def awaited_work(self) -> Sequence[str]:
+        """The submissions and tasks whose end wakes it."""
+        sleep = self.sleep or EMPTY
+        return [sleep["submission"]] if "submission" in sleep else list(sleep.get("awaits", ()))
+
     def indexes(self) -> list[str]:
         """The index rows that list it in its present state."""
         if self.status == "terminal":
-            return []
+            return [keys.DEAD_LETTERS + self.id] if self.dead_letter else []
         rows = [keys.live(self.owner or self.conversation) + self.id]
         if self.ready:
             rows.append(keys.READY + self.id)
         elif self.sleep:
             if "until" in self.sleep:
                 rows.append(keys.timer(self.sleep["until"]) + self.id)
-            if "signal" in self.sleep:
-                rows.append(keys.sleepers(self.sleep["signal"]) + self.id)
+            rows += [keys.sleepers(name) + self.id for name in self.awaited_signals]
         return rows
+
+
+MESSAGE: Final = "repertory.message"
+"""The kind of task that a message to an actor is."""
+SCHEDULE: Final = "repertory.schedule"
+
+
+@dataclass(slots=True)
+class ActorRecord:
+    """One of the users' actors. Its state is a document, and each of its messages is a task."""
+
+    kind: str
+    key: str
+    since: str
+    """Delayed messages with a lower id were sent to an earlier actor of this key, which was deleted."""
+    task: str | None = None
+    """The message that is being handled."""
+    queued: int = 0
 
 
 @dataclass(slots=True)
@@ -273,12 +316,13 @@ RECORDS: Final[Mapping[str, type[Any]]] = {
     "entry": Entry,
     "submission": SubmissionRecord,
     "task": TaskRecord,
+    "actor": ActorRecord,
     "document": DocumentRecord,
     "revision": RevisionRecord,
     "blob": LargeValue,
     "field": LargeValue,
 }
-INDEXES: Final = frozenset({"live", "ready", "timer", "signal", "child", "fork", "tag"})
+INDEXES: Final = frozenset({"live", "ready", "timer", "signal", "dead", "child", "fork", "tag"})
 
 Record = TypeVar("Record")
 

@@ -1,33 +1,42 @@
 """What tools, hooks and phases get as `ctx`."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Mapping
-from functools import cached_property
+import math
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from datetime import timedelta
+from functools import cached_property, partial
 from typing import Any, Final, Generic
 
 from typing_extensions import TypeVar
 
 from ...storage import Json, keys
+from ...storage.records import MESSAGE
 from ...storage.values import FrozenDict, freeze, freeze_exact
 from ..conversations.attachments import files_in, images_in, load_attachments
 from ..conversations.records import create_conversation, stored_agent
 from ..conversations.states import COMPACTION, new_call
+from ..definitions.actors import Actor
 from ..definitions.agents import Agent
-from ..definitions.checks import HasId, checked_id, checked_metadata, id_of
+from ..definitions.checks import HasId, checked_id, checked_metadata, checked_name, id_of, seconds_in
 from ..definitions.documents import Document
 from ..definitions.environment import Environment
 from ..definitions.extension import ToolResult
 from ..definitions.model import Call, ModelInfo, Request
+from ..definitions.retries import RetryPolicy, checked_policy
 from ..definitions.tasks import Task
 from ..engine import Attempt
 from ..errors import DefinitionError
 from ..ledger.draft import Draft
+from ..tasks.messages import Letter
 from ..views.infos import Wake
 from . import inputs
+from .actors import ActorHandle, actor_handle
 from .conversation import Conversation, find
-from .handles import Submission, TaskHandle
+from .handles import Submission, TaskHandle, commit_function_once, commit_once, journal_of
 from .inputs import Content, Delivery, WhenBusy
-from .once import digest, key_for, once_by_key, one_conversation, own_key
+from .journal import Journal
+from .once import current_step, digest, key_for, once_by_key, one_conversation, own_key
+from .steps import receive_signal, run_step, sleep_for
 from .transaction import Transaction, as_change, kept, restored
 
 Deps = TypeVar("Deps", default=Any)
@@ -87,6 +96,10 @@ class Context(Generic[Deps]):
     @property
     def chat(self) -> Conversation:
         """The conversation that this code runs in."""
+        if keys.is_home(self.conversation_id):
+            raise DefinitionError(
+                "An actor or a schedule runs in no conversation. Use ctx.conversation() or ctx.find()."
+            )
         return Conversation(self._attempt, self.conversation_id, self._attempt.conversation.name)
 
     def describe(self, request: Request) -> ModelInfo:
@@ -101,6 +114,8 @@ class Context(Generic[Deps]):
     async def commit(self, change: Callable[[Transaction], Value], *, key: str | None = None) -> Value:
         """Runs `change(tx)` as one commit. With a `key`, a rerun gets its result back: JSON data or an entry."""
         run = as_change(self._attempt.engine, change, self.conversation_id, self.task_id)
+        if key is None and journal_of(self._attempt) is not None:
+            return await commit_function_once(self._attempt, change, run, self.conversation_id)
         if key is None:
             return await self._attempt.commit(run)
 
@@ -133,6 +148,11 @@ class Context(Generic[Deps]):
             self.conversation_id,
             self.task_id,
         )
+        if key is None and self._journals_calls:
+            content = inputs.task_fields(self._attempt.engine, task, input)["input"]
+            return TaskHandle(
+                self._attempt, await commit_once(self._attempt, start, target, [content], whatever_content=True)
+            )
         return TaskHandle(self._attempt, await self._once("task", key_for(self._attempt, key, target), start, target))
 
     async def conversation(
@@ -147,19 +167,28 @@ class Context(Generic[Deps]):
 
         It inherits the conversation's metadata and its agent, except for the budget, output type and tool choice.
         One in the `background` is not aborted with this task, and does not keep it from ending.
+        In a handler it is the actor's, and lasts from one message to the next.
         """
         chosen = inputs.agent_data(agent)
         given = checked_metadata(metadata)
         tags = checked_metadata({**self._attempt.conversation.metadata, **given})
 
+        task = self._attempt.task
+        actor_id = Letter(**task.input).actor_id if task.kind == MESSAGE else None
+
         def create(tx: Draft) -> str:
             above = stored_agent(tx, self.conversation_id)
             data = {name: value for name, value in above.items() if name not in _NOT_INHERITED} | dict(chosen)
-            owner = None if background else self.task_id
-            created = create_conversation(tx, None, data, tags, parent=self.conversation_id, owner=owner)
+            owner = None if background or actor_id else self.task_id
+            parent = None if keys.is_home(self.conversation_id) else self.conversation_id
+            created = create_conversation(tx, None, data, tags, parent=parent, owner=owner)
             created.own_metadata = tuple(given)
             return created.id
 
+        if actor_id is not None:
+            return Conversation(
+                self._attempt, await self._attempt.commit(partial(_lasting, actor_id, str(key), create))
+            )
         wanted = digest([chosen, given, background]) if chosen or given or background else ""
         first_wins, row = one_conversation(self._attempt, str(key), create, wanted)
         return Conversation(self._attempt, await self._attempt.commit(first_wins, needs=[row]))
@@ -179,7 +208,8 @@ class Context(Generic[Deps]):
         deliver: Delivery | None = None,
     ) -> Submission:
         """Submits an input to any conversation: a handle, a name or an id."""
-        key = key_for(self._attempt, key, f"submission {id_of(conversation)}")
+        journalled, name = key is None and self._journals_calls, f"submission {id_of(conversation)}"
+        key = key_for(self._attempt, key, name)
         target = await self.find(id_of(conversation))
         row = keys.memo(self.task_id, "submission", key)
         is_rerun = await self._attempt.engine.ledger.read(lambda tx: tx.get(row), [row])
@@ -191,8 +221,16 @@ class Context(Generic[Deps]):
             )
 
         change = as_change(self._attempt.engine, submit, None, sender=self.task_id)
+        if journalled:
+            return Submission(
+                self._attempt, await commit_once(self._attempt, change, name, repr(content), whatever_content=True)
+            )
         about = f"a submission to {target.id}" if key.startswith("=") else None
         return Submission(self._attempt, await self._once("submission", key, change, about))
+
+    def actor(self, actor: type[Actor[Value]] | str, key: str) -> ActorHandle[Value]:
+        """The handle of an actor. Its messages carry this code's metadata."""
+        return actor_handle(self._attempt, self._attempt.engine.config.registry, actor, key)
 
     def task(self, task_id: str) -> TaskHandle:
         return TaskHandle(self._attempt, checked_id(task_id, "t"))
@@ -208,6 +246,10 @@ class Context(Generic[Deps]):
             return asyncio.run_coroutine_threadsafe(work, self._attempt.engine.ledger.loop).result()
         work.close()
         raise DefinitionError("ctx.blocking() would stall the event loop here. In async code, use await.")
+
+    @property
+    def _journals_calls(self) -> bool:
+        return journal_of(self._attempt) is not None and not self._attempt.task.numbered_calls
 
     async def _once(self, purpose: str, key: str, change: Callable[[Draft], Json], target: str | None = None) -> Json:
         first_wins, row = once_by_key(self._attempt, purpose, key, change, target)
@@ -259,7 +301,10 @@ class ToolContext(Context[Deps]):
 
 
 class TaskContext(Context[Deps], Generic[Deps, Input, State]):
-    """The context of a phase or an abort handler. `input` and `state` are private copies."""
+    """The context of a task's function, phase or abort handler, and of an actor's handler.
+
+    `input` and `state` are private copies.
+    """
 
     def __init__(self, attempt: Attempt, wake: Wake | None, input: Input, state: State) -> None:
         super().__init__(attempt, wake)
@@ -273,5 +318,47 @@ class TaskContext(Context[Deps], Generic[Deps, Input, State]):
 
     @property
     def idempotency_key(self) -> str:
-        """Random, stored with the task, and the same in all its phases and reruns."""
-        return str(self._attempt.task.key)
+        """Random, and the same in every rerun. Inside a step it is that step's own, and otherwise the task's."""
+        step = current_step.get()
+        return str(self._attempt.task.key) if step is None else step.idempotency_key
+
+    async def step(
+        self,
+        function: Callable[..., Awaitable[Value]] | Callable[..., Value],
+        /,
+        *args: Any,
+        key: str | None = None,
+        retry: RetryPolicy | None = None,
+        **kwargs: Any,
+    ) -> Value:
+        """Calls a plain or async function, and stores its result or its failure. A rerun gets that back.
+
+        The function's return type says how the result is stored. A step is recognized by the function's name and
+        arguments, or by its `key` alone. One that a crash cuts off runs again, with the same `idempotency_key`.
+        """
+        result: Value = await run_step(self._journal(), function, args, kwargs, key, checked_policy("ctx.step", retry))
+        return result
+
+    async def sleep(self, seconds: float | timedelta) -> None:
+        """Waits, across restarts too. Meanwhile the task is parked, and holds no memory."""
+        await sleep_for(self._journal(), seconds_in("A sleep", seconds, -math.inf) or 0)
+
+    async def receive(self, name: str, timeout: float | timedelta | None = None) -> Json:
+        """Parks until the task has a signal of this name, and returns its value. Raises `TimeoutError`."""
+        return await receive_signal(
+            self._journal(), checked_name(name, "A signal's name"), seconds_in("A timeout", timeout)
+        )
+
+    def _journal(self) -> Journal:
+        if (journal := journal_of(self._attempt)) is None:
+            raise DefinitionError("A step cannot take steps, sleep or receive. Do that in the task's own function.")
+        return journal
+
+
+def _lasting(actor_id: str, key: str, create: Callable[[Draft], str], tx: Draft) -> str:
+    """An actor's conversation. If it was deleted or pruned, the actor gets a new one."""
+    row = keys.memo(actor_id, "conversation", key)
+    found = (memo := tx.get(row)) and tx.get(keys.conversation(memo["value"]))
+    if not found or found.deleted:
+        tx.put(row, memo := {"value": create(tx)})
+    return str(memo["value"])

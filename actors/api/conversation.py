@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from ...storage import Entry, Json, NotStorable, keys, search_entries
+from ...storage import Entry, Json, keys, search_entries
 from ...storage.records import KINDS_WITH_ATTACHMENTS, ConversationRecord, Lane, TaskRecord
 from ...storage.values import freeze
 from ..conversations.attachments import files_in, images_in, load_attachments
@@ -20,7 +20,7 @@ from ..definitions.documents import Document
 from ..definitions.model import File, Image, Message
 from ..definitions.tasks import Task
 from ..engine import Attempt
-from ..errors import InvalidInput, NotFound, RequestConflict
+from ..errors import Faulted, InvalidInput, NotFound, RequestConflict
 from ..ledger.draft import Draft
 from ..tasks.tree import idle_topic
 from ..tasks.waits import refuse_self_wait
@@ -32,12 +32,22 @@ from ..views.infos import ConversationInfo, conversation_info
 from ..views.tasks import TasksView
 from ..views.watch import Watch, events_of, frames_of, view_of
 from . import histories, inputs, removal, rewinding, screening
-from .handles import Handle, Origin, Submission, TaskHandle, calling_attempt, commit_from, engine_of
+from .handles import (
+    Handle,
+    Origin,
+    Submission,
+    TaskHandle,
+    calling_attempt,
+    commit_from,
+    commit_function_once,
+    commit_once,
+    engine_of,
+)
 from .inputs import Content, Delivery, WhenBusy
 from .missing_guards import require_guards
-from .once import digest, digest_of_function, once_by_content
+from .once import digest
 from .protocols import ConversationLike
-from .transaction import Transaction, as_change, kept, on_behalf, restored
+from .transaction import Transaction, as_change, on_behalf
 
 Value = TypeVar("Value")
 
@@ -124,7 +134,7 @@ class Conversation(Handle, ConversationLike):
             tops = {self.id, *tx.conversation(self.id).busy_subagents}
             return [each for each in engine.tree.abort(tx, [self.id]) if keys.conversation_of(each) in tops]
 
-        marked = await commit_from(self._origin, self._once(mark, f"abort {self.id}"), conversation=self.id)
+        marked = await commit_once(self._origin, mark, f"abort {self.id}", conversation=self.id)
         for task_id in marked if wait else ():
             await TaskHandle(self._origin, task_id).wait()
 
@@ -162,8 +172,9 @@ class Conversation(Handle, ConversationLike):
             task.metadata = on_behalf(tx, self._sender, self.id, {})
             return engine.tree.create(tx, task).id
 
-        start = self._once(create, f"compact {self.id}")
-        return TaskHandle(self._origin, await commit_from(self._origin, start, conversation=self.id))
+        return TaskHandle(
+            self._origin, await commit_once(self._origin, create, f"compact {self.id}", conversation=self.id)
+        )
 
     async def fork(
         self,
@@ -193,7 +204,8 @@ class Conversation(Handle, ConversationLike):
         async with aclosing(self.entries(before=entry_id, reverse=True)) as earlier:
             last = await anext(earlier, None)
         change = partial(rewinding.rewind, conversation_id=self.id, last_kept=last.id if last else None)
-        return Conversation(self._origin, *await self._commit(self._once(change, f"rewind {self.id} to {entry_id}")))
+        target = f"rewind {self.id} to {entry_id}"
+        return Conversation(self._origin, *await commit_once(self._origin, change, target, conversation=self.id))
 
     async def import_messages(self, messages: Sequence[Message]) -> None:
         """Gives an empty conversation a history, in one commit, and asks the model nothing. It can be repeated."""
@@ -201,7 +213,7 @@ class Conversation(Handle, ConversationLike):
         await self._read(lambda tx: require_guards(self._engine, tx, self.id))
         if screening.has_input_hooks(self._engine):
             entries = histories.checked_history(await screening.screen_all(self._engine, self.id, messages))
-        await self._commit(lambda tx: histories.begin_with(tx, self.id, entries))
+        await commit_from(self._origin, lambda tx: histories.begin_with(tx, self.id, entries), conversation=self.id)
 
     async def messages(self) -> list[Message]:
         """The whole history as a model is given it, with what was summarized or reset away, and with no summaries."""
@@ -210,7 +222,7 @@ class Conversation(Handle, ConversationLike):
     async def configure(self, **changes: Any) -> None:
         """Changes fields of the stored `Agent`, from the next request on. None goes back to the harness's default."""
         target = f"configure {self.id} {digest([sorted(changes), inputs.agent_changes(changes)])}"
-        await self._commit(self._once(self._change(lambda tx: tx.configure(**changes)), target))
+        await commit_once(self._origin, self._change(lambda tx: tx.configure(**changes)), target, conversation=self.id)
 
     async def start(
         self, task: Task | str, input: Any = None, *, key: str | None = None, background: bool = False
@@ -223,29 +235,19 @@ class Conversation(Handle, ConversationLike):
             start = partial(self._start_once, start=start, key=key, kind=getattr(task, "name", task))
         elif self._sender is not None:
             fields = inputs.task_fields(self._engine, task, input)
-            start = self._once(start, f"start {fields['kind']} in {self.id}", [fields["input"]])
+            target = f"start {fields['kind']} in {self.id}"
+            return TaskHandle(
+                self._origin, await commit_once(self._origin, start, target, [fields["input"]], conversation=self.id)
+            )
         return TaskHandle(self._origin, await commit_from(self._origin, start, needs=needs, conversation=self.id))
 
     async def commit(self, change: Callable[[Transaction], Value]) -> Value:
         """Runs `change(tx)` as one commit, and returns its result once that is stored."""
-        if self._sender is None:
-            return await self._commit(self._change(change))
-        assert isinstance(self._origin, Attempt)
-        run, results = self._change(change), []
-
-        def remembered(tx: Draft) -> Json:
-            results.append(result := run(tx))
-            with suppress(NotStorable):
-                return kept(lambda tx: result)(tx)
-            return None
-
-        # After a sleep it is made again, as `ctx.commit` is, so that a tool can count its wakes.
-        target = f"commit {digest_of_function(change)} to {self.id} in pass {self._origin.task.checkpoints}"
-        stored = await self._commit(self._once(remembered, target))
-        if not results and stored is None:
-            raise NotStorable("This commit was made before a crash, and its result was not kept. Return JSON data.")
-        result: Value = results[-1] if results else await restored(self._engine, stored)
-        return result
+        if isinstance(self._origin, Attempt):
+            return await commit_function_once(self._origin, change, self._change(change), self.id)
+        return await commit_from(
+            self._origin, self._change(change), needs=[keys.conversation(self.id)], conversation=self.id
+        )
 
     async def info(self) -> ConversationInfo:
         return await self._read(lambda tx: conversation_info(tx.conversation(self.id)))
@@ -344,13 +346,16 @@ class Conversation(Handle, ConversationLike):
             raise NotFound(f"The task with the key {key!r} has ended and was pruned. To start another, use a new key.")
         if found.kind != kind:
             raise RequestConflict(f"The key {key!r} started a {found.kind} task here. Use another key for {kind}.")
+        if found.outcome == "faulted":
+            raise Faulted(
+                f"The key {key!r} started task {found.id}, which has faulted: {found.error}. Its state is intact. "
+                "Remove the cause and call retry() on its handle, or use a new key.",
+                found.id,
+            )
         return found.id
 
     def _change(self, change: Callable[[Transaction], Value]) -> Callable[[Draft], Value]:
         return as_change(self._engine, change, self.id, sender=self._sender)
-
-    async def _commit(self, change: Callable[[Draft], Value]) -> Value:
-        return await commit_from(self._origin, change, needs=[keys.conversation(self.id)], conversation=self.id)
 
     async def _read(self, query: Callable[[Draft], Value]) -> Value:
         return await self._engine.ledger.read(query, [keys.conversation(self.id)])
@@ -369,8 +374,8 @@ class Conversation(Handle, ConversationLike):
             # What is stored already must not be refused now. Other content may still be the same once it is screened.
             if request_id is not None and await self._read(lambda tx: tx.get(keys.request(self.id, request_id))):
                 with suppress(RequestConflict):
-                    found = await self._commit(
-                        lambda tx: inbox.admit(tx, self.id, content, lane, request_id=request_id)
+                    found = await commit_from(
+                        self._origin, lambda tx: inbox.admit(tx, self.id, content, lane, request_id=request_id)
                     )
                     return Submission(self._origin, found)
             content = await screening.screen_entry(self._engine, self.id, content, tags, self._sender)
@@ -384,13 +389,12 @@ class Conversation(Handle, ConversationLike):
             sent = on_behalf(tx, self._sender, self.id, tags) if content else tags
             return inbox.admit(tx, self.id, content, lane, request_id=request_id, metadata=sent, **options)
 
-        change: Callable[[Draft], str] = admit
-        if request_id is None and self._sender is not None:
-            # Only an input sets work going, so a write with other content is simply another write.
-            target = f"write {digest(content)} to" if lane == "write" else "submit to"
-            change = self._once(admit, f"{target} {self.id}", None if lane == "write" else [content])
-        admitted = await commit_from(self._origin, change, needs=needs, new_work=True, conversation=self.id)
-        return Submission(self._origin, admitted)
+        how: dict[str, Any] = {"needs": needs, "new_work": True, "conversation": self.id}
+        if request_id is not None or self._sender is None:
+            return Submission(self._origin, await commit_from(self._origin, admit, **how))
+        # Only an input sets work going, so a write with other content is simply another write.
+        target, same = (f"write {digest(content)}", None) if lane == "write" else ("submit", [content])
+        return Submission(self._origin, await commit_once(self._origin, admit, f"{target} to {self.id}", same, **how))
 
 
 def _number(any_id: str) -> str:
@@ -423,12 +427,11 @@ async def find_or_create(
             record = create_conversation(tx, name, data, tags, fork=fork)
         return record.id, record.name
 
-    once: Callable[[Draft], tuple[str, str | None]] = change
     if name is None and isinstance(origin, Attempt):
-        once = once_by_content(origin, f"fork {fork} {digest([data, tags])}", None, change)
+        return Conversation(origin, *await commit_once(origin, change, f"fork {fork} {digest([data, tags])}"))
     # A cluster's store rejects a name that another partition has.
     found = await commit_from(
-        origin, once, needs=[keys.name(name)] if name else (), new_work=True, refusable=bool(name)
+        origin, change, needs=[keys.name(name)] if name else (), new_work=True, refusable=bool(name)
     )
     return Conversation(origin, *found)
 

@@ -1,17 +1,19 @@
 """What all handles share, and those of submissions and tasks."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
-from ...storage import Json, keys
+from ...storage import Json, NotStorable, keys
 from ...storage.values import freeze_exact
 from ..conversations.inbox import stalled_topic
+from ..conversations.states import COMPACTION, RUN, TOOL_CALL
 from ..definitions.checks import checked_name, checked_request_id, require_number
 from ..definitions.documents import Document
 from ..engine import Attempt, Engine, current_attempt
-from ..errors import InboxStalled, SelfWait
+from ..errors import InboxStalled, InvalidInput, SelfWait
 from ..ledger.draft import Draft
 from ..tasks import waits
 from ..tasks.circles import InlineWait
@@ -19,8 +21,11 @@ from ..views.document import DocumentView
 from ..views.frames import Frame
 from ..views.infos import Answer, TaskInfo, answer_of, task_info
 from ..views.watch import Watch, frames_of
-from .once import once_by_content
+from .journal import Journal, current_journal
+from .once import digest, digest_of_function, once_by_content
 from .protocols import SubmissionLike, TaskLike
+from .steps import wait_for_work
+from .transaction import kept, restored
 
 Value = TypeVar("Value")
 Result = TypeVar("Result")
@@ -43,10 +48,6 @@ class Handle:
     @property
     def _sender(self) -> str | None:
         return self._origin.task.id if isinstance(self._origin, Attempt) else None
-
-    def _once(self, change: Callable[[Draft], Result], target: str, content: Json = None) -> Callable[[Draft], Result]:
-        """From a context, the change as one that a rerun does not repeat. Its result must be JSON data."""
-        return once_by_content(self._origin, target, content, change) if isinstance(self._origin, Attempt) else change
 
     async def _wait(
         self,
@@ -73,6 +74,15 @@ class Handle:
                     engine.tree.waits.refuse_circle(tx, task_id, self.id)
                 wait.begun = True
 
+        def look_before_parking(tx: Draft) -> Result | None:
+            if not wait.begun:
+                begin(tx, task_id, wait)
+            return look(tx)
+
+        if (journal := journal_of(caller)) is not None and journal.may_park and self.id[0] != "c":
+            task_id, wait = journal.attempt.task.id, InlineWait(self.id, endless=timeout is None)
+            with engine.tree.waits.recorded(task_id, wait):
+                return await wait_for_work(journal, self.id, topics, look_before_parking, timeout)
         if timeout is None and caller is None:
             return await ledger.until(topics, look)
         if (answer := await ledger.read(look)) is not None:
@@ -107,6 +117,59 @@ def commit_from(
     if isinstance(origin, Attempt):
         return origin.commit(change, needs=needs, conversation=conversation, refusable=refusable)
     return origin().ledger.commit(change, needs=needs, new_work=new_work, conversation=conversation)
+
+
+async def commit_once(
+    origin: Origin,
+    change: Callable[[Draft], Result],
+    target: str,
+    content: Json = None,
+    *,
+    whatever_content: bool = False,
+    **options: Any,
+) -> Result:
+    """From a context, a commit that a rerun does not repeat. Its result must be JSON data."""
+    if not isinstance(origin, Attempt):
+        return await commit_from(origin, change, **options)
+    if (journal := journal_of(origin)) is None or origin.ended:
+        once: Result = await commit_from(origin, once_by_content(origin, target, content, change), **options)
+        return once
+    line = await journal.claim(target, digest(content), whatever_arguments=whatever_content)
+    results: list[Result] = []
+
+    def record(tx: Draft) -> Mapping[str, Json] | None:
+        results.append(change(tx))
+        return {"value": results[-1]} if tx.writes else None
+
+    if "value" not in line.data:
+        await journal.write(line, record, **{name: value for name, value in options.items() if name != "new_work"})
+    return results[-1] if results else line.data["value"]
+
+
+async def commit_function_once(
+    attempt: Attempt, function: object, change: Callable[[Draft], Result], conversation_id: str
+) -> Result:
+    """A user's change is known by its function. After a `Sleep` it is made again, so that it can count wakes."""
+    results: list[Result] = []
+
+    def remembered(tx: Draft) -> Json:
+        results.append(change(tx))
+        with suppress(NotStorable):
+            return kept(lambda tx: results[-1])(tx)
+        return None
+
+    target = f"commit {digest_of_function(function)} to {conversation_id} in pass {attempt.task.checkpoints}"
+    stored = await commit_once(attempt, remembered, target, conversation=conversation_id)
+    if not results and stored is None:
+        raise NotStorable("This commit was made in an earlier run, and its result was not kept. Return JSON data.")
+    result: Result = results[-1] if results else await restored(attempt.engine, stored)
+    return result
+
+
+def journal_of(attempt: Attempt | None) -> Journal | None:
+    """The journal of the function that is calling, if the attempt is its own."""
+    journal = current_journal.get()
+    return journal if journal is not None and journal.attempt is attempt else None
 
 
 def calling_attempt(engine: Engine) -> Attempt | None:
@@ -150,8 +213,10 @@ class Submission(Handle, SubmissionLike):
     async def withdraw(self) -> bool:
         """Takes it back, unless it has been placed. Its request id stays taken."""
         inbox = self._engine.inbox
-        withdraw = self._once(lambda tx: inbox.withdraw(tx, self.id), f"withdraw {self.id}")
-        return await commit_from(self._origin, withdraw, conversation=self.conversation_id)
+        target = f"withdraw {self.id}"
+        return await commit_once(
+            self._origin, lambda tx: inbox.withdraw(tx, self.id), target, conversation=self.conversation_id
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -196,9 +261,32 @@ class TaskHandle(Handle, TaskLike):
         def send(tx: Draft) -> waits.SignalResult:
             return waits.signal(tree, tx, self.id, name, value, request_id)
 
-        return await commit_from(
-            self._origin, send if request_id else self._once(send, f"signal {name} to {self.id}", [value]), needs=needs
-        )
+        if request_id is not None:
+            return await commit_from(self._origin, send, needs=needs)
+        return await commit_once(self._origin, send, f"signal {name} to {self.id}", [value], needs=needs)
+
+    async def retry(self) -> None:
+        """Sets a faulted task going again from where it stopped, or resends a dead letter. A live one is left alone."""
+        tree = self._engine.tree
+
+        def revive(tx: Draft) -> None:
+            task, _ = tx.task(self.id), tx.conversation(self.conversation_id)
+            if task.outcome is None:
+                return
+            if task.kind in (RUN, TOOL_CALL, COMPACTION):
+                raise InvalidInput(
+                    f"Task {self.id} is part of a conversation's work. Call retry() on the conversation."
+                )
+            if task.outcome != "faulted" or task.status != "terminal" or task.attempt == 0:
+                state = "still ending" if task.status != "terminal" else task.outcome
+                raise InvalidInput(f"Task {self.id} is {state}. Only one that has faulted and ended can be retried.")
+            tree.retry(tx, tx.edit_task(self.id))
+
+        await commit_once(self._origin, revive, f"retry {self.id}")
+
+    async def traceback(self) -> str | None:
+        """Of a faulted task: the whole error. It may hold secrets, so show it only to operators."""
+        return await self._engine.ledger.read(lambda tx: tx.task(self.id).traceback)
 
     def watch_document(self, document: Document[Value] | str) -> Watch[Frame]:
         """A document's value as JSON data, and then each change."""

@@ -5,8 +5,10 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from types import CodeType, FunctionType
+from typing import NamedTuple
 
 from ...storage import Json, keys
 from ..engine import Attempt
@@ -14,6 +16,14 @@ from ..errors import RequestConflict
 from ..ledger.draft import Draft
 
 _Change = Callable[[Draft], Json]
+
+
+class RunningStep(NamedTuple):
+    idempotency_key: str
+    calls_made: dict[str, int]
+
+
+current_step: ContextVar[RunningStep | None] = ContextVar("repertory_step", default=None)
 
 
 def own_key(attempt: Attempt, key: str) -> str:
@@ -25,8 +35,9 @@ def key_for(attempt: Attempt, given: str | None, target: str) -> str:
     """With none given, calls are told apart by their target and their order."""
     if given is not None:
         return f"={own_key(attempt, given)}"
-    count = attempt.calls_made[target] = attempt.calls_made.get(target, 0) + 1
-    return f"{attempt.stage} {target} {count}"
+    stage, made = current_step.get() or (attempt.stage, attempt.calls_made)
+    made[target] = made.get(target, 0) + 1
+    return f"{stage} {target} {made[target]}"
 
 
 def once_by_key(
@@ -102,11 +113,17 @@ def digest_of_function(function: object) -> str:
         return digest([digest_of_function(function.func), _values(*function.args, *function.keywords.values())])
     if not isinstance(function, FunctionType):
         return digest(_values(type(function).__qualname__, getattr(function, "__name__", "")))
-    code, captured = function.__code__, []
-    for cell in function.__closure__ or ():
+    code = function.__code__
+    return digest([code.co_qualname, code.co_names, _values(*code.co_consts, *captured_by(function))])
+
+
+def captured_by(function: object) -> list[object]:
+    """The values in its closure, and its defaults."""
+    captured = list(getattr(function, "__defaults__", None) or ())
+    for cell in getattr(function, "__closure__", None) or ():
         with suppress(ValueError):  # It is not assigned yet.
             captured.append(cell.cell_contents)
-    return digest([code.co_qualname, code.co_names, _values(*code.co_consts, *captured, *function.__defaults__ or ())])
+    return captured
 
 
 def _values(*values: object) -> list[str]:

@@ -29,6 +29,7 @@ from ...storage import Json
 from ...storage.values import freeze
 from ..definitions.docstrings import split_docstring
 from ..definitions.extension import InvalidArguments, Replay, Tool
+from ..definitions.retries import RetryPolicy
 from ..definitions.schemas import explain
 from ..errors import DefinitionError
 from .contexts import Context
@@ -39,6 +40,7 @@ class ToolOptions(TypedDict, total=False):
     description: str
     replay: Replay
     timeout: float | None
+    retry: RetryPolicy | None
     max_concurrent: int | None
     in_order: bool
     isolation: Literal["process"] | None

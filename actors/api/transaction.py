@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from ...storage import Entry, Json
+from ...storage import Entry, Json, keys
 from ...storage.records import TaskRecord
 from ...storage.values import EMPTY, freeze_exact
 from ..conversations.records import append_entry, resolve, store_agent, stored_agent
@@ -133,7 +133,8 @@ class Transaction:
 
         From a tool or a task, that one owns it. A background task belongs to the conversation, and outlives an abort.
         """
-        target, fields = self._target(conversation), inputs.task_fields(self._engine, task, input)
+        target = self._conversation_id if conversation is None and self._task_id else None
+        target, fields = target or self._target(conversation), inputs.task_fields(self._engine, task, input)
         tx = self._writing()
         # A task's own code only gets this far if no abort has reached it, or as an abort handler, which may start work.
         parent_id = self._task_id if target == self._conversation_id else None
@@ -187,6 +188,8 @@ class Transaction:
             return resolve(self._draft, conversation)
         if self._conversation_id is None:
             raise InvalidInput("This commit was not made through a conversation. Pass conversation=.")
+        if keys.is_home(self._conversation_id):
+            raise InvalidInput("An actor or a schedule runs in no conversation. Pass conversation=.")
         return self._conversation_id
 
     def _owner_of(self, document: Document[Any], owner: HasId | str | None) -> str:

@@ -20,7 +20,6 @@ from ..definitions.registry import Registry
 from ..errors import ConversationBusy, RequestConflict
 from ..ledger.draft import Draft
 from ..tasks.tree import Tree, is_stopping
-from ..tasks.waits import wake_sleepers
 from .attachments import hold_attachments, release_attachments
 from .events import RunStarted
 from .records import append_entry, stored_agent
@@ -148,7 +147,7 @@ class Inbox:
         """A failed or aborted run leaves the inbox as it is. All who wait on it are told."""
         for each in queued(tx, conversation.id):
             if each.sleepers:
-                wake_sleepers(self._tree, tx, tx.edit_submission(each.id))
+                self._tree.wake_sleepers(tx, tx.edit_submission(each.id))
         tx.topics.append(stalled_topic(conversation.id))
 
     def withdraw(self, tx: Draft, submission_id: str) -> bool:
@@ -177,7 +176,7 @@ class Inbox:
         _drop_content(tx, submission)
         tx.topics.append(submission.id)
         if submission.sleepers:
-            wake_sleepers(self._tree, tx, submission)
+            self._tree.wake_sleepers(tx, submission)
         if (delivery := submission.delivery) is not None:
             submission.delivery = delivery if reason else None
             task = TaskRecord(tx.new_id("t", keys.conversation_of(submission.id)), status="pending", **delivery)

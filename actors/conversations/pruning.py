@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import Any, Final, TypeAlias
 
 from ...storage import StorageCorrupt, keys
+from ...storage.records import TaskRecord
 from ...storage.transfer import Progress
 from ..definitions.checks import require_number
 from ..errors import InvalidInput
@@ -60,6 +61,8 @@ class _Pruning:
         self._dry_run = dry_run
         self._needed: set[str] = set()
         """The ids of the tasks and conversations that must stay."""
+        self._faulted: set[str] = set()
+        self._keyed: tuple[str, set[str]] = "", set()
 
     async def run(self, progress: Progress | None) -> Pruned:
         stages = {keys.TASKS: self._take_tasks}
@@ -78,7 +81,8 @@ class _Pruning:
 
     async def _find_needed(self) -> None:
         """Whatever an unfinished task names anywhere, in its state, memos or documents, it may come back to."""
-        live = [each async for page in indexed(self._ledger, keys.LIVE) for each in page]
+        indexes = (keys.LIVE, keys.DEAD_LETTERS)
+        live = [each for index in indexes async for page in indexed(self._ledger, index) for each in page]
         self._needed.update(live)
         unread = [each for each in live if keys.is_id(each, "t")]
         while unread:
@@ -96,7 +100,12 @@ class _Pruning:
             self._needed.update(each.conversation for each in finished if each.ended >= self._idle_since)
         if self._tasks_before is None:
             return 0
-        unneeded = [each for each in finished if self._needed.isdisjoint((each.id, each.owner))]
+        unneeded = []
+        for each in finished:
+            if each.ended < self._tasks_before and not await self._is_needed(each):
+                unneeded.append(each.id)
+            elif each.outcome == "faulted":  # Its children come after it, and a retry would look for them.
+                self._faulted.add(each.id)
 
         def change(tx: Draft, task_id: str) -> int:
             if not self._dry_run:
@@ -104,7 +113,18 @@ class _Pruning:
                 tx.writes.update(dict.fromkeys(tx.walk([keys.task(task_id)], _rows_below)))
             return 1
 
-        return await self._take(change, [each.id for each in unneeded if each.ended < self._tasks_before])
+        return await self._take(change, unneeded)
+
+    async def _is_needed(self, task: TaskRecord) -> bool:
+        """A task that was started with a key stays as long as its conversation, so that the key goes on finding it."""
+        if not self._needed.isdisjoint((task.id, task.owner)) or task.owner in self._faulted:
+            return True
+        if task.kind.startswith("repertory."):
+            return False
+        if self._keyed[0] != task.conversation:
+            rows = pages(self._ledger, f"{keys.memos(task.conversation)}task/")
+            self._keyed = task.conversation, {memo["value"] async for page in rows for _, memo in page if memo}
+        return task.id in self._keyed[1]
 
     async def _take_conversations(self, records: Sequence[Any]) -> int:
         def change(tx: Draft, conversation_id: str) -> int:
@@ -132,7 +152,8 @@ class _Pruning:
 
     def _is_old(self, conversation: Any) -> bool:
         last_used = conversation.updated or conversation.created
-        return conversation.id not in self._needed and bool(last_used < self._idle_since)
+        needed = conversation.id in self._needed or keys.is_home(conversation.id)
+        return not needed and bool(last_used < self._idle_since)
 
 
 def _rows_below(tx: Draft, key: str) -> Sequence[str]:

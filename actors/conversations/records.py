@@ -143,6 +143,8 @@ def add_usage(tx: Draft, conversation_id: str, usage: Mapping[str, float]) -> No
 def named(tx: Draft, name: str) -> ConversationRecord | None:
     """The conversation with this name, or this id."""
     if keys.is_id(name, "c"):
+        if keys.is_home(name):
+            raise NotFound(f"{name} is no conversation. It stands for none, in the tasks of actors and schedules.")
         return tx.conversation(name)
     found = tx.get(keys.name(name))
     return None if found is None else tx.conversation(found)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ...storage import RepertoryError, Storage
-from ..errors import InvalidInput, describe
+from ..errors import InvalidInput, ToolError, describe
 from ..ledger.feed import log
 from ..system.clock import Clock
 from .agents import CompactionPolicy
@@ -24,6 +24,8 @@ class Report:
 
     kind: Literal[
         "faulted",
+        "failed",
+        "retried",
         "tool",
         "hook",
         "restarted",
@@ -81,8 +83,11 @@ class Config:
             raise InvalidInput(f"shown_errors= is written as in [LookupError], not {self.shown_errors!r:.80}.")
 
     def report(self, report: Report) -> None:
-        level = logging.WARNING if report.kind in ("restarted", "blocked") else logging.ERROR
-        log.log(level, "%s", report.message, exc_info=report.error)
+        if isinstance(report.error, ToolError) and report.kind == "tool":  # It is part of a model's daily work.
+            log.info("%s", report.message)
+        else:
+            level = logging.WARNING if report.kind in ("failed", "retried", "restarted", "blocked") else logging.ERROR
+            log.log(level, "%s", report.message, exc_info=report.error)
         if self.on_report is not None:
             try:
                 self.on_report(report)

@@ -9,9 +9,13 @@ from typing import Any, Final, Literal, TypeAlias, TypeVar
 from ...storage import Json
 from ...storage.values import freeze, thaw
 from ..errors import DefinitionError, InvalidInput
+from .actors import Actor
 from .checks import listed, require_number
 from .model import File, Image, Message
+from .retries import RetryPolicy, checked_policy
+from .schedules import Schedule
 from .schemas import schema_checker
+from .tasks import Task
 
 Item = TypeVar("Item")
 Replay: TypeAlias = Literal["safe", "unsafe"]
@@ -87,6 +91,8 @@ class Tool:
     _: KW_ONLY
     replay: Replay = "unsafe"
     timeout: float | None = None
+    retry: RetryPolicy | None = None
+    """For a replay-safe tool: how a call that raises or times out is tried again before the model is told."""
     max_concurrent: int | None = None
     in_order: bool = False
     """Calls of such tools in one response run one at a time, in the order in which the model made them."""
@@ -103,6 +109,10 @@ class Tool:
             )
         if self.replay not in ("safe", "unsafe"):
             raise DefinitionError(f'Tool {self.name}: replay is "safe" or "unsafe", not {self.replay!r}.')
+        if (policy := checked_policy(f"Tool {self.name}", self.retry)) is not None:
+            if self.replay != "safe":
+                raise DefinitionError(f'Tool {self.name}: a retry could repeat its effect, and needs replay="safe".')
+            object.__setattr__(self, "timeout", self.timeout or policy.timeout)
         if self.isolation not in (None, "process"):
             raise DefinitionError(f'Tool {self.name}: isolation is "process" or None, not {self.isolation!r}.')
         if self.isolation is None and (self.requires or self.memory_limit is not None):
@@ -142,7 +152,7 @@ class Tool:
 
 
 class Extension:
-    """A named bundle of prompt sections, tools, tasks, hooks and wrappers.
+    """A named bundle of prompt sections, tools, tasks, actors, schedules, hooks and wrappers.
 
     A `mandatory` one applies to every agent, whatever its `extensions`, and its hooks run after the others'.
 
@@ -168,7 +178,9 @@ class Extension:
         *,
         tools: Iterable[Tool] = (),
         sections: Mapping[str, str | Hook] | None = None,
-        tasks: Iterable[Any] = (),
+        tasks: Iterable[Task] = (),
+        actors: Iterable[type[Actor[Any]]] = (),
+        schedules: Iterable[Schedule] = (),
         before_input: Hooks = (),
         before_request: Hooks = (),
         after_response: Hooks = (),
@@ -186,11 +198,16 @@ class Extension:
         self.mandatory = mandatory
         self.tools: Sequence[Tool] = listed(f"Extension {name}: tools", tools)
         self.sections = _by_name(f"Extension {name}: sections", sections, '{"tone": "Be brief."}')
-        self.tasks = listed(f"Extension {name}: tasks", tasks)
+        self.actors = listed(f"Extension {name}: actors", actors)
+        self.schedules = listed(f"Extension {name}: schedules", schedules)
+        self.tasks = list(listed(f"Extension {name}: tasks", tasks))
         self.wrap_tool = _by_name(f"Extension {name}: wrap_tool", wrap_tool, '{"*": wrapper}')
         given = locals()
         self.hooks = {hook: _named_hooks(name, hook, given[hook]) for hook in HOOKS}
         self._check()
+        self.tasks += [each.task for each in self.schedules]
+        for each in self.tasks:
+            self.tasks += [used for used in getattr(each, "_uses", ()) if used not in self.tasks]
 
     async def open(self, harness: Any) -> None:
         """Called when the harness has opened its store, before any work resumes."""
@@ -212,6 +229,10 @@ class Extension:
         for hook, functions in (*self.hooks.items(), ("wrap_tool", self.wrap_tool)):
             if not all(map(callable, functions.values())):
                 raise DefinitionError(f"Extension {self.name}: {hook} takes functions.")
+        if not all(isinstance(each, type) and issubclass(each, Actor) and each is not Actor for each in self.actors):
+            raise DefinitionError(f"Extension {self.name}: actors takes subclasses of Actor, as in [Account].")
+        if not all(isinstance(each, Schedule) for each in self.schedules):
+            raise DefinitionError(f"Extension {self.name}: schedules takes Schedule(name, when, task)s.")
         for section, text in self.sections.items():
             if not (isinstance(text, str) or callable(text)):
                 raise DefinitionError(f"Extension {self.name}: the section {section} must be a string or a function.")

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Final
+from typing import Any, Final
 
 from ...storage import Json
 from ...storage.values import pack
 from ..errors import DefinitionError
 from ..ledger.feed import log
+from .actors import Actor
 from .agents import Agent
 from .answers import instructions_for
 from .checks import checked_name, listed
 from .extension import HOOKS, Extension, Hook, Tool
 from .model import ToolSpec
+from .schedules import Schedule
 
 _CODES_KEPT: Final = 256
 
@@ -43,12 +45,19 @@ class Registry:
         self.extensions: dict[str, Extension] = {}
         self.listeners: list[Callable[[Extension], None]] = []
         """The openings that are told of each installation."""
+        self.actors: dict[str, type[Actor[Any]]] = {}
+        self.schedules: dict[str, Schedule] = {}
         self.tool_caps: dict[str, int] = {}
         self._codes: dict[tuple[bytes, bool], AgentCode] = {}
 
     def install(self, extension: Extension) -> None:
         """One of the same name is replaced, and keeps its place in the order."""
-        self.extensions[extension.name] = extension
+        extensions = self.extensions | {extension.name: extension}
+        actors = _by_name("actors", [(each._name, each) for one in extensions.values() for each in one.actors])
+        self.schedules = _by_name(
+            "schedules", [(each.name, each) for one in extensions.values() for each in one.schedules]
+        )
+        self.extensions, self.actors = extensions, actors
         self._codes.clear()
         tools = [each for installed in self.extensions.values() for each in installed.tools]
         self.tool_caps = {each.name: each.max_concurrent for each in tools if each.max_concurrent}
@@ -120,6 +129,14 @@ class Registry:
             _labelled((each for each in selected if each.mandatory), "before_tool", numbered_hooks),
             [item for extension in selected for item in extension.wrap_tool.items()],
         )
+
+
+def _by_name(what: str, named: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(named)
+    for name, each in named:
+        if found[name] is not each:
+            raise DefinitionError(f"Two {what} are named {name!r}, and would share what is stored. Rename one.")
+    return found
 
 
 def _labelled(extensions: Iterable[Extension], kind: str, numbered: bool) -> dict[str, Hook]:

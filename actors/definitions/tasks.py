@@ -1,14 +1,15 @@
 """Definitions of users' own tasks."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypedDict, TypeVar, Unpack, get_type_hints, overload
 
 from ...storage import Json
 from ..errors import DefinitionError
 from ..system.effects import call_user_code
-from .checks import require_number
+from .checks import listed, require_number
+from .retries import RetryPolicy, checked_policy
 from .transitions import Done, Transition
 from .typed import Codec, ResultCodec
 
@@ -29,7 +30,8 @@ class Checkpoint:
 class Task:
     """A durable state machine. Each phase gets a `TaskContext`, and returns its next step.
 
-    A phase that is cut off runs again from its last checkpoint. The first one defined is the start.
+    A phase that is cut off runs again from its last checkpoint. The first one defined is the start. One that
+    raises is tried again by the `retry` policy. The tasks that it `uses` are installed with it.
     """
 
     def __init__(
@@ -41,12 +43,16 @@ class Task:
         result: Any = Any,
         version: int = 1,
         migrate: Callable[[Checkpoint], Checkpoint] | None = None,
+        retry: RetryPolicy | None = None,
+        uses: Iterable["Task"] = (),
     ) -> None:
         if not isinstance(name, str) or not name.isprintable() or not name or name.startswith("repertory."):
             raise DefinitionError(f'A task needs a name that does not start with "repertory.", not {name!r}.')
         require_number(f"Task {name}: version", version, 1, whole=True)
         self.name, self.version = name, version
         self._migrate = migrate
+        self._retry = checked_policy(f"Task {name}", retry)
+        self._uses = listed(f"Task {name}: uses", uses)
         self._input: Codec[Any] = Codec(input, f"The input of task {name}")
         self._state: Codec[Any] = Codec(state, f"The state of task {name}")
         self._result: Codec[Any] = ResultCodec(result, f"The result of task {name}")
@@ -77,6 +83,8 @@ class TaskOptions(TypedDict, total=False):
     result: Any
     version: int
     migrate: Callable[[Checkpoint], Checkpoint] | None
+    retry: RetryPolicy | None
+    uses: Iterable[Task]
 
 
 @overload

@@ -14,7 +14,7 @@ from .checks import HasId, checked_name, id_of
 KEEP: Final[Any] = object()
 """The checkpoint stays as it is."""
 
-WaitPolicy: TypeAlias = Literal["all_settled", "fail_fast", "any"]
+WaitPolicy: TypeAlias = Literal["all_settled", "fail_fast", "any", "first"]
 Phase: TypeAlias = Callable[..., Any] | str
 Change: TypeAlias = Callable[[Any], object]
 """A function of a `Transaction`, whose writes are stored in the same commit as the step."""
@@ -37,6 +37,7 @@ class Wait:
     """Park until these children have ended, then run the phase `then` (by default, this one again).
 
     Under "fail_fast", the first that does not complete aborts the rest. Under "any", the first that completes does.
+    Under "first", the wait ends as soon as one has ended, and the rest go on.
     """
 
     tasks: Iterable[HasId | str]

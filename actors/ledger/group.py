@@ -9,7 +9,7 @@ from typing import Any, Final
 
 from ...storage import NotStorable, StorageCorrupt, StorageRejected, keys
 from ...storage.large_fields import set_apart
-from ...storage.records import ENCODERS, LARGE_BYTES, Entry, LargeValue, TaskRecord
+from ...storage.records import ENCODERS, LARGE_BYTES, MESSAGE, Entry, LargeValue, TaskRecord
 from ...storage.values import packers
 from .draft import Draft
 from .ledger import Ledger
@@ -62,7 +62,7 @@ def _seldom_read(value: object) -> bool:
     if type(value) is Entry:
         return value.kind != "assistant" or "calls" in value.data
     if type(value) is TaskRecord:
-        return value.status == "terminal" and value.kind.startswith("repertory.")
+        return value.status == "terminal" and value.kind.startswith("repertory.") and value.kind != MESSAGE
     return type(value) is tuple or type(value) is LargeValue
 
 

@@ -150,15 +150,20 @@ class ToolCalls(TaskKind):
                 f"The tool {call.name} was interrupted, and may have run in part or in full. {lost}.",
             )
             self.engine.config.report(Report("interrupted", f"Task {task.id}: {message}", task.id, lost))
-        except TimedOut:
+        except TimedOut as error:
+            if safe and (again := attempt.retry_after(error, tool.retry)):
+                return again
             code, message = "timeout", f"The tool {call.name} timed out after {tool.timeout:g} s. {_MAY_HAVE_RUN}"
         except InvalidArguments as error:
             return failure("invalid_arguments", f"Invalid arguments for {call.name}: {error}")
-        except ToolError as error:
-            code, message = "tool_error", str(error)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if safe and (again := attempt.retry_after(error, tool.retry)):
+                return again
             shown = attempt.reported("tool", f"tool {call.name}", error)
-            code, message = "tool_error", f"The tool {call.name} raised {shown}"
+            code, message = (
+                "tool_error",
+                str(error) if isinstance(error, ToolError) else f"The tool {call.name} raised {shown}",
+            )
         return failure(code, message, output.text())
 
     def _sleep(self, attempt: Attempt, wish: Sleep, call: Call, state: CallState) -> Decision:

@@ -1,24 +1,29 @@
 """Runs a user's `Task` on the supervisors' machinery."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ...storage import Json, keys
 from ...storage.records import TaskRecord
 from ...storage.values import freeze, thaw
 from ..api.contexts import TaskContext
+from ..api.handles import journal_of
 from ..api.transaction import after_change
 from ..definitions.checks import checked_id
 from ..definitions.tasks import Checkpoint, Task
 from ..definitions.transitions import KEEP, Done, Fail, Goto, Phase, Sleep, Transition, Wait
-from ..engine import Attempt, Blocked, Decision, Engine, TaskKind
+from ..engine import Attempt, Blocked, Decision, Engine
 from ..errors import DefinitionError
 from ..ledger.draft import Draft
 from ..system.effects import call_user_code
+from ..tasks.tree import clear_journal
 from ..tasks.waits import sleep
 from ..views.infos import WAIT_MEMO, wake_of
+from .functions import FunctionKind
 
 
-class UserTasks(TaskKind):
+class UserTasks(FunctionKind):
     def __init__(self, engine: Engine, definition: Task) -> None:
         super().__init__(engine)
         self.name, self.version = definition.name, definition.version
@@ -41,6 +46,10 @@ class UserTasks(TaskKind):
         task.input, task.state = definition._input.dump(moved.input), self._state_data(moved.state)
 
     async def run(self, attempt: Attempt) -> Decision:
+        decision: Decision = await self.run_function(attempt, self._phase, self.definition._retry)
+        return decision
+
+    async def _phase(self, attempt: Attempt) -> Decision:
         phase = attempt.task.phase or next(iter(self.definition._phases))
         returned = await call_user_code(self.definition._phases[phase], await self._context(attempt))
         if not isinstance(returned, Transition):
@@ -48,11 +57,16 @@ class UserTasks(TaskKind):
                 f"The phase {phase} made no progress: it returned {returned!r:.80}. "
                 "Return Goto, Wait, Sleep, Done or Fail."
             )
-        return after_change(attempt, returned.commit, self._decision(attempt.task, phase, returned))
+        journalled = (journal := journal_of(attempt)) is not None and journal.has_waited
+        return after_change(attempt, returned.commit, self._decision(attempt.task, phase, returned, journalled))
 
     async def abort(self, attempt: Attempt) -> None:
-        if self.definition._on_abort is not None:
-            await call_user_code(self.definition._on_abort, await self._context(attempt))
+        async def clean_up(handler: Callable[..., Any], part: Attempt) -> None:
+            await call_user_code(handler, await self._context(part))
+
+        await super().abort(attempt)
+        if (on_abort := self.definition._on_abort) is not None:
+            await self.run_function(attempt, partial(clean_up, on_abort), None)
 
     async def _context(self, attempt: Attempt) -> TaskContext[Any, Any, Any]:
         engine, task = self.engine, attempt.task
@@ -62,10 +76,9 @@ class UserTasks(TaskKind):
             state = None if task.state is None else self.definition._state.load(task.state)
         except DefinitionError as error:
             raise Blocked(str(error)) from None
-        await attempt.load()
-        return TaskContext(attempt.part("abort" if task.abort else str(task.checkpoints)), wake, given, state)
+        return TaskContext(attempt, wake, given, state)
 
-    def _decision(self, before: TaskRecord, phase: str, returned: Transition) -> Decision:
+    def _decision(self, before: TaskRecord, phase: str, returned: Transition, journalled: bool) -> Decision:
         tree = self.engine.tree
         if isinstance(returned, Done):
             result = self.definition._result.dump(returned.result)
@@ -75,7 +88,7 @@ class UserTasks(TaskKind):
             return lambda tx, task: tree.decide(tx, task, "failed", None, error)
         following = self._phase_name((returned.phase if isinstance(returned, Goto) else returned.then) or phase)
         state = before.state if returned.state is KEEP else self._state_data(returned.state)
-        unchanged = following == phase and state == before.state and returned.commit is None
+        unchanged = following == phase and state == before.state and returned.commit is None and not journalled
         no_progress = DefinitionError(
             f"The phase {phase} made no progress: it would run again at once, from the same checkpoint. "
             "Change the state, go to another phase, or sleep."
@@ -87,6 +100,7 @@ class UserTasks(TaskKind):
 
         def decide(tx: Draft, task: TaskRecord) -> None:
             task.phase, task.state, task.checkpoints = following, state, task.checkpoints + 1
+            clear_journal(tx, task)
             if isinstance(returned, Wait):
                 row = keys.memo(task.id, *WAIT_MEMO)
                 if unchanged and tx.get(row) == {"value": awaited}:

@@ -10,6 +10,7 @@ from thespian.actors import ActorAddress, WakeupMessage
 
 from ...storage import keys
 from ...storage.records import TaskRecord
+from ..conversations.states import TOOL_CALL
 from ..definitions.config import Report
 from ..engine import Engine, GivenUp, Reclaim, keys_to_start
 from ..ledger.draft import Draft
@@ -178,6 +179,11 @@ class RootSupervisor(KernelActor):
         self._probation.held.discard(task.id)
         if task.status == "completing" and not task.live:
             self._commit(task, self._finish)
+        elif task.status == "terminal":
+            # A call reports its own errors, and a reset is no failure of the run that it ends.
+            if task.outcome == "failed" and task.kind != TOOL_CALL and task.result != "reset":
+                notice = f"Task {task.id} ({task.kind}) failed: {task.error}"
+                self._engine.config.report(Report("failed", notice, task.id))
         elif task.sleep is not None and "until" in task.sleep:
             self.send(self._timers, Deadline(task.sleep["until"], task.id))
 

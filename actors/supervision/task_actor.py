@@ -1,6 +1,7 @@
 """The actor of one attempt at a task. It runs the task's code as an effect, and sends the decision to the Ledger."""
 
 import asyncio
+import traceback
 from dataclasses import dataclass
 from functools import partial
 from typing import Final
@@ -9,6 +10,7 @@ from thespian.actors import ActorAddress, ActorExitRequest, WakeupMessage
 
 from ...storage import keys
 from ...storage.records import TaskRecord
+from ...storage.values import clean_text
 from ..definitions.config import Report
 from ..engine import Attempt, Blocked, Decision, EffectLost, current_attempt
 from ..errors import describe
@@ -20,6 +22,8 @@ from .recovery import Crashed
 
 CANCEL_GRACE: Final = 5.0
 """Seconds that cancelled code gets for its `finally` blocks before the task goes on without it."""
+
+_LONGEST_TRACEBACK: Final = 50_000
 
 
 class Cancel:
@@ -90,7 +94,13 @@ class TaskActor(KernelActor):
         if isinstance(error, asyncio.CancelledError):
             shown = whole = "Its code raised CancelledError, though nothing aborted the task."
         config.report(Report("faulted", f"Task {self._id} ({kind}) faulted: {whole}", self._id, error))
-        self._commit(lambda tx, task: tree.fault(tx, task, shown), about="fault")
+        trace = clean_text("".join(traceback.format_exception(error))[-_LONGEST_TRACEBACK:])
+
+        def fault(tx: Draft, task: TaskRecord) -> None:
+            task.traceback = trace
+            tree.fault(tx, task, shown)
+
+        self._commit(fault, about="fault")
 
 
 def _decide(attempt: Attempt, decision: Decision, tx: Draft) -> None:

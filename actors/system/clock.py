@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Final, Protocol
 
 _RECHECK_SECONDS: Final = 60.0
+_SHORT_WAIT_SECONDS: Final = 300.0
+_JITTER_SECONDS: Final = 0.1
 
 
 class Clock(Protocol):
@@ -17,8 +19,23 @@ class Clock(Protocol):
 
 
 class SystemClock:
+    """The machine's time, except that it never steps back, which would stretch every wait by as much.
+
+    After such a step it runs on unchanged for a few minutes, and then at half speed until the machine's has caught up.
+    """
+
+    def __init__(self) -> None:
+        self._latest, self._read_at = time.time(), time.monotonic()
+        self._agreed_at = self._read_at
+
     def now(self) -> float:
-        return time.time()
+        wall, ticks = time.time(), time.monotonic()
+        catching_up = max(0, ticks - max(self._read_at, self._agreed_at + _SHORT_WAIT_SECONDS))
+        expected = self._latest + ticks - self._read_at - catching_up / 2
+        if wall >= expected - _JITTER_SECONDS:
+            expected, self._agreed_at = wall, ticks
+        self._latest, self._read_at = expected, ticks
+        return expected
 
     def call_at(self, when: float, callback: Callable[[], None]) -> Callable[[], None]:
         loop = asyncio.get_running_loop()
@@ -27,7 +44,7 @@ class SystemClock:
         # The loop's own clock stands still while the machine is suspended, so a long wait looks up now and then.
         def check() -> None:
             nonlocal timer
-            if (left := when - time.time()) > 0:
+            if (left := when - self.now()) > 0:
                 timer = loop.call_later(min(left, _RECHECK_SECONDS), check)
             else:
                 callback()

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from ...storage import Json, keys
+from ...storage.records import MESSAGE
 from ..errors import SelfWait
 from ..ledger.draft import Draft
 
@@ -41,11 +42,17 @@ class WaitGraph:
         home = tx.conversation(awaited if awaited[0] == "c" else keys.conversation_of(awaited))
         if home.owner == task_id or (awaited[0] == "t" and tx.task(awaited).owner == task_id):
             return  # It waits for what it owns in any case, and looking would cost a deep tree its square.
-        if task_id in self.reached(tx, awaited, endless_only=True):
+        if task_id not in self.reached(tx, awaited, endless_only=True):
+            return
+        if awaited[0] == "t" and (message := tx.task(awaited)).kind == MESSAGE:
             raise SelfWait(
-                f"Task {task_id} would wait for {awaited} of the conversation {home.name or home.id}, which is itself "
-                "waiting for this one. That work goes on. Let one of them go on without waiting, or give it a timeout."
+                f"This would wait for {message.input['actor']} {message.input['key']!r}, which handles one message at "
+                "a time and is itself waiting for this. In one place of the circle, use tell() in place of ask()."
             )
+        raise SelfWait(
+            f"Task {task_id} would wait for {awaited} of the conversation {home.name or home.id}, which is itself "
+            "waiting for this one. That work goes on. Let one of them go on without waiting, or give it a timeout."
+        )
 
     def reached(self, tx: Draft, start: str, *, endless_only: bool = False) -> list[str]:
         """All that `start` waits for, directly or through others."""
@@ -59,16 +66,20 @@ class WaitGraph:
             home = None if record.settled else tx.get_unless_damaged(keys.conversation(keys.conversation_of(node)))
             return [home.run] if home and home.run else []
         awaited = [each for each in _owned(tx, node) if not _is_background(tx, each)] if record.live else []
-        if node[0] == "t" and record.status == "running":
+        if node[0] == "t" and record.status in ("running", "pending"):
             waits = self._inline.get(node, ())
             awaited += [each.awaited for each in waits if each.begun and (each.endless or not endless_only)]
-        elif node[0] == "t" and "submission" in (sleep := record.sleep or {}):
-            awaited += [sleep["submission"]] if is_endless(sleep) or not endless_only else []
+        elif node[0] == "t" and record.kind == MESSAGE and record.phase == "queued":
+            awaited.append(tx.get(keys.ACTORS + keys.actor_id(record.input["actor"], record.input["key"])).task)
+        elif node[0] == "t":
+            awaited += [each for each in record.awaited_work if not endless_only or is_endless(record.sleep, each)]
         return awaited
 
 
-def is_endless(sleep: Mapping[str, Json]) -> bool:
-    """Whether only its submission can end the sleep."""
+def is_endless(sleep: Mapping[str, Json], awaited: str) -> bool:
+    """Whether the task can end only after what it awaits."""
+    if "resume" in sleep:
+        return awaited not in sleep.get("timed", ())
     return "until" not in sleep and "signal" not in sleep
 
 

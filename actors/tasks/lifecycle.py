@@ -7,7 +7,7 @@ from typing import Final, Literal
 from ...storage.records import TaskRecord, TaskStatus
 from ..ledger.draft import Draft
 
-Event = Literal["start", "advance", "interrupt", "wait", "sleep", "wake", "abort", "decide", "finish"]
+Event = Literal["start", "advance", "interrupt", "wait", "sleep", "wake", "abort", "decide", "finish", "retry"]
 
 LIFECYCLE: Final[Mapping[TaskStatus, Mapping[Event, TaskStatus]]] = {
     "pending": {"start": "running", "sleep": "sleeping", "abort": "waiting", "decide": "completing"},
@@ -22,7 +22,7 @@ LIFECYCLE: Final[Mapping[TaskStatus, Mapping[Event, TaskStatus]]] = {
     "waiting": {"wake": "pending", "abort": "waiting"},
     "sleeping": {"wake": "pending", "abort": "waiting"},
     "completing": {"abort": "completing", "finish": "terminal"},
-    "terminal": {},
+    "terminal": {"retry": "pending"},  # Only after a fault.
 }
 
 
@@ -60,6 +60,9 @@ class TaskRules:
 
     def woke(self, tx: Draft, task: TaskRecord) -> None:
         """Its wait or sleep is over. It is pending, and may be decided at once."""
+
+    def retried(self, tx: Draft, task: TaskRecord) -> None:
+        """It had faulted, and is pending again."""
 
     def marked(self, tx: Draft, task: TaskRecord) -> None:
         """It was marked for abort."""

@@ -7,7 +7,7 @@ healthy run has to look at its siblings. Methods that take a task want the copy 
 from collections.abc import Iterator, Mapping, Sequence
 
 from ...storage import Json, keys
-from ...storage.records import ConversationRecord, Outcome, TaskRecord
+from ...storage.records import ConversationRecord, Outcome, SubmissionRecord, TaskRecord
 from ...storage.values import EMPTY, clean_text
 from ..definitions.transitions import WaitPolicy
 from ..ledger.draft import Draft
@@ -37,6 +37,18 @@ class Tree:
             self._offer(task)
         return task
 
+    def retry(self, tx: Draft, task: TaskRecord) -> None:
+        """Sets a faulted task going from where it stopped. If its owner is past caring, it goes on by itself."""
+        owner: TaskRecord | None = tx.get(keys.task(task.owner)) if task.owner else None
+        if task.owner and (owner is None or owner.outcome or owner.abort):
+            task.owner, task.background = None, True
+        move(task, "retry")
+        task.outcome = task.result = task.error = task.traceback = task.ended = None
+        task.crashes = task.failures = 0
+        if (kind := self.kinds.get(task.kind)) is not None:
+            kind.retried(tx, task)
+        self.create(tx, task)
+
     def start(self, task: TaskRecord) -> None:
         move(task, "start")
         task.attempt += 1
@@ -54,6 +66,7 @@ class Tree:
         move(task, "wait")
         found: list[TaskRecord] = tx.get_many([keys.task(child) for child in children])
         left = [child.id for child in found if child.status != "terminal"]
+        left = [] if policy == "first" and len(left) < len(found) else left
         for child_id in left:
             tx.edit_task(child_id).owner_waits = True
         task.child_wait = {"policy": policy, "left": len(left)}
@@ -67,10 +80,15 @@ class Tree:
         move(task, "sleep")
         task.sleep = sleep
 
+    def park(self, task: TaskRecord, sleep: Mapping[str, Json]) -> None:
+        """A sleep in the middle of a phase, which afterwards goes on with the same wake and the same journal."""
+        move(task, "sleep")
+        task.sleep, task.crashes, task.interrupted = {**sleep, "resume": True}, 0, False
+
     def wake(self, tx: Draft, task: TaskRecord, wake: Mapping[str, Json] | None) -> None:
         move(task, "wake")
+        task.wake = task.wake if "resume" in (task.sleep or EMPTY) else wake
         task.child_wait = task.sleep = None
-        task.wake = wake
         if (kind := self.kinds.get(task.kind)) is not None:
             kind.woke(tx, task)
         if task.status == "pending":
@@ -105,10 +123,14 @@ class Tree:
 
     def finish(self, tx: Draft, task: TaskRecord) -> None:
         move(task, "finish")
-        awaited = task.owner_waits
-        ended = TaskRecord(task.id, task.kind, task.status, owner=task.owner, background=task.background, ended=tx.now)
-        ended.outcome, ended.result, ended.error = task.outcome, task.result, task.error
-        tx.add_task(ended)
+        awaited, task.owner_waits, task.ended, ended = task.owner_waits, False, tx.now, task
+        if task.outcome != "faulted":  # A fault keeps all that a retry needs.
+            clear_journal(tx, task)
+            ended = TaskRecord(task.id, task.kind, task.status, owner=task.owner, background=task.background)
+            ended.outcome, ended.result, ended.error, ended.ended = task.outcome, task.result, task.error, tx.now
+            tx.add_task(ended)
+        if task.sleepers:
+            self.wake_sleepers(tx, task)
         tx.topics.append(task.id)
         if task.owner is not None:
             owner = tx.edit_task(task.owner)
@@ -132,6 +154,8 @@ class Tree:
             move(task, "abort")
             task.abort = "marked"
             task.child_wait = task.sleep = task.wake = None
+            if task.outcome is None:
+                clear_journal(tx, task)
         for task in tasks:
             if (kind := self.kinds.get(task.kind)) is not None:
                 kind.marked(tx, task)
@@ -152,6 +176,14 @@ class Tree:
             )
         return kind.obstacle(task) if kind.version == task.version else None
 
+    def wake_sleepers(self, tx: Draft, work: TaskRecord | SubmissionRecord) -> None:
+        """The task has ended, or the submission has settled or stalled."""
+        sleepers, work.sleepers = work.sleepers, ()
+        for task_id in sleepers:
+            task: TaskRecord | None = tx.get_unless_damaged(keys.task(task_id))
+            if task is not None and work.id in task.awaited_work:
+                self.wake(tx, tx.edit_task(task_id), {"reason": "submission", "value": work.id})
+
     def _offer(self, task: TaskRecord) -> None:
         kind = self.kinds.get(task.kind)
         if not self.starting or kind is None or kind.version != task.version:
@@ -160,7 +192,7 @@ class Tree:
             self.start(task)
 
     def _progress(self, task: TaskRecord) -> None:
-        task.crashes, task.interrupted, task.wake = 0, False, None
+        task.crashes, task.failures, task.interrupted, task.wake = 0, 0, False, None
 
     def _begin_abort_handler(self, tx: Draft, task: TaskRecord) -> None:
         if task.abort == "marked" and task.status == "waiting" and not task.live:
@@ -170,7 +202,10 @@ class Tree:
 
     def _awaited_ended(self, tx: Draft, owner: TaskRecord, wait: Mapping[str, Json], child: TaskRecord) -> None:
         owner.child_wait = {**wait, "left": wait["left"] - 1}
-        if wait["left"] == 1:
+        if wait["left"] == 1 or wait["policy"] == "first":
+            for each in _owned_work(tx, owner.id) if wait["left"] > 1 else ():
+                if each[0] == "t":
+                    tx.edit_task(each).owner_waits = False
             self.wake(tx, owner, {"reason": "tasks"})
         elif _ends_wait(wait["policy"], child):
             self._abort_awaited(tx, owner)
@@ -209,6 +244,12 @@ class Tree:
             self._begin_abort_handler(tx, owner)
 
 
+def clear_journal(tx: Draft, task: TaskRecord) -> None:
+    for number in range(task.journal):
+        tx.delete(keys.memo(task.id, "step", str(number)))
+    task.journal, task.numbered_calls = 0, False
+
+
 def is_stopping(tx: Draft, task_id: str | None) -> bool:
     """Whether this task only waits for its work to end, after an abort or a failure. Nothing new may start below."""
     task: TaskRecord | None = tx.get(keys.task(task_id)) if task_id else None
@@ -242,7 +283,7 @@ def _can_mark(task: TaskRecord) -> bool:
 
 
 def _ends_wait(policy: str, child: TaskRecord) -> bool:
-    if child.status != "terminal" or policy == "all_settled":
+    if child.status != "terminal" or policy in ("all_settled", "first"):
         return False
     return (child.outcome == "completed") == (policy == "any")
 

@@ -1,5 +1,6 @@
 """Durable sleep, and what ends it: a signal, a deadline, or a submission."""
 
+import math
 from collections.abc import Mapping
 from typing import Final, Literal, TypeAlias
 
@@ -7,6 +8,7 @@ from ...storage import Json, LimitExceeded, keys
 from ...storage.records import SubmissionRecord, TaskRecord
 from ..errors import DefinitionError, SelfWait
 from ..ledger.draft import Draft
+from . import mail
 from .circles import is_endless
 from .tree import Tree
 
@@ -22,14 +24,11 @@ def sleep(tree: Tree, tx: Draft, task: TaskRecord, wanted: Mapping[str, Json], *
     over = submission is not None and (submission.settled or is_stalled(tx, submission))
     if submission is not None and not over:
         refuse_self_wait(tx, task.id, keys.conversation_of(submission.id))
-        if is_endless(wanted):
+        if is_endless(wanted, submission.id):
             tree.waits.refuse_circle(tx, task.id, submission.id)
     tree.sleep(task, wanted)
-    early = next((index for index, (name, _) in enumerate(task.signals) if name == wanted.get("signal")), None)
-    if early is not None:
-        name, value = task.signals[early]
-        task.signals = (*task.signals[:early], *task.signals[early + 1 :])
-        tree.wake(tx, task, {"reason": "signal", "signal": name, "value": value})
+    if (early := take_signal(tx, task, wanted["signal"]) if "signal" in wanted else None) is not None:
+        tree.wake(tx, task, {"reason": "signal", "signal": wanted["signal"], "value": early[0]})
     elif submission is not None and over:
         _wake_at_once(tree, tx, task, {"reason": "submission", "value": submission.id}, last_wake)
     elif _overdue(tx, task):
@@ -58,10 +57,10 @@ def signal(tree: Tree, tx: Draft, task_id: str, name: str, value: Json, request_
         return "duplicate"
     if found.outcome is not None or found.abort is not None:
         return "late"
-    awaited = found.sleep is not None and found.sleep.get("signal") == name
-    if awaited and _overdue(tx, found):
+    wanted, resumes = name in found.awaited_signals, "resume" in (found.sleep or ())
+    if wanted and not resumes and _overdue(tx, found):
         return "late"
-    if not awaited and len(found.signals) >= MAX_EARLY_SIGNALS:
+    if not wanted and found.early_signals >= MAX_EARLY_SIGNALS:
         raise LimitExceeded(
             f"Task {task_id} already holds {MAX_EARLY_SIGNALS:,} signals that it has not slept on. "
             "Check the signal's name, or send it again later."
@@ -69,11 +68,45 @@ def signal(tree: Tree, tx: Draft, task_id: str, name: str, value: Json, request_
     if receipt is not None:
         tx.put(receipt, {"value": None})
     task = tx.edit_task(task_id)
-    if awaited:
+    if resumes or not wanted:  # A parked function takes it when it goes on, in the commit that journals it.
+        mail.post(tx, task_id, name, [tx.now, value])
+        task.early_signals += 1
+        tx.topics.append(mail_topic(task_id))
+    if wanted:
         tree.wake(tx, task, {"reason": "signal", "signal": name, "value": value})
-        return "delivered"
-    task.signals = (*task.signals, (name, value))
-    return "stored"
+    return "delivered" if wanted else "stored"
+
+
+def mail_topic(task_id: str) -> str:
+    return "mail/" + task_id
+
+
+def take_signal(tx: Draft, task: TaskRecord, name: str, before: float | None = None) -> tuple[Json] | None:
+    """The value of the oldest early signal of this name, if it came in time."""
+    if not task.early_signals or (found := mail.oldest(tx, task.id, name)) is None or found[0] > (before or math.inf):
+        return None
+    tx.edit_task(task.id).early_signals -= 1
+    return (mail.take(tx, task.id, name)[1],)
+
+
+def park(tree: Tree, tx: Draft, task: TaskRecord, wanted: Mapping[str, Json]) -> None:
+    """Parks a function in the middle of its phase, and wakes it at once if something that it waits for has happened."""
+    tree.park(task, wanted)
+    work = tx.get_many([keys.task(each) if each[0] == "t" else keys.submission(each) for each in task.awaited_work])
+    signalled = task.early_signals and any(mail.oldest(tx, task.id, name) for name in task.awaited_signals)
+    if signalled or _overdue(tx, task) or any(_is_over(tx, each) for each in work):
+        tree.wake(tx, task, None)
+        return
+    for each in work:
+        if task.id not in each.sleepers:
+            edited = tx.edit_task(each.id) if each.id[0] == "t" else tx.edit_submission(each.id)
+            edited.sleepers = (*each.sleepers, task.id)
+
+
+def _is_over(tx: Draft, work: TaskRecord | SubmissionRecord | None) -> bool:
+    if isinstance(work, SubmissionRecord):
+        return work.settled or is_stalled(tx, work)
+    return work is None or work.status == "terminal"
 
 
 def wake_if_due(tree: Tree, tx: Draft, task_id: str) -> float | None:
@@ -85,15 +118,6 @@ def wake_if_due(tree: Tree, tx: Draft, task_id: str) -> float | None:
         tree.wake(tx, tx.edit_task(task_id), _deadline_wake(task))
         return None
     return None if task.sleep is None else task.sleep.get("until")
-
-
-def wake_sleepers(tree: Tree, tx: Draft, submission: SubmissionRecord) -> None:
-    """The submission has settled or stalled."""
-    sleepers, submission.sleepers = submission.sleepers, ()
-    for task_id in sleepers:
-        task: TaskRecord | None = tx.get_unless_damaged(keys.task(task_id))
-        if task is not None and task.sleep is not None and task.sleep.get("submission") == submission.id:
-            tree.wake(tx, tx.edit_task(task_id), {"reason": "submission", "value": submission.id})
 
 
 def is_stalled(tx: Draft, submission: SubmissionRecord) -> bool:

@@ -17,14 +17,20 @@ class DocumentView(Projection):
     """With only a name to go by, a document is shown as it is stored, and as None until it is first written."""
 
     def __init__(
-        self, engine: Engine, document: Document[Any] | str, conversation_id: str | None, task_id: str | None = None
+        self,
+        engine: Engine,
+        document: Document[Any] | str,
+        conversation_id: str | None,
+        task_id: str | None = None,
+        *,
+        actor_id: str | None = None,
     ) -> None:
         self._definition = document if isinstance(document, Document) else None
         self._name = document.name if isinstance(document, Document) else checked_name(document, "A document's name")
         self._home = conversation_id, task_id
-        self._owner = task_id or conversation_id or HARNESS
+        self._owner = actor_id or task_id or conversation_id or HARNESS
         self._as_stored = False
-        super().__init__(engine, (document, self._owner), conversation_id or keys.document(HARNESS, self._name))
+        super().__init__(engine, (document, self._owner), conversation_id or keys.document(self._owner, self._name))
 
     async def load(self) -> int:
         seq, self._owner, self._as_stored, self.value = await self.engine.ledger.commit(self._read)
@@ -35,7 +41,7 @@ class DocumentView(Projection):
         definition, owner = self._definition, self._owner
         if self._home[0] is not None:
             tx.conversation(self._home[0])
-        if definition is not None:
+        if definition is not None and not owner.startswith("a."):
             owner = definition._owner(tx, *self._home)
         stored = read_document(tx, owner, self._name)
         if definition is None or (stored is not None and stored.version == definition.version):

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from typing import Final, Self
 
 from ...storage import Json, keys
-from ...storage.records import TaskRecord
+from ...storage.records import MESSAGE, SCHEDULE, TaskRecord
 from ..conversations.records import resolve
 from ..conversations.states import TOOL_CALL
 from ..definitions.checks import HasId, require_number
@@ -72,7 +72,8 @@ async def conversations(
         prefix = keys.tagged(*next(iter(metadata.items())))
     async for ids in indexed(ledger, prefix, after and prefix + after, reverse=reverse):
         for record in await records(ledger, [keys.conversation(each) for each in ids]):
-            if not record.deleted and all(item in record.metadata.items() for item in metadata.items()):
+            hidden = record.deleted or keys.is_home(record.id)
+            if not hidden and all(item in record.metadata.items() for item in metadata.items()):
                 yield conversation_info(record)
 
 
@@ -101,7 +102,7 @@ async def sleeping(
         prefixes = [keys.members(index.removesuffix("/"), "t", each) for each in sorted(members)]
     for prefix in prefixes:
         async for task in tasks_under(ledger, prefix, after and index + after):
-            if (task.sleep or {}).get("signal") == signal:
+            if signal in task.awaited_signals:
                 yield task_info(engine, task)
 
 
@@ -142,6 +143,10 @@ def parent_of(task: TaskRecord, conversation_owner: str | None) -> str | None:
 
 
 def label_of(task: TaskRecord) -> str:
+    if task.kind == MESSAGE:
+        return f"{task.input['actor']}.{task.input['handler'] or 'delete'} of {task.input['key']!r}"
+    if task.kind == SCHEDULE:
+        return f"schedule {task.input['name']}"
     return f"tool {task.input['name']}" if task.kind == TOOL_CALL else task.kind.removeprefix("repertory.")
 
 
@@ -149,12 +154,15 @@ def activity_of(task: TaskRecord, info: TaskInfo) -> str:
     if info.blocked or info.held:
         return f"blocked. {info.blocked}" if info.blocked else f"pending. {info.held}"
     if task.sleep is not None and "after" in task.sleep:
-        return "waiting for the calls before it"
+        return f"waiting for the {'messages' if task.kind == MESSAGE else 'calls'} before it"
     if task.sleep is not None:
-        ends = [f"{what} {task.sleep[what]}" for what in ("signal", "submission") if what in task.sleep]
+        ends = [f"signal {each}" for each in task.awaited_signals]
+        ends += [f"{'task' if each[0] == 't' else 'submission'} {each}" for each in task.awaited_work]
         if "until" in task.sleep:
             ends.append(f"{datetime.fromtimestamp(min(task.sleep['until'], _LAST_DATE), UTC):%Y-%m-%d %H:%M:%S} UTC")
-        return f"sleeping until {' or '.join(ends)}"
+        return f"sleeping until {' or '.join(ends)}" + (
+            f", after {task.failures} failed tries" if task.failures else ""
+        )
     if task.status == "completing":
         return f"{task.outcome}, once the {task.live} that it owns have ended"
     if task.abort is not None:

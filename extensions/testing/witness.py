@@ -142,6 +142,8 @@ class Witness:
         elif family == "clock" and (new["seq"] <= old["seq"] or new["next"] < old["next"]):
             yield f"The store's counters went from {old} to {new}."
         elif family in _FINAL_FIELDS and ("outcome" in old or old["status"] in ("done", "unanswered")):
+            if old.get("outcome") == "faulted" and old["status"] == "terminal":  # It may be retried.
+                return
             for name in _FINAL_FIELDS[family]:
                 if old.get(name) != new.get(name):
                     yield f"The {name} of {rest} was final as {old.get(name)!r}, and became {new.get(name)!r}."

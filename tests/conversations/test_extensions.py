@@ -83,7 +83,7 @@ async def test_a_section_that_raises_fails_the_run_and_no_stale_text_is_sent():
     async with (model := Model()).harness(extensions=[extension], on_report=reports.append) as harness:
         reasons = [(await (await (await harness.root()).submit("hello")).wait()).reason for _ in range(2)]
     assert (reasons, [each.system for each in model.requests]) == ([None, "hook_error"], ["Today is Monday."])
-    assert len(reports) == 1
+    assert [each.kind for each in reports] == ["hook", "failed"]
 
 
 def marking(name):

@@ -102,6 +102,10 @@ async def rows_of(store, on_damage=None):
         return {key: body async for page in all_rows(snapshot, on_damage=on_damage) for key, body in page}
 
 
+def upgraded_rows():
+    return migration.upgrade(list(exported_rows().items()))
+
+
 def exported_rows():
     lines = map(json.loads, (KEPT / "export.jsonl").read_bytes().splitlines())
     return {each["key"]: pack(each["value"]) for each in lines if "key" in each}
@@ -193,7 +197,7 @@ async def test_damage_of_any_type_is_carried_over(old, change):
     old.sql(f"UPDATE rows SET {change} WHERE key = 'clock'")
     async with opened(old.store()) as store:
         damage = []
-        assert set(await rows_of(store, damage.append)) == set(exported_rows()) - {"clock"}
+        assert set(await rows_of(store, damage.append)) == set(upgraded_rows()) - {"clock"}
         assert len(damage) == 1
 
 
@@ -233,7 +237,7 @@ async def test_a_cancelled_migration_leaves_the_old_store_and_frees_the_lock(old
         patch.setattr(migration, "upgrade", lambda rows: opening.cancel() and dict(rows))
         await asyncio.wait([opening := asyncio.create_task(old.store().open())])
     assert (opening.cancelled(), old.format(), set(old.files())) == (True, 1, names)
-    assert await old.rows(lock_timeout=0) == [migration.upgrade(exported_rows().items())]
+    assert await old.rows(lock_timeout=0) == [upgraded_rows()]
 
 
 @IN_FILES
@@ -250,7 +254,7 @@ async def test_commits_that_a_crash_left_in_the_log_are_migrated(old):
         database.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
         database.execute("INSERT INTO rows VALUES ('late', ?, ?)", (checksum("late", pack(1)), pack(1)))
     assert (old.folder / "store-wal").stat().st_size > 0
-    assert await old.rows() == [migration.upgrade(exported_rows().items()) | {"late": pack(1)}]
+    assert await old.rows() == [upgraded_rows() | {"late": pack(1)}]
 
 
 @SQLITE

@@ -67,7 +67,7 @@ async def test_a_broken_hook_fails_the_run_and_a_retry_goes_on_once_it_is_mended
         assert bool((await chat.info()).usage.tokens) == bool(requests)
         harness.install(Extension("guard"))
         assert (await (await chat.retry()).wait()).text == SECRET
-    assert [each.kind for each in reports] == ["hook"]
+    assert [each.kind for each in reports] == ["hook", "failed"]
 
 
 async def test_no_text_is_shown_before_after_response_has_passed_it():

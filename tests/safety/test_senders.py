@@ -170,7 +170,7 @@ async def test_the_text_of_an_error_goes_to_the_operator_alone_unless_its_type_i
         public = f"{answer} {await transcript(chat)}"
     assert "ConnectionError" in public and ("hunter2" in public) == shown
     assert shown or f"(reference {reports[-1].task_id})" in public
-    assert "hunter2" in reports[-1].message and f"Task {reports[-1].task_id}" in caplog.text
+    assert "hunter2" in reports[0].message and f"Task {reports[-1].task_id}" in caplog.text
 
 
 async def test_a_faulted_task_keeps_its_secret_and_a_tool_error_still_speaks():

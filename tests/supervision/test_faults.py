@@ -183,8 +183,8 @@ async def test_tools_that_act_and_then_misbehave_are_not_repeated_and_the_others
         results = {entry.data["name"]: entry async for entry in chat.entries() if entry.kind == "tool_result"}
     assert sorted(acts) == sorted(endings)
     assert len(results["huge"].text) < 100_000
-    for name in ("raises", "odd"):
-        assert (results[name].error, f"The tool {name} " in results[name].text) == ("tool_error", True)
+    assert (results["raises"].error, "The tool raises " in results["raises"].text) == ("tool_error", True)
+    assert (results["odd"].error, "object" in results["odd"].text) == (None, True)
 
 
 async def test_a_close_lets_a_running_tool_finish_and_starts_nothing_new(tmp_path):

@@ -81,8 +81,7 @@ async def test_a_key_starts_one_task_in_its_conversation_for_good(tmp_path):
         with pytest.raises(RequestConflict, match="started a job task"):
             await chat.start(other_job, key="a/b")
         await harness.prune(tasks=0)
-        with pytest.raises(NotFound, match="was pruned"):
-            await chat.start(job, 5, key="a/b")
+        assert (await (await chat.start(job, 5, key="a/b")).wait()).result == 1
         assert await verify(storage) == []
         await chat.delete()
         assert await verify(storage) == []

@@ -108,7 +108,7 @@ async def test_a_failure_is_an_outcome_and_no_fault():
     async with make_harness(tasks=[job], on_report=reports) as harness:
         chat = await harness.root()
         ended = await (await chat.start(job)).wait()
-        assert (ended.outcome, ended.error, reports) == ("failed", "No stock.", [])
+        assert (ended.outcome, ended.error, [each.kind for each in reports]) == ("failed", "No stock.", ["failed"])
         assert await transcript(chat) == [("note", "sorry")]
 
 

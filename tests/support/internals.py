@@ -1,5 +1,6 @@
 """The one place where tests reach past the public names: to plant faults, count costs and test the lower floors."""
 
+from repertory.actors.api import journal
 from repertory.actors.conversations.states import CallState
 from repertory.actors.definitions.extension import InvalidArguments
 from repertory.actors.ledger import actor as ledger_actor
@@ -15,6 +16,7 @@ from repertory.actors.supervision.task_actor import TaskActor
 from repertory.actors.system.base import MESSAGES_PER_SLICE, AsyncioBase, ChildActorFailed, KernelActor
 from repertory.actors.system.effects import Effect, EffectEnded
 from repertory.actors.system.parent import Children, Idle
+from repertory.actors.tasks import messages
 from repertory.actors.tasks.tree import Tree
 from repertory.actors.views import hub
 from repertory.actors.views.conversation import ConversationView

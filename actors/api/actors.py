@@ -1,0 +1,202 @@
+"""The handle of one of the users' actors."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import partial
+from typing import Any, Generic, TypeAlias
+
+from typing_extensions import TypeVar
+
+from ...storage import Json, keys
+from ...storage.records import decode
+from ..definitions.actors import Actor
+from ..definitions.checks import checked_metadata, checked_name, checked_request_id, require_number, seconds_in
+from ..definitions.registry import Registry
+from ..engine import Attempt
+from ..errors import DefinitionError, HandlerFailed, NotFound
+from ..ledger.draft import Draft
+from ..ledger.ledger import Ledger
+from ..ledger.paging import indexed
+from ..tasks.circles import InlineWait
+from ..tasks.messages import DELETE, Letter, send
+from ..views.document import DocumentView
+from ..views.frames import Frame
+from ..views.watch import Watch, frames_of
+from .handles import Handle, Origin, TaskHandle, calling_attempt, commit_from, commit_once, journal_of
+from .once import digest
+
+State = TypeVar("State", default=Any)
+Reply = TypeVar("Reply")
+
+Send: TypeAlias = Callable[[Draft], str]
+
+current_outbox: ContextVar[list[Send] | None] = ContextVar("repertory_outbox", default=None)
+"""In a handler: the messages that it has told, which leave with its commit."""
+
+
+@dataclass(frozen=True, slots=True)
+class ActorHandle(Handle, Generic[State]):
+    """One actor, by its class and key. Making a handle does no I/O, and the actor exists from its first message."""
+
+    key: str
+    _class: type[Actor[State]] = field(repr=False, compare=False)
+
+    async def ask(
+        self,
+        handler: Callable[..., Awaitable[Reply]] | Callable[..., Reply] | str,
+        /,
+        *args: Any,
+        request_id: str | None = None,
+        timeout: float | None = None,
+        metadata: Mapping[str, Json] | None = None,
+        **kwargs: Any,
+    ) -> Reply:
+        """Sends a message, and returns its handler's reply. Raises `HandlerFailed` if there is none.
+
+        The same `request_id` finds the same message. A `timeout` ends the wait, never the message.
+        """
+        require_number("A timeout", timeout, 0, optional=True)
+        chosen = self._class._handler(handler)
+        letter = Letter(self._class._name, self.key, chosen.name, chosen.dump(args, kwargs), told=False)
+        reply: Reply = chosen.reply.load(await self._reply_to(letter, request_id, timeout, metadata))
+        return reply
+
+    async def tell(
+        self,
+        handler: Callable[..., Any] | str,
+        /,
+        *args: Any,
+        request_id: str | None = None,
+        delay: float | timedelta | None = None,
+        metadata: Mapping[str, Json] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """Stores a message, to be handled now or after a `delay`. From a handler, it leaves with its commit."""
+        chosen = self._class._handler(handler)
+        letter = Letter(self._class._name, self.key, chosen.name, chosen.dump(args, kwargs), told=True)
+        sending = self._sending(letter, request_id, metadata, seconds_in("A delay", delay))
+        if journal_of(calling_attempt(self._engine)) is not None and (outbox := current_outbox.get()) is not None:
+            outbox.append(sending)
+        else:
+            await self._commit(letter, sending, request_id)
+
+    async def state(self) -> State:
+        """A private copy of its state as last committed. It does not queue behind messages."""
+        state: State = await self._engine.ledger.read(lambda tx: self._class._document._read(tx, self.id))
+        return state
+
+    def watch(self) -> Watch[Frame]:
+        """Its state as JSON data, and then each change."""
+        return frames_of(DocumentView(self._engine, self._class._document, None, actor_id=self.id))
+
+    async def delete(self) -> None:
+        """After the messages that are queued, deletes its state, request ids, delayed messages and conversations."""
+        await self._reply_to(Letter(self._class._name, self.key, DELETE, {}, told=False), None, None, None)
+
+    async def _reply_to(
+        self, letter: Letter, request_id: str | None, timeout: float | None, metadata: Mapping[str, Json] | None
+    ) -> Json:
+        sending, caller = self._sending(letter, request_id, metadata, None), calling_attempt(self._engine)
+        waits, wait = self._engine.tree.waits, InlineWait("", endless=timeout is None)
+
+        def send_unless_circle(tx: Draft) -> str:
+            wait.awaited = sending(tx)
+            if caller is not None and tx.get(keys.task(wait.awaited)) is not None:
+                waits.refuse_circle(tx, caller.task.id, wait.awaited)
+                wait.begun = True
+            return wait.awaited
+
+        with nullcontext() if caller is None else waits.recorded(caller.task.id, wait):
+            task_id = await self._commit(letter, send_unless_circle, request_id)
+            try:
+                ended = await TaskHandle(self._origin, task_id).wait(timeout)
+            except NotFound:
+                raise NotFound(f"The message {task_id} was handled, and its reply has since been pruned.") from None
+        if ended.outcome == "completed":
+            return ended.result
+        what = f"{letter.actor}.{letter.handler or 'delete'} of {letter.key!r}"
+        error = HandlerFailed(f"{what} failed with {ended.error}" if ended.error else f"{what} was aborted.", task_id)
+        if (journal := journal_of(caller)) is not None and (line := journal.line_with(task_id)) is not None:
+            journal.blame(error, line)
+        raise error
+
+    def _sending(
+        self, letter: Letter, request_id: str | None, metadata: Mapping[str, Json] | None, delay: float | None
+    ) -> Send:
+        origin, tree, tags = self._origin, self._engine.tree, checked_metadata(metadata)
+        if isinstance(origin, Attempt):
+            tags = {**origin.conversation.metadata, **origin.task.metadata, **tags}
+        checked = checked_request_id(request_id)
+        request = None if checked is None else (checked, digest([letter.handler, letter.arguments]))
+        return lambda tx: send(tree, tx, letter, tags, delay, request)
+
+    async def _commit(self, letter: Letter, change: Send, request_id: str | None) -> str:
+        needs = [keys.ACTORS + self.id, keys.document(self.id, self._class._name)]
+        if request_id is not None:
+            needs.append(keys.memo(self.id, "request", request_id))
+        if request_id is not None or self._sender is None:
+            return await commit_from(self._origin, change, needs=needs, new_work=True)
+        target = f"{letter.actor}.{letter.handler} of {letter.key!r}"
+        return await commit_once(self._origin, change, target, [letter.arguments], needs=needs)
+
+
+def actor_handle(origin: Origin, registry: Registry, actor: type[Actor[State]] | str, key: str) -> ActorHandle[State]:
+    name = actor if isinstance(actor, str) else getattr(actor, "_name", None)
+    if name not in registry.actors:
+        raise DefinitionError(
+            f"{actor!r:.80} is no installed actor, so nothing could handle its messages. "
+            "Add its class to an extension: Extension(name, actors=[...])."
+        )
+    key = checked_name(key, "An actor's key")
+    return ActorHandle(
+        origin, keys.actor_id(name, key), key, registry.actors[name] if isinstance(actor, str) else actor
+    )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ActorInfo:
+    actor: str
+    key: str
+    task_id: str | None
+    """The message that it is handling."""
+    queued: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DeadLetter:
+    """A told message whose handler failed at every try."""
+
+    id: str
+    actor: str
+    key: str
+    handler: str
+    arguments: Mapping[str, Json]
+    metadata: Mapping[str, Json]
+    error: str
+    failed: float
+
+
+async def list_actors(ledger: Ledger, name: str | None, after: str | None) -> AsyncIterator[ActorInfo]:
+    prefix = keys.ACTORS + ("" if name is None else keys.actor_id(name, None))
+    start = prefix if name is None or after is None else f"{keys.ACTORS}{keys.actor_id(name, after)} "
+    while page := await ledger.scan(start, keys.end_of(prefix), 200):
+        for record in (decode(*row) for row in page):
+            yield ActorInfo(actor=record.kind, key=record.key, task_id=record.task, queued=record.queued)
+        start = page[-1][0] + " "
+
+
+async def list_dead_letters(ledger: Ledger, after: str | None) -> AsyncIterator[DeadLetter]:
+    async for ids in indexed(ledger, keys.DEAD_LETTERS, after):
+        wanted = [keys.task(each) for each in ids]
+        for task in await ledger.read(partial(Draft.get_many, wanted=wanted), wanted):
+            if task is not None and task.dead_letter:
+                content = {name: value for name, value in task.input.items() if name != "told"}
+                yield DeadLetter(id=task.id, metadata=task.metadata, error=task.error, failed=task.ended, **content)
+
+
+def drop_dead_letter(tx: Draft, task_id: str) -> None:
+    if tx.task(task_id).dead_letter:
+        tx.edit_task(task_id).dead_letter = False

@@ -1,0 +1,106 @@
+"""The handle of a schedule, and its rows. A schedule is a task that sleeps until its next round is due."""
+
+import secrets
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from functools import partial
+
+from ...storage import keys
+from ...storage.records import TaskRecord
+from ..definitions.checks import checked_request_id
+from ..engine import Engine
+from ..errors import DefinitionError, NotFound
+from ..ledger.draft import Draft
+from ..ledger.ledger import Ledger
+from . import inputs
+from .handles import Handle, TaskHandle, commit_from
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ScheduleInfo:
+    name: str
+    when: str | float
+    """Its cron expression, or its interval in seconds."""
+    zone: str
+    paused: bool
+    due: float
+    """When it next rings, unless it is paused."""
+    round_id: str | None
+    """The task of its latest round."""
+
+
+@dataclass(frozen=True, slots=True)
+class ScheduleHandle(Handle):
+    """A schedule, whose `id` is its name."""
+
+    async def info(self) -> ScheduleInfo:
+        return await self._engine.ledger.read(lambda tx: _info(self._task(tx)))
+
+    async def pause(self) -> None:
+        """Rounds that fall due are skipped until `resume()`, across restarts too."""
+        await commit_from(self._origin, partial(self._set_paused, True))
+
+    async def resume(self) -> None:
+        await commit_from(self._origin, partial(self._set_paused, False))
+
+    async def ring(self, *, request_id: str | None = None) -> TaskHandle:
+        """Starts a round now, even if it is paused or another is running. A `request_id` starts one round."""
+        engine, request_id = self._engine, checked_request_id(request_id)
+
+        def start(tx: Draft) -> str:
+            task = tx.edit_task(self._task(tx).id)
+            if self.id not in engine.config.registry.schedules:
+                raise DefinitionError(f"The schedule {self.id!r} is stored, but no installed extension defines it.")
+            receipt = request_id and keys.memo(task.id, "request", request_id)
+            if receipt and (earlier := tx.get(receipt)) is not None:
+                return str(earlier["value"])
+            round_id = start_round_of(engine, tx, task, tx.now)
+            if receipt:
+                tx.put(receipt, {"value": round_id})
+            return round_id
+
+        return TaskHandle(self._origin, await commit_from(self._origin, start))
+
+    def _set_paused(self, paused: bool, tx: Draft) -> None:
+        task = tx.edit_task(self._task(tx).id)
+        task.state = {**task.state, "paused": paused}
+
+    def _task(self, tx: Draft) -> TaskRecord:
+        if (row := tx.get(schedule_key(tx, self.id))) is None:
+            raise NotFound(f"There is no schedule named {self.id!r}. In a cluster, partition 0 has them all.")
+        return tx.task(row["value"])
+
+
+def schedule_key(tx: Draft, name: str) -> str:
+    """Holds the id of its task."""
+    return keys.memo(keys.home_id(tx.partition), "schedule", name)
+
+
+def stored_schedules(tx: Draft) -> list[TaskRecord]:
+    return [tx.task(row["value"]) for row in tx.scan(f"{keys.memos(keys.home_id(tx.partition))}schedule/").values()]
+
+
+async def list_schedules(ledger: Ledger) -> AsyncIterator[ScheduleInfo]:
+    for task in await ledger.read(stored_schedules):
+        yield _info(task)
+
+
+def start_round_of(engine: Engine, tx: Draft, task: TaskRecord, due: float) -> str:
+    schedule = engine.config.registry.schedules[task.input["name"]]
+    content = inputs.task_fields(engine, schedule.task, schedule.input)
+    started = TaskRecord(tx.new_id("t", task.conversation), status="pending", background=True, **content)
+    started.key, started.wake = secrets.token_hex(16), {"reason": "deadline", "value": due}
+    task.state = {**task.state, "round": engine.tree.create(tx, started).id}
+    return started.id
+
+
+def _info(task: TaskRecord) -> ScheduleInfo:
+    given, state = task.input, task.state
+    return ScheduleInfo(
+        name=given["name"],
+        when=given["when"],
+        zone=given["zone"],
+        paused=state.get("paused", False),
+        due=state["due"],
+        round_id=state.get("round"),
+    )

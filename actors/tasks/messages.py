@@ -1,0 +1,137 @@
+"""The stored side of users' actors. Each message is a task, and an actor's mailbox lets one of them run at a time.
+
+A message's phase is "delayed" until it is due, "queued" while others are ahead of it, and then None.
+"""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Final
+
+from ...storage import Json, LimitExceeded, keys
+from ...storage.records import MESSAGE, ActorRecord, ConversationRecord, TaskRecord, copy_record
+from ..errors import RequestConflict
+from ..ledger.draft import Draft
+from . import mail
+from .lifecycle import move
+from .tree import Tree
+
+DELETE: Final = ""
+"""In place of a handler's name: the message that deletes its actor, after those before it."""
+MAX_QUEUED_MESSAGES: Final = 10_000
+
+_MAILBOX: Final = "messages"
+
+
+@dataclass(frozen=True, slots=True)
+class Letter:
+    """A message's content, which is also the input of its task."""
+
+    actor: str
+    key: str
+    handler: str
+    arguments: Mapping[str, Json]
+    told: bool
+    """Nobody waits for its reply, so a failure makes it a dead letter."""
+
+    @property
+    def actor_id(self) -> str:
+        return keys.actor_id(self.actor, self.key)
+
+    def to_data(self) -> dict[str, Json]:
+        return {name: getattr(self, name) for name in self.__slots__}
+
+
+def home(tx: Draft) -> str:
+    """The id that stands in for the conversation of tasks that have none."""
+    home_id = keys.home_id(tx.partition)
+    if tx.get(keys.conversation(home_id)) is None:
+        tx.put(keys.conversation(home_id), ConversationRecord(home_id, tx.now))
+    return home_id
+
+
+def send(
+    tree: Tree,
+    tx: Draft,
+    letter: Letter,
+    metadata: Mapping[str, Json],
+    delay: float | None = None,
+    request: tuple[str, str] | None = None,
+) -> str:
+    """Returns the id of the message's task. `request` is a request id, and a digest of the content."""
+    receipt = request and keys.memo(letter.actor_id, "request", request[0])
+    if request and receipt and (earlier := tx.get(receipt)) is not None:
+        if earlier["target"] != request[1]:
+            raise RequestConflict(
+                f"The request id {request[0]!r} already stands for another message to this {letter.actor}. "
+                "Give new content a new id."
+            )
+        return str(earlier["value"])
+    actor = _edit_actor(tx, letter)
+    if actor.queued >= MAX_QUEUED_MESSAGES and letter.handler != DELETE:
+        raise LimitExceeded(
+            f"The mailbox of {letter.actor} {letter.key!r} is full, with {MAX_QUEUED_MESSAGES:,} messages, and nothing "
+            "was stored. Send it again later, or spread the work over more keys."
+        )
+    task = TaskRecord(tx.new_id("t", home(tx)), MESSAGE, "pending", background=True, input=letter.to_data())
+    task.key, task.metadata = secrets.token_hex(16), metadata
+    if delay:
+        move(task, "sleep")
+        task.phase, task.sleep = "delayed", {"until": tx.now + delay}
+    else:
+        enqueue(tx, task)
+    if request and receipt:
+        tx.put(receipt, {"value": task.id, "target": request[1]})
+    return tree.create(tx, task).id
+
+
+def enqueue(tx: Draft, task: TaskRecord) -> None:
+    """A pending message stays so if its actor is free, and otherwise sleeps behind the others."""
+    letter = Letter(**task.input)
+    actor = _edit_actor(tx, letter)
+    if actor.task is None:
+        actor.task, task.phase = task.id, None
+        return
+    mail.post(tx, letter.actor_id, _MAILBOX, task.id)
+    actor.queued += 1
+    move(task, "sleep")
+    task.phase, task.sleep = "queued", {"after": actor.task}
+
+
+def is_for_deleted_actor(tx: Draft, task: TaskRecord) -> bool:
+    actor: ActorRecord | None = tx.get(keys.ACTORS + Letter(**task.input).actor_id)
+    return actor is None or task.id < actor.since
+
+
+def dequeue(tree: Tree, tx: Draft, task: TaskRecord) -> None:
+    """The message has its outcome. If it was being handled, the next one is."""
+    if task.phase == "delayed":
+        return
+    letter = Letter(**task.input)
+    actor = _edit_actor(tx, letter)
+    if task.phase == "queued":  # It was aborted there. Its row in the mailbox is skipped when it comes up.
+        actor.queued -= 1
+        task.phase = None
+        return
+    actor.task = None
+    while actor.task is None and (following := mail.take(tx, letter.actor_id, _MAILBOX)) is not None:
+        if (found := tx.get(keys.task(following))) is not None and found.phase == "queued":
+            actor.task, actor.queued = following, actor.queued - 1
+            (found := tx.edit_task(following)).phase = None
+            if found.status == "sleeping":
+                tree.wake(tx, found, None)
+    if letter.handler == DELETE and task.outcome == "completed":
+        actor.since = task.id
+        if actor.task is None and not tx.scan(keys.memos(letter.actor_id)):
+            tx.delete(keys.ACTORS + letter.actor_id)
+
+
+def _edit_actor(tx: Draft, letter: Letter) -> ActorRecord:
+    """An actor exists from its first message."""
+    key = keys.ACTORS + letter.actor_id
+    actor: ActorRecord | None = tx.writes.get(key)
+    if actor is None:
+        found = tx.get(key)
+        actor = copy_record(found) if found else ActorRecord(letter.actor, letter.key, tx.new_id("t", home(tx)))
+        tx.put(key, actor)
+    return actor
