@@ -1,12 +1,12 @@
 """What the programs in `hosts/` need beyond the public names. They import nothing else of the kernel's."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal
 
-from ..storage import Json, Storage, keys
+from ..storage import Entry, Json, Storage, keys
 from ..storage.records import decode
 from .api.conversation import Conversation
 from .api.histories import checked_history
@@ -25,7 +25,10 @@ from .ledger.draft import Draft
 from .opening import close_all
 from .runs.invocation import Invoker
 from .tasks.waits import SignalResult
+from .views import finding
 from .views.conversation import WINDOW
+from .views.finding import activity_cursor
+from .views.infos import ConversationInfo
 from .views.listing import tasks_under
 from .views.projection import as_data
 from .views.watch import Pause
@@ -51,6 +54,7 @@ __all__ = [  # The client takes the same arguments as the local handles, and che
     "SignalResult",
     "WhenBusy",
     "WorkerService",
+    "activity_cursor",
     "agent_data",
     "as_data",
     "attachments_data",
@@ -109,6 +113,31 @@ async def fork_reconfigures(source: Conversation, at: str | None) -> bool:
         return bool((past.value if past else {}) != stored_agent(tx, source.id))
 
     return await source._read(read)
+
+
+def by_activity(
+    harness: Harness[Any], metadata: Mapping[str, Json], after: str | None
+) -> AsyncIterator[ConversationInfo]:
+    """The conversations with these values that are no subagents, latest first. `after` is an `activity_cursor`."""
+    return finding.by_activity(harness._engine().ledger, metadata, after)
+
+
+def newest_matches(harness: Harness[Any], conversation_ids: Sequence[str], query: str) -> AsyncIterator[Entry]:
+    """Of each of these conversations, from the newest, its last own entry that has all the words."""
+    return finding.newest_matches(harness._engine().ledger, conversation_ids, query)
+
+
+async def hurry(chat: Conversation) -> bool:
+    """Ends the pause that its run makes between two requests to the model. False if it is in none."""
+
+    def wake(tx: Draft) -> bool:
+        run_id = tx.conversation(chat.id).run
+        if run_id is None or "until" not in (tx.task(run_id).sleep or {}):
+            return False
+        chat._engine.tree.wake(tx, tx.edit_task(run_id), {"reason": "deadline", "until": tx.now})
+        return True
+
+    return await chat._engine.ledger.commit(wake)
 
 
 async def stored_document(harness: Harness[Any], conversation_id: str | None, name: str) -> dict[str, Json]:

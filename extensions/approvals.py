@@ -149,6 +149,12 @@ class Approvals(Extension):
                 yield approval
 
     @staticmethod
+    async def decision(harness: Harness[Any], approval: Approval | str) -> Decision | None:
+        """Who decided what. None while the call waits, and if it was aborted first."""
+        task = await harness.task(approval.id if isinstance(approval, Approval) else approval)
+        return (await task.document(_RECORD)).decision
+
+    @staticmethod
     async def allow(
         harness: HarnessLike,
         approval: Approval | str,
@@ -277,6 +283,7 @@ async def _answer(harness: HarnessLike, approval: Approval | str, decision: Deci
 def _record(tx: Transaction, task: TaskInfo, decision: Decision) -> None:
     tx.set_document(_RECORD, _Record(decision), task.id)
     data = {"approval": task.id, "call": task.input["id"], "tool": task.input["name"], **asdict(decision)}
+    data["asked"] = task.input["arguments"]
     text = f"{task.input['name']}: {decision.verdict}" + (f" by {decision.by}" if decision.by else "")
     tx.append(text, kind="approval_decision", data=data, conversation=task.conversation_id)
 

@@ -232,3 +232,13 @@ def holds(holder: str) -> str:
 def tagged(field: str, value: Json) -> str:
     """The prefix of the conversations whose metadata has this field and value."""
     return f"tag/{segment(field)}/{segment(json.dumps(value, sort_keys=True))}/"
+
+
+def by_activity(*tag: Json) -> str:
+    """The prefix of the conversations that are no subagents: all of them, or those with a metadata field and value."""
+    return f"active/{tagged(*tag)}" if tag else "active/all/"
+
+
+def moment(when: float) -> str:
+    """A time as one part of a key, to the millisecond."""
+    return ordinal(max(0, int(when * 1000)))

@@ -12,9 +12,9 @@ from typing import Final, NamedTuple, TypeAlias
 
 from . import keys
 from .backend import FORMAT, checksum
-from .errors import StorageError
+from .errors import StorageCorrupt, StorageError
 from .protocol import Row
-from .records import LARGE_BYTES, LargeValue, by_reference, encode, map_attachments
+from .records import LARGE_BYTES, LargeValue, by_reference, decode, encode, map_attachments
 from .values import Json, pack, thaw, unpack
 
 PAGE_ROWS: Final = 500
@@ -48,7 +48,19 @@ def upgrade(rows: Sequence[Row]) -> dict[str, bytes]:
     for key, body in rows:
         upgraded |= _reshaped(key, body)
         upgraded |= _with_blobs(key, upgraded[key])
+        if key.startswith(keys.CONVERSATIONS):
+            upgraded |= _by_activity(key, upgraded[key])
     return upgraded
+
+
+def _by_activity(key: str, body: bytes) -> dict[str, bytes]:
+    """A conversation with its place in the order of activity, and the index rows for that."""
+    try:
+        record = decode(key, body)
+        record.active = record.updated
+        return {key: encode(record)} | dict.fromkeys(record.activity_indexes(), pack(True))
+    except (StorageCorrupt, ValueError, TypeError, AttributeError):
+        return {}
 
 
 def _with_blobs(key: str, body: bytes) -> dict[str, bytes]:

@@ -96,6 +96,8 @@ class ConversationRecord:
     depth: int = 0
     updated: float | None = None
     """When an entry was last added, or one of the app's documents changed."""
+    active: float | None = None
+    """Its place in the order of activity, if that is no longer `created`. It lags `updated`, to spare writes."""
     last: str | None = None
     """Its own newest entry."""
     floor: str | None = None
@@ -103,6 +105,8 @@ class ConversationRecord:
     run: str | None = None
     unanswered: Sequence[str] = ()
     """The submissions that `retry()` would answer, since the last run failed or was aborted."""
+    stopped: Mapping[str, str] | None = None
+    """The `run_id`, `reason` and `detail` of that run, until the next one or a reset."""
     compaction: str | None = None
     """The live compaction that was started automatically."""
     live: int = 0
@@ -127,7 +131,14 @@ class ConversationRecord:
             prefixes.append(keys.children(self.parent))
         if self.fork:
             prefixes.append(keys.forks(keys.conversation_of(self.fork)))
-        return [prefix + self.id for prefix in prefixes]
+        return [prefix + self.id for prefix in prefixes] + self.activity_indexes()
+
+    def activity_indexes(self) -> list[str]:
+        """Those of its index rows that move with `active`."""
+        if self.parent or self.deleted:
+            return []
+        place = f"{keys.moment(self.active or self.created)}/{self.id}"
+        return [keys.by_activity(*tag) + place for tag in [(), *self.metadata.items()]]
 
 
 @dataclass(slots=True)
@@ -322,7 +333,7 @@ RECORDS: Final[Mapping[str, type[Any]]] = {
     "blob": LargeValue,
     "field": LargeValue,
 }
-INDEXES: Final = frozenset({"live", "ready", "timer", "signal", "dead", "child", "fork", "tag"})
+INDEXES: Final = frozenset({"live", "ready", "timer", "signal", "dead", "child", "fork", "tag", "active"})
 
 Record = TypeVar("Record")
 

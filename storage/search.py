@@ -3,7 +3,7 @@
 import asyncio
 import re
 import unicodedata
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from typing import Final
 
 from . import keys
@@ -32,7 +32,7 @@ def words_of(text: str) -> list[str]:
 
 async def search_entries(
     storage: Reader, query: str, ranges: Sequence[Range] = ALL_ENTRIES, *, reverse: bool = False
-) -> AsyncIterator[Entry]:
+) -> AsyncGenerator[Entry, None]:
     """The entries whose text has every term of the query, range by range in key order, or all of that backwards.
 
     Terms are parted by white space. A term of several words, such as `order-1234`, needs them next to each other.

@@ -190,7 +190,7 @@ class Inbox:
         run = TaskRecord(tx.new_id("t", conversation.id), RUN, "pending", metadata=inputs[-1].metadata)
         run.input = {"extensions": self._registry.code_for(stored_agent(tx, conversation.id)).extensions}
         Run([each.id for each in inputs]).save(run)
-        conversation.run, conversation.unanswered = run.id, ()
+        conversation.run, conversation.unanswered, conversation.stopped = run.id, (), None
         tx.events.append(RunStarted(conversation.id, run.id))
         self._tree.create(tx, run)
 

@@ -18,6 +18,9 @@ from .events import ConversationCreated
 AGENT: Final = "repertory.agent"
 """The document that holds a conversation's agent."""
 
+_INPUT_LAG, _ACTIVITY_LAG = 1, 60
+"""The seconds by which the order of activity may be behind an input, and any other entry."""
+
 _USAGE_FIELDS: Final = tuple((each.name, float if each.name == "cost" else int) for each in fields(Usage))
 """With the type that each is stored as, since price lists give a `Decimal`."""
 
@@ -95,13 +98,23 @@ def append_entry(
         data = hold_attachments(tx, entry_id, data)
     entry = Entry(entry_id, tx.seq, tx.now, kind, text, error, data)
     conversation.last, conversation.updated = entry.id, tx.now
+    if tx.now - (conversation.active or conversation.created) >= (_INPUT_LAG if kind == "user" else _ACTIVITY_LAG):
+        _note_activity(tx, conversation)
     if kind == "reset":
-        conversation.floor = entry.id
+        conversation.floor, conversation.stopped = entry.id, None
     elif kind == "compaction":
         conversation.floor = data["through"]
     tx.put(keys.entry(entry.id), entry)
     tx.events.append(entry)
     return entry
+
+
+def _note_activity(tx: Draft, conversation: ConversationRecord) -> None:
+    for key in conversation.activity_indexes():
+        tx.delete(key)
+    conversation.active = tx.now
+    for key in conversation.activity_indexes():
+        tx.put(key, True)
 
 
 def stored_agent(tx: Draft, conversation_id: str) -> Mapping[str, Json]:

@@ -237,6 +237,7 @@ class Runs(TaskKind):
         conversation.run = None
         if reason != "reset":
             conversation.unanswered = inputs if reason else ()
+            conversation.stopped = reason and FrozenDict(run_id=task.id, reason=reason, detail=(task.error or "")[:500])
         for submission_id in inputs:
             inbox.settle(tx, tx.edit_submission(submission_id), answer, reason, task.error)
         tx.events.append(RunEnded(conversation.id, task.id, reason))

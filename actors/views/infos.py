@@ -63,8 +63,12 @@ class ConversationInfo:
     metadata: Mapping[str, Json]
     created: float
     updated: float
+    active: float
+    """Its place in the order of activity: within a second of its latest input, and a minute of its latest entry."""
     run_id: str | None
     """Its live run. It is busy while it has one."""
+    stopped: Mapping[str, str] | None
+    """If its last run failed or was aborted: that `run_id`, the `reason` as in `Answer`, and the `detail`."""
     queued: int
     parent_id: str | None
     """For a subagent, the conversation above it."""
@@ -161,7 +165,9 @@ def conversation_info(record: ConversationRecord) -> ConversationInfo:
         metadata=record.metadata,
         created=record.created,
         updated=record.updated or record.created,
+        active=record.active or record.created,
         run_id=record.run,
+        stopped=freeze(record.stopped),
         queued=queued_count(record),
         parent_id=record.parent,
         owner_id=record.owner,

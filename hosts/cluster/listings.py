@@ -2,10 +2,11 @@
 
 import asyncio
 import heapq
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, Final
 
 from ...actors import InvalidInput
+from ...actors.hosting import activity_cursor
 from ...storage import keys
 
 Page = dict[str, Any]
@@ -50,6 +51,25 @@ async def conversations(fetch: Fetch, partitions: int, after: str | None, limit:
             passed[partition] = page["next"]
     more = any(left) or any(page["next"] for page in pages)
     return {"items": items, "next": _CURSOR + ".".join(filter(None, passed)) if more else None}
+
+
+async def by_activity(fetch: Fetch, partitions: int, after: str | None, limit: int) -> Page:
+    """One cursor is a place in every partition."""
+    pages = await _all([fetch(each, {} if after is None else {"after": after}) for each in range(partitions)])
+    found = {activity_cursor(item["active"], item["id"]): item for page in pages for item in page["items"]}
+    horizon = max(page["next"] or "" for page in pages)  # Beyond it, some partition has not been read.
+    known = sorted((cursor for cursor in found if cursor >= horizon), reverse=True)
+    following = known[limit - 1] if len(known) > limit else horizon or None
+    return {"items": [found[cursor] for cursor in known[:limit]], "next": following}
+
+
+async def summed_approvals(fetches: Iterable[Awaitable[Page]]) -> Page:
+    counts = await _all(list(fetches))
+    return {
+        "count": sum(each["count"] for each in counts),
+        "more": any(each["more"] for each in counts),
+        "conversations": dict(item for each in counts for item in each["conversations"].items()),
+    }
 
 
 def _positions(after: str | None, partitions: int) -> list[str]:

@@ -133,8 +133,11 @@ class Member(Server):
                 "partition" in query
             ):
                 partition = self._number(query["partition"])
-            case "GET", "v1", "conversations" | "tasks" | "approvals" as what:
+            case "GET", "v1", "conversations" | "tasks" | "approvals" | "activity" | "search" as what:
                 return Response(json.dumps(await self._list(call, what, query)), media_type="application/json")
+            case "GET", "v1", "approvals", "count":
+                counts = (self._fetch(each, call) for each in range(self.partitions))
+                return Response(json.dumps(await listings.summed_approvals(counts)), media_type="application/json")
             case "GET", "v1", "tasks", "watch":
                 raise InvalidInput(
                     "No stream spans a cluster's partitions. Watch one conversation's tasks, "
@@ -176,9 +179,13 @@ class Member(Server):
             limit, reverse = _PAGING.validate_python((query.get("limit", 100), query.get("reverse", False)))
         except ValidationError:
             return await fetch(0, {})  # Any partition says what is wrong.
-        if what != "conversations":
+        if what == "activity":
+            return await listings.by_activity(fetch, self.partitions, query.get("after"), limit)
+        if what not in ("conversations", "search"):
             return await listings.in_turn(fetch, self.partitions, query.get("after"), limit)
-        return await listings.conversations(fetch, self.partitions, query.get("after"), limit, reverse=reverse)
+        return await listings.conversations(
+            fetch, self.partitions, query.get("after"), limit, reverse=reverse or what == "search"
+        )
 
     async def _fetch(self, partition: int, call: _Call) -> listings.Page:
         messages: list[Message] = []

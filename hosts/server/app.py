@@ -22,7 +22,7 @@ from starlette.types import Message, Receive, Scope, Send
 from ...actors import Harness, InvalidInput, NotFound
 from ...actors.hosting import require_number
 from ..reopening import keep_open
-from . import conversations, errors, histories, views, work
+from . import conversations, errors, finding, histories, markdown, views, work
 from .access import Access, RequestAccess
 from .bodies import Error
 from .callers import Authenticate, Authorize, Caller, Tokens
@@ -33,7 +33,7 @@ from .streams import Streams
 
 CONSOLE: Final = Path(__file__).with_name("console")
 
-_CONSOLE_FILE: Final = re.compile(r"/([\w-]{1,64}\.(?:html|js|css|svg|png|ico))?")
+_CONSOLE_FILE: Final = re.compile(r"/((?:core/|chat/|pages/)?[\w-]{1,64}\.(?:html|js|css|svg|png|ico))?")
 _SAFETY_HEADERS: Final = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
@@ -177,7 +177,7 @@ class Server:
             ),
         )
         api.add_middleware(errors.answering_errors, self.harness)
-        for module in (conversations, histories, views, work, chats, vercel, ag_ui):
+        for module in (conversations, finding, histories, markdown, views, work, chats, vercel, ag_ui):
             api.include_router(module.router)
 
         @api.get("/health")

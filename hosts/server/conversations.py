@@ -7,7 +7,14 @@ from fastapi import APIRouter, Depends, Query, Request
 from pydantic import TypeAdapter, ValidationError
 
 from ...actors import Conversation, ConversationInfo, Entry, InvalidInput, NotFound, TaskInfo
-from ...actors.hosting import attachments_data, checked_metadata, fork_reconfigures, input_content, require_provider
+from ...actors.hosting import (
+    attachments_data,
+    checked_metadata,
+    fork_reconfigures,
+    hurry,
+    input_content,
+    require_provider,
+)
 from ...storage import keys
 from . import bodies
 from .access import Name, RequestAccess
@@ -179,6 +186,12 @@ async def _has_own_input(chat: Conversation) -> bool:
             if entry.kind == "user":
                 return True
     return False
+
+
+@router.post("/{name}/hurry")
+async def hurry_run(access: RequestAccess, name: Name) -> dict[str, bool]:
+    """Ends its run's pause between two requests to the model. `hurried` is false if it was in none."""
+    return {"hurried": await hurry(await access.conversation(name, "submit"))}
 
 
 @router.post("/{name}/reset")

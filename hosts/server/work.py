@@ -7,7 +7,7 @@ from dataclasses import replace
 from fastapi import APIRouter, Request
 
 from ...actors import Inspection, InvalidInput, NotFound, TaskInfo, TaskNode
-from ...extensions.approvals import Approval, Approvals, Receipt
+from ...extensions.approvals import Approval, Approvals, Decision, Receipt
 from . import bodies
 from .access import Access, Name, RequestAccess
 from .bodies import Limit, Page, Seconds, SubmissionState, state_of
@@ -108,6 +108,12 @@ async def _readable(access: Access, approvals: AsyncIterator[Approval], limit: i
                     return Page(items=items, next=items[-1].id)
                 items.append(approval)
     return Page(items=items)
+
+
+@router.get("/approvals/{id}")
+async def read_decision(access: RequestAccess, id: str) -> dict[str, Decision | None]:
+    """`decision` is null while the call waits, and if it was aborted first."""
+    return {"decision": await Approvals.decision(access.harness, (await access.task(id)).id)}
 
 
 @router.post("/approvals/{id}")

@@ -121,6 +121,25 @@ async def test_tenants_stay_apart_through_forwarding_and_in_merged_listings(post
                 assert (await host.http.get("/v1/conversations/theirs", headers=marked)).status_code in (403, 404, 421)
 
 
+async def test_activity_search_and_the_count_of_approvals_span_partitions(postgres_url):
+    async with pair(postgres_url, Approvals(["charge"])) as (one, two):
+        chats = await one_in_each_partition(one.client)
+        for chat in chats:
+            await chat.submit("charge it")
+
+        async def all_wait():
+            return (await two.http.get("/v1/approvals/count")).json()["count"] == len(chats)
+
+        await until(all_wait)
+        infos = [await each.info() for each in chats]
+        pages = await pages_of(two.http, "/v1/activity", 3)
+        assert [len(page) for page in pages] == [3, 1]
+        latest_first = sorted(infos, key=lambda each: (int(each.active * 1000), each.id), reverse=True)
+        assert [each["id"] for page in pages for each in page] == [each.id for each in latest_first]
+        hits = (await two.http.get("/v1/search?query=charge")).json()["items"]
+        assert [each["id"] for each in hits] == [each.id for each in sorted(infos, key=lambda each: -each.created)]
+
+
 async def test_names_are_unique_and_listed_in_order_across_partitions(postgres_url):
     async with pair(postgres_url) as (one, two):
         sources = await one_in_each_partition(one.client)

@@ -30,7 +30,8 @@ async def test_a_read_only_token_reads_everything_and_changes_nothing(monkeypatc
         requests = await every_request(served)
         seq = engine_of(served.harness).ledger.seq
         found = await statuses(served, requests, bearer("reading"))
-        assert found == {name: 200 if request["method"] == "get" else 403 for name, request in requests}
+        expected = {name: 200 if request["method"] == "get" else 403 for name, request in requests}
+        assert found == expected | {"render_markdown": 200}  # A POST only for the size of its texts.
         assert engine_of(served.harness).ledger.seq == seq
 
 

@@ -69,7 +69,7 @@ async def test_the_loss_of_any_row_that_matters_is_found(rows):
 async def test_a_row_of_the_wrong_shape_is_a_problem_and_never_a_crash(rows):
     for key in rows:
         for body in (b"\xc1", encode([7])):
-            if not key.startswith(("memo/", "live/", "ready/", "signal/", "child/", "fork/", "tag/")):
+            if not key.startswith(("memo/", "live/", "ready/", "signal/", "child/", "fork/", "tag/", "active/")):
                 assert key in [problem.key for problem in await problems_in(rows | {key: body})]
 
 

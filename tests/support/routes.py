@@ -5,8 +5,10 @@ from repertory.extensions import Approvals
 from support.agents import make_harness
 
 OF_NO_CONVERSATION = {"health", "read_caller", "list_conversations", "find_or_create_conversation", "list_approvals"}
+OF_NO_CONVERSATION |= {"list_activity", "search_store", "count_approvals", "render_markdown"}
 BODIES = {
     "submit": {"content": "x"},
+    "render_markdown": {"texts": ["x"]},
     "signal": {"name": "x"},
     "answer_approval": {"allow": True},
     "import_messages": {"messages": []},
