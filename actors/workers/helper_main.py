@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import json
 import os
 import select
@@ -24,6 +25,8 @@ from .worker_main import relay_calls
 
 _NO_LOG: Final = {"version": 1, "handlers": {"none": {"class": "logging.NullHandler"}}, "root": {"handlers": ["none"]}}
 _ANNOUNCEMENT: Final = "Repertory"
+_PIDFD_OPEN: Final = 434
+"""The system call's number. A Python that was built for old kernels, as conda-forge's is, has no `os.pidfd_open`."""
 
 _settings: HelperSettings
 _control: socket.socket
@@ -111,8 +114,9 @@ def _end_with_any(pids: Iterable[int]) -> None:
         os._exit(1)
 
     if sys.platform == "linux":
-        with contextlib.suppress(OSError):  # Where there are no such handles, the next start times out instead.
-            threading.Thread(target=watch, args=([os.pidfd_open(pid) for pid in pids],), daemon=True).start()
+        handles = [ctypes.CDLL(None).syscall(_PIDFD_OPEN, pid, 0) for pid in pids]
+        if min(handles) >= 0:  # Where there are no such handles, the next start times out instead.
+            threading.Thread(target=watch, args=(handles,), daemon=True).start()
 
 
 def _report(report: Mapping[str, Any]) -> None:

@@ -4,8 +4,10 @@ Data and code are copied by cloudpickle. The context, handles and streams stay w
 proxies. Definitions that came from the host go back as references: a copy of a class would overwrite the original.
 """
 
+import functools
 import io
 import pickle
+import sys
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -131,6 +133,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._refer(each)
 
     def reducer_override(self, each: object) -> object:
+        # Pickle names a cached function and never copies it, so one that cannot be imported is cached anew.
+        if isinstance(each, functools._lru_cache_wrapper) and not _is_importable(each):
+            return _cached, (each.__wrapped__, dict(each.cache_parameters()))
         reduced = super().reducer_override(each)
         self._note(each, reduced is not NotImplemented)
         return reduced
@@ -139,6 +144,20 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if self._file.tell() > MAX_FRAME - 1024:
             raise ValueError(f"it takes {self._file.tell():,} bytes, and the limit is {MAX_FRAME // 2**20} MiB")
         return self._file.getvalue()
+
+
+def _is_importable(function: Any) -> bool:
+    module = sys.modules.get(function.__module__)
+    if module is None or function.__module__ in {"__main__", *cloudpickle.list_registry_pickle_by_value()}:
+        return False
+    found: object = module
+    for name in function.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is function
+
+
+def _cached(function: Callable[..., object], parameters: dict[str, Any]) -> object:
+    return functools.lru_cache(**parameters)(function)
 
 
 class _Unpickler(pickle.Unpickler):

@@ -5,12 +5,16 @@ import hmac
 import os
 import pickle
 import re
+import secrets
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import timedelta
 from importlib.metadata import version
+from itertools import count
 from typing import Any, Final
 
-from thespian.system.transport import streamBuffer
+from thespian.system.transport import ReceiveEnvelope, streamBuffer
 from thespian.system.utilis import thesplog_control
 
 from ...storage import RepertoryError
@@ -21,6 +25,43 @@ MISSED_CHECK_INS: Final = 6
 
 _LENGTH: Final = re.compile(rb"\d{1,6}>|\d{0,6}\Z")
 """How a frame begins, or has begun so far. Thespian's messages are far below the megabyte that this allows."""
+
+_OVERTAKEN_BY: Final = 4096
+"""How many later frames may arrive before one that is being sent again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Numbered:
+    """A message as it is signed: for one receiver, with its place among those that one sender has sent there."""
+
+    target: object
+    stream: bytes
+    number: int
+    message: object
+
+
+class Streams:
+    """What one transport has sent and received. It takes no message twice, and none that was meant for another."""
+
+    def __init__(self) -> None:
+        self._sent = defaultdict[object, tuple[bytes, Iterator[int]]](lambda: (secrets.token_bytes(16), count()))
+        self._received = defaultdict[bytes, tuple[int, int]](lambda: (0, 0))
+        """The highest number of each stream, and a bit for that and each one below it that has come."""
+
+    def numbered(self, message: object, target: Any) -> Numbered:
+        stream, numbers = self._sent[target.addressDetails.sockname]
+        return Numbered(target, stream, next(numbers), message)
+
+    def is_new(self, arrived: Numbered, own_address: object) -> bool:
+        if arrived.target != own_address:
+            return False
+        before, seen = self._received[arrived.stream]
+        highest = max(before, arrived.number)
+        seen, age = seen << min(highest - before, _OVERTAKEN_BY), highest - arrived.number
+        if age >= _OVERTAKEN_BY or seen >> age & 1:
+            return False
+        self._received[arrived.stream] = highest, (seen | 1 << age) % (1 << _OVERTAKEN_BY)
+        return True
 
 
 class Signed:
@@ -104,3 +145,26 @@ def patch_tcp_base(address: str, key: bytes) -> None:
     TCPTransport.ackMsg = streamBuffer.toSendBuffer(streamBuffer.ackPacket, signed.dumps)
     TCPTransport.ackDataErrMsg = streamBuffer.toSendBuffer(streamBuffer.ackDataErrPacket, signed.dumps)
     IPBase.TCPv4ActorAddress.bindArgs = property(lambda self: ((address, self.bindname[1]),))
+    _refuse_replays(TCPTransport.TCPTransport, signed)
+
+
+def _refuse_replays(transport: Any, signed: Signed) -> None:
+    """A signature alone would hold for a recording too, which could make a machine seem to join or leave."""
+    set_up, deliver = transport.__init__, transport._processReceivedEnvelope
+
+    def with_streams(self: Any, *arguments: object) -> None:
+        self.streams = Streams()
+        set_up(self, *arguments)
+
+    def serialize(self: Any, intent: Any) -> Any:
+        message = self.streams.numbered(intent.message, intent.targetAddr)
+        return streamBuffer.toSendBuffer((self.myAddress, message), signed.dumps)
+
+    def deliver_if_new(self: Any, envelope: Any, **options: object) -> None:
+        if not isinstance(arrived := envelope.message, Numbered):  # From the transport to itself.
+            deliver(self, envelope, **options)
+        elif self.streams.is_new(arrived, self.myAddress):
+            deliver(self, ReceiveEnvelope(envelope.sender, arrived.message), **options)
+
+    transport.__init__, transport.serializer = with_streams, serialize
+    transport._processReceivedEnvelope = deliver_if_new

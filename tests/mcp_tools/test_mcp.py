@@ -1,6 +1,5 @@
 import asyncio
 import os
-import select
 import signal
 import socket
 import subprocess
@@ -15,7 +14,7 @@ from repertory.actors import RepertoryError
 from repertory.extensions import MCP
 from support.fake_models import FakeModels, Raw
 from support.obedient import Obedient, call, obedient_harness, order, results
-from support.process_groups import alive
+from support.process_groups import alive, until_ended
 
 SERVER = [sys.executable, str(Path(__file__).with_name("server.py"))]
 HEADERS = {"Authorization": "Bearer sesame"}
@@ -57,10 +56,8 @@ def http(orders):
 
 
 async def kill(pid):
-    """Returns once its last thread has ended. `ps` shows a zombie sooner, while its pipes and sockets are open."""
-    with open(os.pidfd_open(pid)) as process:
-        os.kill(pid, signal.SIGKILL)
-        assert (await asyncio.to_thread(select.select, [process], [], [], 15))[0]
+    os.kill(pid, signal.SIGKILL)
+    await until_ended([pid])
 
 
 async def start_charge(chat, folder):

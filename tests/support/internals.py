@@ -23,7 +23,7 @@ from repertory.actors.views.conversation import ConversationView
 from repertory.actors.views.document import DocumentView
 from repertory.actors.views.tasks import TasksView
 from repertory.actors.views.watch import view_of
-from repertory.actors.workers import listener
+from repertory.actors.workers import listener, thespian_patches
 from repertory.actors.workers.link import BadSignature, Kind, Link
 
 

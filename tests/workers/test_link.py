@@ -1,5 +1,7 @@
 import asyncio
 import socket
+import subprocess
+import sys
 
 import pytest
 
@@ -58,3 +60,50 @@ async def test_a_changed_frame_is_refused(links):
         link.wires[1].send(change(link.recorded_call()))
         with pytest.raises(BadSignature):
             await link.worker.receive()
+
+
+REPLAYS = """
+import socket
+from datetime import timedelta
+from types import SimpleNamespace
+from support.internals import thespian_patches
+
+thespian_patches.disable_log_file()
+thespian_patches.patch_tcp_base("127.0.0.1", b"key")
+from thespian.system.transport import ExternalInterfaceTransportInit, ReceiveEnvelope
+from thespian.system.transport.TCPTransport import TCPTransport
+
+settings = ExternalInterfaceTransportInit(), {"Convention Address.IPv4": ("127.0.0.1", 0)}, None, None
+worker, host, other = (TCPTransport(*settings) for _ in range(3))
+
+def frame(message, target):
+    return worker.serializer(SimpleNamespace(message=message, targetAddr=target.myAddress))
+
+def taken(target, *frames):
+    lines = [socket.create_connection(target.myAddress.addressDetails.sockname) for _ in frames]
+    for line, data in zip(lines, frames):
+        line.sendall(data)
+    messages = []
+    for line in lines:
+        line.setblocking(False)
+        while True:
+            if isinstance(arrived := target.run(None, timedelta(seconds=0.01)), ReceiveEnvelope):
+                messages.append(arrived.message)
+                continue
+            try:
+                line.recv(1)  # It is acknowledged, so it has been read.
+                break
+            except BlockingIOError:
+                pass
+    return sorted(messages)
+
+join, late, leave = (frame(each, host) for each in ("join", "late", "leave"))
+print(taken(host, join, leave), taken(host, leave, join, late, late), taken(other, leave, frame("own", other)))
+"""
+
+
+def test_a_recorded_frame_of_thespian_is_taken_once_and_only_by_its_target(request):
+    """In a process of its own, since the host stays unpatched."""
+    program = [sys.executable, "-c", REPLAYS]
+    shown = subprocess.run(program, cwd=request.config.rootpath / "tests", capture_output=True, text=True, timeout=60)
+    assert shown.stdout == "['join', 'leave'] ['late'] ['own']\n", shown.stderr

@@ -178,6 +178,43 @@ print(*(name for name in sys.modules if ".workers." in name or "cloudpickle" in 
     assert shown.split() == []
 
 
+SCRIPT_WITH_CACHES = """
+import asyncio, functools, urllib.parse
+from repertory.actors import Agent, Call, Extension, Harness, tool
+from repertory.extensions import Scripted
+
+@functools.lru_cache(maxsize=500, typed=True)
+def fibonacci(n):
+    return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+class Rates:
+    @staticmethod
+    @functools.cache
+    def of(currency):
+        return len(currency)
+
+split = urllib.parse.urlsplit
+
+@tool(isolation="process")
+def compute() -> list:
+    return [fibonacci(90), fibonacci.cache_parameters(), Rates.of("EUR"), split is urllib.parse.urlsplit]
+
+async def main():
+    model = Scripted(lambda request: request.messages[-1].text if len(request.messages) > 1 else Call("compute"))
+    options = {"providers": {"test": model}, "agent": Agent("test/model")}
+    async with Harness("memory:", extensions=[Extension("maths", tools=[compute])], **options) as harness:
+        print((await (await harness.root()).ask("Go.")).text)
+
+asyncio.run(main())
+"""
+
+
+def test_a_tool_may_use_the_cached_functions_of_its_script():
+    shown = subprocess.run([sys.executable, "-c", SCRIPT_WITH_CACHES], capture_output=True, text=True)
+    assert shown.stdout.startswith("["), shown
+    assert json.loads(shown.stdout) == [2880067194370816120, {"maxsize": 500, "typed": True}, 3, True]
+
+
 async def test_a_worker_that_cannot_start_is_a_clear_result_and_the_next_call_tries_again(monkeypatch):
     @tool(isolation="process")
     def work() -> str:
