@@ -27,10 +27,11 @@ class Backoff:
         self._tried = time.monotonic()
         self.failures = 0
 
-    def failed(self) -> float:
-        """The seconds to wait before the next try."""
+    def failed(self, worked: float | None = None) -> float:
+        """The seconds to wait before the next try. `worked` is how long the last one was well, if not throughout."""
         now = time.monotonic()
-        self.failures = 1 if now - self._tried > self._longest else self.failures + 1
+        worked = now - self._tried if worked is None else worked
+        self.failures = 1 if worked > self._longest else self.failures + 1
         delay = min(FIRST_DELAY * 2.0 ** min(self.failures - 1, 30), self._longest)
         self._tried = now + delay
         return delay

@@ -43,6 +43,8 @@ class Supervisor:
         self._token = secrets.token_urlsafe(24)
         self._host: subprocess.Popen[bytes] | None = None
         self._stopping = False
+        self._worked = 0.0
+        """The seconds from the latest host's first beat to its last. The time that it hung does not speak for it."""
 
     def run(self) -> int:
         """Returns the exit status. Call it in the main thread."""
@@ -54,7 +56,7 @@ class Supervisor:
             status = self._run_host()
             if self._stopping or (status == CANNOT_START and not backoff.failures):
                 return status if status >= 0 else 128 - status
-            delay = backoff.failed()
+            delay = backoff.failed(self._worked)
             how = f"exited with {status}" if status >= 0 else f"was ended by a signal ({signal.strsignal(-status)})"
             if backoff.failures > self._max_restarts:
                 log.error(
@@ -97,11 +99,12 @@ class Supervisor:
     def _hangs(self, host: "subprocess.Popen[bytes]", pulse: int) -> bool:
         """Returns once it hangs or has ended."""
         # Looks are counted, and not the clock's time, which also passes while the whole machine is suspended.
-        left = max(_IMPORT_SECONDS, self._hang_timeout)
+        left, first_beat, self._worked = max(_IMPORT_SECONDS, self._hang_timeout), None, 0.0
         while host.poll() is None:
             if select.select([pulse], [], [], _LOOK)[0]:
                 os.read(pulse, 4096)
-                left = self._hang_timeout + _BEAT
+                first_beat = first_beat or time.monotonic()
+                left, self._worked = self._hang_timeout + _BEAT, time.monotonic() - first_beat
             elif (left := left - _LOOK) <= 0:
                 return True
         return False

@@ -1,6 +1,8 @@
 import asyncio
 import re
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -78,3 +80,26 @@ async def test_a_first_start_with_wrong_settings_is_not_repeated(tmp_path):
         await server.start()
     assert await server.process.wait() == 2
     assert "starts again" not in server.errors
+
+
+HANGS_AT_EVERY_START = """
+import asyncio, functools, socket, sys, time
+from repertory.hosts import supervise
+
+async def host(supervised):
+    supervised.beat()
+    time.sleep(60)
+
+if supervised := supervise.Supervised.find():
+    asyncio.run(host(supervised))
+# As with the defaults, a hang lasts longer than a host must to be thought well.
+supervise.Backoff = functools.partial(supervise.Backoff, longest=0.1)
+listener = socket.create_server(("127.0.0.1", 0))
+sys.exit(supervise.Supervisor(sys.orig_argv, listener, hang_timeout=0.1, max_restarts=1).run())
+"""
+
+
+def test_it_gives_up_on_a_host_that_hangs_at_every_start(tmp_path):
+    program = [sys.executable, "-c", HANGS_AT_EVERY_START]
+    ended = subprocess.run(program, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert (ended.returncode, ended.stderr.count("stopped answering"), "Giving up" in ended.stderr) == (1, 2, True)
