@@ -2,13 +2,13 @@ import asyncio
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from repertory.actors import Agent
 from repertory.extensions.coding import Coding
 from support.obedient import call, obedient_harness, order, results
+from support.paths import PYTHONPATH
 from support.process_groups import until_ended
 
 both_kinds = pytest.mark.parametrize("kind", ["local", "like-ssh"])
@@ -76,7 +76,7 @@ async def test_an_abort_ends_the_group(chat, folder):
 
 async def test_after_a_kill_the_command_is_dead_and_does_not_run_again(folder):
     os.mkfifo(folder / "pids")
-    variables = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
+    variables = {**os.environ, "PYTHONPATH": PYTHONPATH}
     with subprocess.Popen([sys.executable, "-c", HOST, LINGER], cwd=folder, env=variables) as host:
         pids = await started(folder)
         host.kill()

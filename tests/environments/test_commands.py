@@ -3,12 +3,12 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from repertory.actors import InvalidInput
 from repertory.extensions.environments import LocalEnvironment, PrefixEnvironment
+from support.paths import PYTHONPATH
 from support.prefixes import FACTORIES
 from support.process_groups import alive, until_ended
 
@@ -36,7 +36,7 @@ async def run(environment, command):
 
 @every_kind
 async def test_a_killed_host_takes_its_commands_with_it(kind):
-    variables = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
+    variables = {**os.environ, "PYTHONPATH": PYTHONPATH}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", HOST, kind], env=variables, **pipes) as host:
         pids = host.stdout.readline().split()

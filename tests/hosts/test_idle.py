@@ -6,6 +6,7 @@ from repertory.actors import Agent, Sleep, ToolContext, task, tool
 from repertory.extensions import Approvals
 from repertory.extensions.testing import FakeClock
 from support.agents import Gate, make_harness, transcript
+from support.paths import PYTHONPATH
 
 
 @tool(replay="safe")
@@ -55,10 +56,10 @@ harness = make_harness("a.db", tasks=[later])
 """
 
 
-async def test_tick_does_the_due_work_and_prints_the_next_time(tmp_path, pytestconfig):
+async def test_tick_does_the_due_work_and_prints_the_next_time(tmp_path):
     (tmp_path / "app.py").write_text(APP)
     async with make_harness(tmp_path / "a.db") as harness:
         await (await harness.root()).start("later")
     command = [sys.executable, "-m", "repertory.hosts.cli", "tick", "app:harness"]
-    printed = subprocess.check_output(command, cwd=tmp_path, env={"PYTHONPATH": pytestconfig.rootpath / "tests"})
+    printed = subprocess.check_output(command, cwd=tmp_path, env={"PYTHONPATH": PYTHONPATH})
     assert datetime.fromisoformat(printed.decode().strip()).timestamp() == 4e9

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from repertory.actors import tool
 from support.agents import Gate, make_harness, transcript
+from support.paths import PYTHONPATH
 
 TESTS = Path(__file__).parents[1]
 
@@ -68,6 +69,6 @@ def test_the_storage_benchmark_takes_a_back_end_of_ones_own():
         "--factory=reference.test_own_storage:KeyValueStore",
     ]
     done = subprocess.run(
-        command, env={**os.environ, "PYTHONPATH": str(TESTS), "COLUMNS": "200"}, capture_output=True, text=True
+        command, env={**os.environ, "PYTHONPATH": PYTHONPATH, "COLUMNS": "200"}, capture_output=True, text=True
     )
     assert (done.returncode, "KeyValueStore" in done.stdout) == (0, True), done.stderr

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from support.paths import PYTHONPATH
+
 APP = Path(__file__).with_name("dying_app.py")
 
 
@@ -12,7 +14,7 @@ def run_app(folder, *inputs, probation=30):
     finished = subprocess.run(
         command,
         cwd=folder,
-        env=os.environ | {"PYTHONPATH": str(Path(APP).parents[1])},
+        env=os.environ | {"PYTHONPATH": PYTHONPATH},
         capture_output=True,
         text=True,
         check=False,

@@ -9,7 +9,6 @@ import sys
 import time
 from collections import Counter
 from contextlib import asynccontextmanager, contextmanager, suppress
-from pathlib import Path
 
 import httpx
 
@@ -20,6 +19,7 @@ from repertory.hosts.server import serve
 from repertory.storage import keys, storage_for, verify
 from support.clinic import APP, starts_in
 from support.namespaces import Network
+from support.paths import PYTHONPATH
 from support.postgres import PostgresServer, find_binaries
 from support.servers import TOKEN, Served, http_client
 
@@ -73,7 +73,7 @@ class Host:
         self._command += [f"--host={machine.address}", f"--partitions={Site.PARTITIONS}"]
         self._command += [f"--lease={lease}"] if lease else []
         self._folder = folder
-        self._env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), "REPERTORY_TOKEN": TOKEN}
+        self._env = {**os.environ, "PYTHONPATH": PYTHONPATH, "REPERTORY_TOKEN": TOKEN}
         self._env = {name: value for name, value in self._env.items() if "proxy" not in name.lower()} | {"STORE": store}
         self.http = http_client(self.url)
 

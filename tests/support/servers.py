@@ -12,6 +12,7 @@ import httpx
 
 from repertory.hosts.client import Client
 from repertory.hosts.server import Server, serve
+from support.paths import PYTHONPATH
 
 TOKEN = "test-token"
 
@@ -75,8 +76,7 @@ class ServerProcess:
     def __init__(self, folder, *arguments, target="app:harness", env=None):
         self.folder, self.port, self.url, self.process = Path(folder), 0, None, None
         self._command = [sys.executable, "-m", "repertory.hosts.cli", "serve", target, *arguments]
-        tests = str(Path(__file__).parents[1])
-        self._env = {**os.environ, "PYTHONPATH": tests, "REPERTORY_TOKEN": TOKEN, **(env or {})}
+        self._env = {**os.environ, "PYTHONPATH": PYTHONPATH, "REPERTORY_TOKEN": TOKEN, **(env or {})}
 
     async def __aenter__(self):
         await self.start()

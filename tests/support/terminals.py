@@ -6,17 +6,17 @@ import signal
 import sys
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import pexpect
 import pyte
 
+from support.paths import PYTHONPATH
 from support.servers import TOKEN
 
 
 class Terminal:
     def __init__(self, folder, *arguments):
-        env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), "TERM": "xterm", "REPERTORY_TOKEN": TOKEN}
+        env = {**os.environ, "PYTHONPATH": PYTHONPATH, "TERM": "xterm", "REPERTORY_TOKEN": TOKEN}
         command = ["-m", "repertory.hosts.cli", *arguments]
         # Tests started with `&` in a script ignore SIGINT, and the child would inherit that.
         hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
