@@ -7,6 +7,7 @@ import asyncio
 from dataclasses import dataclass, field
 
 from repertory.actors import (
+    Actor,
     Agent,
     Call,
     CompactionPolicy,
@@ -20,12 +21,14 @@ from repertory.actors import (
     ModelError,
     Response,
     RetryPolicy,
+    Schedule,
     Sleep,
     Task,
     ToolContext,
     ToolResult,
     Usage,
     Wait,
+    handler,
     task,
     tool,
 )
@@ -206,6 +209,37 @@ async def undo(ctx):
     ctx.deps.effects.append(f"undid {ctx.input[0]}")
 
 
+class Till(Actor[list[int]]):
+    @handler
+    async def add(self, cents: int) -> None:
+        if cents < 0 and self.ctx.deps.writing:
+            raise ValueError("The till is stuck.")
+        self.state.append(cents)
+
+    @handler
+    async def close(self) -> None:
+        await self.ctx.conversation()
+        await self.ctx.receive("closed")
+
+
+@task(retry=RetryPolicy(retries=1, delay=DAY))
+async def order(ctx, item: str):
+    """A lamp waits for its child, and a vase for its next try."""
+    await ctx.step(ctx.deps.effects.append, f"reserved {item}")
+    if item == "vase" and ctx.deps.writing:
+        raise ConnectionError
+    return (await (await ctx.start(packing)).wait()).result if item == "lamp" else item
+
+
+@task
+async def packing(ctx):
+    return await ctx.receive("packed")
+
+
+CALENDAR = Extension("calendar", schedules=[Schedule("quarterly", 90 * DAY, stamp)])
+"""Stores of format 1 have no schedule, so only some openings install it."""
+
+
 async def review(ctx, call, result):
     if result.error in ("tool_unavailable", "aborted"):
         await ctx.deps.pause("review")
@@ -263,6 +297,7 @@ def open_app(store, world, clock=None, *, more_tasks=(), **options):
         providers={"big": Scripted(model(world)), "small": Scripted(model(world), context_window=100)},
         extensions=[
             Extension("shop", tools=tools, tasks=[stamp, post, reminder, node, *more_tasks], after_tool=review),
+            Extension("tills", actors=[Till], tasks=[order, packing]),
             Extension("memory", before_compaction=summarize),
             Extension("manners", sections={"manners": "Be kind."}),
             Extension("doorman", before_input=lambda ctx, message: None),

@@ -11,7 +11,23 @@ from repertory.storage import keys
 from support.clusters import member
 from support.conversations import rows_of
 
-from .app import DRAFT, ODD_NAME, PLAN, SETTINGS, TAGS, TALLY, World, node, open_app, post, reminder
+from .app import (
+    CALENDAR,
+    DAY,
+    DRAFT,
+    ODD_NAME,
+    PLAN,
+    SETTINGS,
+    TAGS,
+    TALLY,
+    Till,
+    World,
+    node,
+    open_app,
+    order,
+    post,
+    reminder,
+)
 from .reading import read_everything
 
 PAUSES = Counter(search=2, hang=6, ship=2, stall=1, weld=1, pay=1, stream=1, review=2, summary=1, undo=1, woken=2)
@@ -30,7 +46,7 @@ async def tell(storage):
 
     async with open_app(storage, world, clock) as harness:
         await (await harness.task(orphan.id)).abort()
-        for chapter in (history, documents, runs, calls, subagents, tasks):
+        for chapter in (history, documents, runs, calls, subagents, tasks, workflows):
             clock.advance(1.5)
             await chapter(harness)
         await eventually(lambda: Counter(world.paused) == PAUSES)
@@ -197,3 +213,23 @@ async def tasks(harness):
     await doomed.abort()
     await (await start("woken by a signal", "woken")).signal("go", {"by": "u3"})
     await start("woken by its child", "woken", ["failing"])
+
+
+async def workflows(harness):
+    async def are_parked():
+        statuses = [each.task.status for each in await harness.inspect(orders)]
+        return statuses == ["sleeping"] * 3 and await anext(
+            harness.sleeping("closed"), None
+        )
+
+    till, orders = harness.actor(Till, "front ü"), await harness.conversation("orders")
+    await till.tell(Till.add, -1)
+    await till.ask(Till.add, 1, request_id="sale-1")
+    await till.tell(Till.close)
+    await till.tell(Till.add, 2)
+    await till.tell(Till.add, 3, delay=DAY)
+    for item in ("lamp", "vase"):
+        await orders.start(order, item, key=item)
+    harness.install(CALENDAR)
+    await eventually(are_parked)
+    await (await harness.schedule("quarterly").ring(request_id="by hand")).wait()

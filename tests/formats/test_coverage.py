@@ -52,7 +52,7 @@ def test_every_family_of_keys_and_every_field_is_kept():
         for each in fields(record)
         if each.metadata.get("stored", True)
     }
-    assert (families | stored) - kinds_in(rows_in(*SETS)) == set()
+    assert (families | stored) - kinds_in(rows_in(*SETS)) == {("task", "numbered_calls")}  # Only a migration sets it.
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,11 @@ def test_every_family_of_keys_and_every_field_is_kept():
         ("task", "status", get_args(records.TaskStatus)),
         ("task", "outcome", get_args(records.Outcome)),
         ("task", "abort", ("marked", "handling")),
-        ("task", "kind", ("repertory.run", "repertory.tool", "repertory.compaction")),
+        (
+            "task",
+            "kind",
+            ("repertory.run", "repertory.tool", "repertory.compaction", records.MESSAGE, records.SCHEDULE),
+        ),
         ("task", "phase", ("check", "execute", "refused")),
         ("submission", "status", get_args(records.SubmissionStatus)),
         ("submission", "lane", set(get_args(records.Lane)) - {"follow_up"}),  # A default is not stored.

@@ -15,7 +15,7 @@ from support.conversations import rows_of
 from support.postgres import run_sql
 from support.watching import Reports, at_rest
 
-from .app import DAY, ODD_NAME, PLAN, TAGS, World, open_app
+from .app import CALENDAR, DAY, ODD_NAME, PLAN, TAGS, Till, World, open_app, order
 from .make import SETS
 from .reading import as_far_as, read_everything
 
@@ -145,7 +145,7 @@ async def test_unfinished_work_finishes(store, expected):
 
         (held,) = await Approvals.pending(harness)
         await Approvals.allow(harness, held)
-        for name, value in (("go", None), ("reply", "Friday")):
+        for name, value in (("go", None), ("reply", "Friday"), ("closed", None), ("packed", None)):
             for sleeper in [each async for each in harness.sleeping(name)]:
                 await harness.signal(sleeper, name, value)
         await chats["stalled"].retry()
@@ -168,6 +168,27 @@ async def test_unfinished_work_finishes(store, expected):
     others = sorted(each for each in world.effects if "undid" not in each)
     assert others == ["posted to #news: Once upon a time.", "rendered", "welded"]
     assert await problems_in(store) == []
+
+
+async def test_actors_workflows_and_schedules_go_on(store, expected):
+    if "orders" not in [each["info"]["name"] for each in expected["contents"]["conversations"]]:
+        pytest.skip("This release had none.")
+    world, clock = World(writing=False), FakeClock()
+    async with open_app(store, world, clock) as harness:
+        harness.install(CALENDAR)
+        till, orders = harness.actor(Till, "front ü"), await harness.conversation("orders")
+        await till.ask(Till.add, 1, request_id="sale-1")
+        await harness.resend(await anext(harness.dead_letters()))
+        for name in ("closed", "packed"):
+            await harness.signal(await anext(harness.sleeping(name)), name, name)
+        by_hand = await harness.schedule("quarterly").ring(request_id="by hand")
+        clock.advance(91 * DAY)
+        await harness.run_until_idle()
+        assert await till.state() == [1, 2, -1, 3]
+        ended = [await (await orders.start(order, item, key=item)).wait() for item in ("lamp", "vase")]
+        assert [each.result for each in ended] == ["packed", "vase"]
+        assert (await harness.schedule("quarterly").info()).round_id > by_hand.id
+    assert [each for each in world.effects if each.startswith(("reserved", "stamped"))] == ["stamped"]
 
 
 async def test_an_erasure_that_was_cut_off_finishes(store):
