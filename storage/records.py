@@ -135,7 +135,7 @@ class ConversationRecord:
 
     def activity_indexes(self) -> list[str]:
         """Those of its index rows that move with `active`."""
-        if self.parent or self.deleted:
+        if self.parent or self.deleted or keys.is_home(self.id):
             return []
         place = f"{keys.moment(self.active or self.created)}/{self.id}"
         return [keys.by_activity(*tag) + place for tag in [(), *self.metadata.items()]]

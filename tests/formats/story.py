@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections import Counter
 
-from repertory.actors import Agent, Budget, File, HarnessPoisoned, Image, Sleep, task
+from repertory.actors import Agent, Budget, File, HarnessPoisoned, Image, Message, Sleep, task
 from repertory.extensions import Approvals
 from repertory.extensions.testing import FakeClock, FaultyStorage
 from repertory.storage import keys
@@ -117,6 +117,10 @@ async def history(harness):
         await chat.ask(text)
     await (await chat.compact("Keep the numbers.")).wait()
 
+    chat = await harness.conversation("imported")
+    await chat.import_messages([Message("user", "earlier"), Message("assistant", "re: earlier")])
+    await chat.rewind(await anext(chat.entries(reverse=True)))
+
 
 async def documents(harness):
     def revise(tx, step):
@@ -138,6 +142,7 @@ async def documents(harness):
 
 
 async def runs(harness):
+    await (await submit(harness, "imported", "again")).wait()
     await submit(harness, "stream", "stream", deliver=(post, "#news"))
     await submit(harness, "backoff", "overloaded")
     await submit(harness, "deferred", "defer")
@@ -218,9 +223,7 @@ async def tasks(harness):
 async def workflows(harness):
     async def are_parked():
         statuses = [each.task.status for each in await harness.inspect(orders)]
-        return statuses == ["sleeping"] * 3 and await anext(
-            harness.sleeping("closed"), None
-        )
+        return statuses == ["sleeping"] * 3 and await anext(harness.sleeping("closed"), None)
 
     till, orders = harness.actor(Till, "front ü"), await harness.conversation("orders")
     await till.tell(Till.add, -1)

@@ -135,7 +135,7 @@ async def test_conversations_go_on_from_their_history(store):
 
 async def test_unfinished_work_finishes(store, expected):
     world, clock, reports = World(writing=False), FakeClock(), Reports()
-    async with open_app(store, world, clock, resume=False, on_report=reports) as harness:
+    async with open_app(store, world, clock, resume=False, on_report=reports, retired=["calendar"]) as harness:
         chats = {each.name: await harness.conversation(each.id) async for each in harness.conversations() if each.name}
         before = {name: len(await transcript(chat)) for name, chat in chats.items()}
         tops = {name: await harness.task((await harness.inspect(chats[name]))[0].task.id) for name in TASK_ENDINGS}
