@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from .approvals import Approval, Approvals, Decision, Receipt
-from .browser import in_browser
+from .browser import PageContext, in_browser
 from .coding import Coding
 from .environments import LocalEnvironment, PrefixEnvironment, Sandbox
 from .guard import Guard
@@ -39,6 +39,7 @@ __all__ = [
     "LocalEnvironment",
     "OpenAIChat",
     "OpenAIResponses",
+    "PageContext",
     "PrefixEnvironment",
     "Price",
     "PydanticAI",

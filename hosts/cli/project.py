@@ -24,7 +24,7 @@ from ...actors import (
     ToolContext,
     ToolError,
 )
-from ...extensions import Approvals, Coding, LocalEnvironment, Sandbox
+from ...extensions import Approvals, Coding, LocalEnvironment, Sandbox, Subagents
 from ...extensions.coding.paging import take
 
 EDITS: Final = ("write", "edit")
@@ -65,10 +65,11 @@ class Project:
             except RepertoryError as error:
                 self._why_no_sandbox = str(error)
         rules = Extension("code", sections={"role": self._role, "guide": _guide}, before_tool=self._refuse_misfit)
+        helpers = Subagents(max_depth=1, background=False)
         return Harness(
             self._store,
             providers=providers,
-            extensions=[self._coding, rules, Approvals([*EDITS, "bash"], when=self._must_ask)],
+            extensions=[self._coding, helpers, rules, Approvals([*EDITS, "bash"], when=self._must_ask)],
             agent=Agent(model=model),
             environment=self._environment,
         )
@@ -123,7 +124,8 @@ class Project:
             return self._why_no_sandbox is not None
         # Git runs what is in .git, so an edit there is as good as a command.
         path = await LocalEnvironment(ctx.agent.directory).resolve(call.arguments["path"])
-        return ".git" in Path(path.lower()).parts or not await ctx.document(EDITS_ALLOWED)
+        persons_chat = await ctx.find((await ctx.chat.info()).parent_id or ctx.conversation_id)
+        return ".git" in Path(path.lower()).parts or not await persons_chat.document(EDITS_ALLOWED)
 
 
 def _lies_in(store: str, directory: Path) -> bool:

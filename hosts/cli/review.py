@@ -37,6 +37,8 @@ class Review:
         if self.asked not in waiting[:1]:
             self.asked = None
             for oldest in waiting[:1]:
+                if oldest.conversation_id != self._chat.id:  # The transcript does not have its call.
+                    self._print(styled("A subagent asks:", "magenta"))
                 self._show(await self._describe(oldest))
                 self.asked = oldest
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, Final, TypeAlias
+from weakref import WeakValueDictionary
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -32,6 +33,11 @@ class Streams:
         self.open = 0
         self.delivered: dict[str, None] = {}
         """The latest submissions whose end a front end has been given, oldest first."""
+        self._sending: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    def sending(self, name: str) -> asyncio.Lock:
+        """Held while a front end's message is on its way into this conversation."""
+        return self._sending.setdefault(name, asyncio.Lock())
 
     def of_frames(self, watch: Watch[Frame], check: Check) -> "EventStream":
         return EventStream(self, watch, _frame_bytes, check)

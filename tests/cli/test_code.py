@@ -132,6 +132,28 @@ async def test_where_bubblewrap_fails_it_says_so_and_asks_before_each_command(te
     ]
 
 
+async def test_a_subagents_edits_and_commands_are_asked_for_as_the_agents_own(terminal, project):
+    replies = [
+        calls("delegate", job="Fix it."),
+        calls("edit", path="stats.py", old_text="//", new_text="/"),
+        calls("write", path="NEWS", content="Fixed.\n"),
+        calls("bash", command="touch denied"),
+        Reply("I fixed it."),
+        Reply("It is done."),
+    ]
+    async with FakeModels(*replies) as models:
+        chat = terminal("chat", "--code", "--no-sandbox", *model_of(models), folder=project)
+        await chat.shows("No sandbox")
+        for typed, shown in [
+            ("go", "+    return sum(xs) / len(xs)\n? Allow this edit"),
+            ("/always", 'A subagent asks:\n? Allow bash(command="touch denied")'),
+            ("/deny", "It is done."),
+        ]:
+            chat.child.send(f"{typed}\r")
+            await chat.shows(shown)
+    assert (project / "NEWS").exists() and not (project / "denied").exists()
+
+
 async def test_a_diff_is_shown_again_if_its_file_changes_and_drives_no_terminal(terminal, project):
     (project / "notes").write_text("\x1b]0;file\x07old\n")
     (project / "link").symlink_to("notes")

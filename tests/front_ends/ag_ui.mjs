@@ -25,6 +25,10 @@ class Thread extends HttpAgent {
     });
   }
 
+  answer(approved) {
+    return this.runAgent({ resume: [{ interruptId: this.pendingInterrupts[0].id, status: "resolved", payload: { approved } }] });
+  }
+
   get shown() {
     return this.messages.map((each) => each.toolCalls?.map((call) => `${call.function.name}()`).join(" ") ?? each.content);
   }
@@ -83,6 +87,27 @@ await run({
     thread.addMessage({ id: randomUUID(), role: "tool", toolCallId, content: "Porto" });
     await thread.runAgent();
     await thread.assertStored(["locate", "locate()", "Porto", "got: Porto"]);
+  },
+
+  async "a subagent that asks"(id) {
+    const thread = new Thread(id);
+    await thread.send("have someone pay");
+    assert.deepEqual(thread.shown, ["have someone pay", "delegate()", "pay()"]);
+    await thread.answer(true);
+    await thread.assertStored(["have someone pay", "delegate()", "got: paid", "got: got: paid"]);
+    await thread.send("have someone locate");
+    const [toolCallId] = thread.events.at(-1).outcome.pendingToolCallIds;
+    thread.addMessage({ id: randomUUID(), role: "tool", toolCallId, content: "Porto" });
+    await thread.runAgent();
+    assert.deepEqual(thread.shown.slice(-3), ["delegate()", "got: Porto", "got: got: Porto"]);
+  },
+
+  async "approvals in order"(id) {
+    const thread = new Thread(id);
+    await thread.send("sign both");
+    await thread.answer(false);
+    await thread.answer(true);
+    assert.equal(thread.shown.at(-1), "got: signed b");
   },
 
   async "a regenerate and an edit"(id) {

@@ -22,6 +22,8 @@ SCENARIOS = [
     "an approval",
     "a denial",
     "a browser tool",
+    "a subagent that asks",
+    "approvals in order",
     "a regenerate and an edit",
     "errors",
     "a reload and a stop",

@@ -30,6 +30,11 @@ class Chat extends ai.AbstractChat {
     while (this.shown.at(-1) !== last) await once(this.events, "change");
   }
 
+  async answer(approved, next) {
+    await this.addToolApprovalResponse({ id: this.lastMessage.parts.at(-1).approval.id, approved });
+    while (this.shown.at(-1) !== next || this.status !== "ready") await once(this.events, "change");
+  }
+
   async assertStored(expected) {
     assert.deepEqual(this.shown, expected);
     const stored = await ai.validateUIMessages({ messages: await history(this.id) });
@@ -38,6 +43,8 @@ class Chat extends ai.AbstractChat {
   }
 }
 
+const sendAutomaticallyWhen = (state) =>
+  ai.lastAssistantMessageIsCompleteWithApprovalResponses(state) || ai.lastAssistantMessageIsCompleteWithToolCalls(state);
 const history = (id) => get(`/v1/ui/vercel/${encodeURIComponent(id)}/messages`);
 const show = (messages) => messages.flatMap((each) => each.parts.filter((part) => part.type !== "step-start").map(line));
 
@@ -70,7 +77,6 @@ await run({
     const first = new Chat(id);
     await first.sendMessage({ text: "pay" });
     await first.assertStored(["pay", "tool-pay approval-requested"]);
-    const sendAutomaticallyWhen = ai.lastAssistantMessageIsCompleteWithApprovalResponses;
     const reloaded = new Chat(id, { messages: await history(id), sendAutomaticallyWhen });
     await reloaded.addToolApprovalResponse({ id: reloaded.lastMessage.parts.at(-1).approval.id, approved: true });
     await reloaded.until("got: paid");
@@ -100,6 +106,31 @@ await run({
     assert.deepEqual(ran, ["locate"]);
     const calls = ['tool-weather {"sky":"clear"}', 'tool-locate {"city":"Porto"}'];
     await chat.assertStored(["weather locate", ...calls, 'got: {"city": "Porto"}']);
+  },
+
+  async "a subagent that asks"(id) {
+    const options = {
+      sendAutomaticallyWhen,
+      onToolCall: ({ toolCall: { toolName, toolCallId } }) => void chat.addToolOutput({ tool: toolName, toolCallId, output: "Porto" }),
+    };
+    let chat = new Chat(id, options);
+    await chat.sendMessage({ text: "have someone pay" });
+    assert.deepEqual(chat.shown, ["have someone pay", "tool-delegate input-available", "tool-pay approval-requested"]);
+    await chat.assertStored(chat.shown);
+    chat = new Chat(id, { messages: await history(id), ...options });
+    await chat.answer(true, "got: got: paid");
+    assert.deepEqual(chat.shown.slice(1), ['tool-delegate "got: paid"', 'tool-pay "Allowed."', "got: got: paid"]);
+    await chat.sendMessage({ text: "have someone locate" });
+    await chat.until("got: got: Porto");
+  },
+
+  async "approvals in order"(id) {
+    const chat = new Chat(id, { sendAutomaticallyWhen });
+    await chat.sendMessage({ text: "sign both" });
+    await chat.answer(false, "tool-sign approval-requested");
+    await chat.answer(true, "got: signed b");
+    assert.deepEqual(chat.shown.slice(1, 3), ["tool-sign output-error", 'tool-sign "signed b"']);
+    await ai.validateUIMessages({ messages: chat.messages });
   },
 
   async "a regenerate and an edit"(id) {

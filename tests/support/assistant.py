@@ -4,8 +4,8 @@ import asyncio
 import itertools
 from pathlib import Path
 
-from repertory.actors import Block, Image, ModelError, Response, ToolContext, tool
-from repertory.extensions import Approvals, Guard, in_browser
+from repertory.actors import Block, Call, Image, ModelError, Response, ToolContext, tool
+from repertory.extensions import Approvals, Guard, PageContext, Subagents, in_browser
 from repertory.hosts.server import Caller
 from support.agents import calls_named_tools, make_harness
 
@@ -29,6 +29,11 @@ async def chart() -> list:
 @tool
 async def pay() -> str:
     return "paid"
+
+
+@tool(in_order=True)
+async def sign(name: str) -> str:
+    return f"signed {name}"
 
 
 @tool(replay="safe")
@@ -72,9 +77,14 @@ def assistant(store="memory:"):
                 return hang(None)
             case "hang until killed":
                 return hang(Path(f"{request.conversation_id}.hung"))
+            case "sign both":
+                return [Call("sign", {"name": name}) for name in "ab"]
+            case text if text.startswith("have someone "):
+                return Call("delegate", {"job": text.removeprefix("have someone ")})
             case "stumble":
                 return stumble(request.conversation_id)
         return calls_named_tools(request)
 
     guard = Guard(input=lambda ctx, text: Block("No secrets.") if "secret" in text else None)
-    return make_harness(store, reply, tools=[weather, chart, pay, locate], extensions=[Approvals([pay]), guard])
+    extensions = [Approvals([pay, sign]), guard, Subagents(background=False), PageContext()]
+    return make_harness(store, reply, tools=[weather, chart, pay, sign, locate], extensions=extensions)

@@ -4,15 +4,20 @@ import base64
 import json
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
+from functools import cache
 from typing import Any, Final, Literal
 
 from fastapi import APIRouter
+from pydantic import Field
 from starlette.responses import Response
 
 from ....actors import Entry, File, InvalidInput, Json, Retracted
+from ....extensions.browser import Page, PageContext
 from ..access import Access, Name, RequestAccess
-from .chats import APPROVAL_SIGNAL, Chat, Id, Intent, Posted, stream
-from .turns import Began, Channel, Delta, Ended, Parked, Reply, Turn, read_turns, with_files
+from ..errors import log
+from .chats import Chat, Id, Intent, Posted, stream
+from .parked import APPROVAL_SIGNAL, Parked
+from .turns import Began, Channel, Delta, Ended, Reply, Turn, read_turns, with_files
 
 _ANSWERED: Final = "repertory.answered"
 """In the metadata of a user's message. A client that posts one last has seen its reply and dropped it: a regenerate."""
@@ -72,12 +77,24 @@ class AgUiResume(Posted):
         raise InvalidInput('The payload of an approval is {"approved": true or false}, and may have a "reason".')
 
 
+class AgUiContext(Posted):
+    description: str
+    value: Any
+
+
+class AgUiTool(Posted):
+    name: str
+
+
 class AgUiRequest(Posted):
     thread_id: Id
     run_id: str
     messages: Sequence[AgUiMessage] = ()
     resume: list[AgUiResume] | None = None
     forwarded_props: Any = None
+    tools: list[AgUiTool] | None = Field(default=None, description="Only those that the server declares are offered.")
+    context: list[AgUiContext] | None = None
+    state: Any = None
 
 
 @router.post("")
@@ -88,7 +105,9 @@ async def run_ag_ui_agent(access: RequestAccess, body: AgUiRequest) -> Response:
     if last is not None and last.role == "user":
         asked = isinstance(body.forwarded_props, dict) and body.forwarded_props.get("regenerate") is True
         intent: Intent = "regenerate" if asked or _ANSWERED in (last.metadata or {}) else "send or edit"
-        reply: Reply | None = await Chat.send(access, body.thread_id, last.id, last.parts(), intent)
+        reply: Reply | None = await Chat.send(
+            access, body.thread_id, last.id, last.parts(), intent, _page(access, body)
+        )
     else:
         chat = await Chat.open(access, body.thread_id)
         reply = await _go_on(access, chat, body) if chat and chat.turns and chat.turns[-1].submission_id else None
@@ -100,6 +119,24 @@ async def run_ag_ui_agent(access: RequestAccess, body: AgUiRequest) -> Response:
 async def read_ag_ui_messages(access: RequestAccess, id: Name) -> list[dict[str, Any]]:
     """The history, for `initialMessages`. A thread that does not exist yet has none."""
     return _messages(await _turns_of(await Chat.open(access, id)))
+
+
+def _page(access: Access, body: AgUiRequest) -> Page | None:
+    """What the app takes of the rest of a request. Its developer is told once of what it does not."""
+    installed = access.harness.extensions.values()
+    if {each.name for each in body.tools or ()} - {tool.name for each in installed for tool in each.tools}:
+        _warn_once("offers tools that the app lacks, so the model does not get them. Declare each with in_browser().")
+    page = Page([each.model_dump() for each in body.context or ()], None if body.state == {} else body.state)
+    if any(isinstance(each, PageContext) for each in installed):
+        return page
+    if page != Page():
+        _warn_once("sends a context or a state, which the agent does not see. To show it, install PageContext().")
+    return None
+
+
+@cache
+def _warn_once(what: str) -> None:
+    log.warning("An AG-UI client %s", what)
 
 
 async def _turns_of(chat: Chat | None) -> Sequence[Turn]:
@@ -116,7 +153,7 @@ async def _go_on(access: Access, chat: Chat, body: AgUiRequest) -> Reply:
             if not all(isinstance(each, str) for each in message.parts()):
                 raise InvalidInput("The result of a browser's tool is text. Send a file in a message of its own.")
             results[message.tool_call_id] = (message.error or "\n".join(map(str, message.parts())), bool(message.error))
-    await chat.hand_in(results)
+    await chat.hand_in(results, _page(access, body))
     return await chat.reply_to(chat.turns[-1], after=chat.turns[-1].last)
 
 
@@ -147,14 +184,20 @@ class _Run:
                 turns = await with_files(reply.chat, await read_turns(reply.chat, reply.turn.last))
                 return [*self._close(), *self._snapshot(turns, live=True)]
             case Entry(kind="assistant"):
-                return [*self._close(), *_calls(happened, _step_id(reply.turn, happened))]
+                return [*self._close(), *_calls(happened.data.get("calls", ()), _step_id(reply.turn, happened))]
             case Entry():
                 result = _result(reply.turn, happened)
                 fields = {"messageId": result["id"], "toolCallId": result["toolCallId"], "content": result["content"]}
                 return [{"type": "TOOL_CALL_RESULT", **fields}]
             case Ended():
                 turns = await with_files(reply.chat, await read_turns(reply.chat))
-                return [*self._close(), *self._snapshot(turns), self._end(happened)]
+                inner = [
+                    {"id": each.call_id, "name": each.name, "arguments": each.arguments}
+                    for each in happened.parked
+                    if each.inner
+                ]  # They stand in a message of their own, which the next snapshot drops.
+                asked = _calls(inner, f"{reply.turn.entry.id}-inner")
+                return [*self._close(), *self._snapshot(turns), *asked, self._end(happened)]
         return []
 
     def _delta(self, channel: Channel, text: str, step_id: str) -> Iterator[Json]:
@@ -206,8 +249,8 @@ def _step_id(turn: Turn, step: Entry | None = None) -> str:
     return f"{turn.entry.id}-{len(before)}"
 
 
-def _calls(step: Entry, step_id: str) -> Iterator[Json]:
-    for call in step.data.get("calls", ()):
+def _calls(calls: Sequence[Json], step_id: str) -> Iterator[Json]:
+    for call in calls:
         yield {
             "type": "TOOL_CALL_START",
             "toolCallId": call["id"],

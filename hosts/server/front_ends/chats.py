@@ -3,8 +3,8 @@
 import json
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
-from typing import Annotated, Any, Final, Literal, TypeAlias
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any, Literal, TypeAlias
 from urllib.parse import urlencode
 
 from fastapi import APIRouter
@@ -12,21 +12,20 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 from starlette.responses import Response
 
-from ....actors import Conversation, InputRefused, Json, NotFound, RequestConflict, Watch
+from ....actors import Conversation, InputRefused, Json, NotFound, RequestConflict, Transaction, Watch
 from ....actors.hosting import Content, checked_name, input_content
 from ....extensions.approvals import Approvals
-from ....extensions.browser import BROWSER_SIGNAL
+from ....extensions.browser import BROWSER_SIGNAL, PAGE, Page
 from ..access import Access, Name, RequestAccess
 from ..callers import Caller
 from ..errors import status_and_body
 from ..pieces import json_pieces
 from ..streams import EventStream
-from .turns import Parked, Reply, Turn, parked_calls, read_turns
+from .parked import APPROVAL_SIGNAL, Parked, inner_calls, parked_calls
+from .turns import Reply, Turn, read_turns
 
 Id = Annotated[str, Field(min_length=1, max_length=500)]
 Intent: TypeAlias = Literal["send", "edit", "send or edit", "regenerate"]
-
-APPROVAL_SIGNAL: Final = "approval"
 
 router = APIRouter(prefix="/v1/ui", tags=["front ends"])
 
@@ -35,8 +34,17 @@ router = APIRouter(prefix="/v1/ui", tags=["front ends"])
 @router.post("/ag-ui/{id}/stop", status_code=204, name="stop_ag_ui_thread")
 async def stop(access: RequestAccess, id: Name) -> None:
     """Aborts the run. Hanging up does not, since a reload looks just the same."""
-    with suppress(NotFound):
-        await (await access.conversation(name_of(access.caller, id), "abort")).abort()
+    name = name_of(access.caller, id)
+
+    async def abort() -> None:
+        with suppress(NotFound):
+            await (await access.conversation(name, "abort")).abort()
+
+    is_sending = (sending := access.streams.sending(name)).locked()
+    await abort()
+    if is_sending:  # The message that is to be stopped may still be with its guard.
+        async with sending:
+            await abort()
 
 
 class Posted(BaseModel):
@@ -80,16 +88,19 @@ class Chat:
         return cls(access, found, await read_turns(found), signals)
 
     @classmethod
-    async def send(cls, access: Access, chat_id: str, message_id: str, parts: Content, intent: Intent) -> Reply:
+    async def send(
+        cls, access: Access, chat_id: str, message_id: str, parts: Content, intent: Intent, page: Page | None = None
+    ) -> Reply:
         """Stores a message once. An edit or a regenerate first rewinds the chat to where the message stood."""
         input_content(parts)  # What will be refused must not leave an empty conversation behind.
         checked_name(message_id, "A message's id")
-        await access.find_or_create(name_of(access.caller, chat_id), "submit", {})
-        if (chat := await cls.open(access, chat_id, to_write=True)) is None:
-            raise NotFound(f"The chat {chat_id!r} has just been deleted.")
-        return await chat._send(message_id, parts, intent)
+        async with access.streams.sending(name := name_of(access.caller, chat_id)):
+            await access.find_or_create(name, "submit", {})
+            if (chat := await cls.open(access, chat_id, to_write=True)) is None:
+                raise NotFound(f"The chat {chat_id!r} has just been deleted.")
+            return await chat._send(message_id, parts, intent, page)
 
-    async def _send(self, message_id: str, parts: Content, intent: Intent) -> Reply:
+    async def _send(self, message_id: str, parts: Content, intent: Intent, page: Page | None) -> Reply:
         access, conversation = self.access, self.conversation
         metadata = await access.submission_metadata({}, conversation)
         known = next((each for each in self.turns if each.id == message_id), None)
@@ -100,6 +111,7 @@ class Chat:
             return await self.reply_to(known)
         if known and intent == "send":
             raise RequestConflict(f"The message {message_id!r} is stored with other content. Give this a new id.")
+        page = await self._screened(page)
         # A user who writes on has no mind to answer what is parked, and the message would wait behind it for ever.
         if known is not None or await self.parked():
             await access.require("abort", conversation)
@@ -108,10 +120,24 @@ class Chat:
             await conversation.abort()
         if known is not None:
             conversation = await conversation.rewind(known.entry)
-        admitted = await conversation.commit(
-            lambda tx: tx.submit(content, request_id=message_id, metadata=metadata, screened=True)
-        )
-        return Reply(conversation, await access.harness.submission(admitted), self.signals, None)
+
+        def admit(tx: Transaction) -> str:
+            if page is not None:
+                tx.set_document(PAGE, page)
+            return tx.submit(content, request_id=message_id, metadata=metadata, screened=True)
+
+        admitted = await access.harness.submission(await conversation.commit(admit))
+        return Reply(access, conversation, admitted, self.signals, None)
+
+    async def _screened(self, page: Page | None) -> Page | None:
+        if page is None or page == Page():
+            return page
+        metadata = await self.access.submission_metadata({}, self.conversation)
+        passed = await self.conversation.screen(json.dumps(asdict(page), ensure_ascii=False), metadata=metadata)
+        try:
+            return Page(**json.loads(input_content(passed)["text"]))
+        except (ValueError, TypeError):
+            raise InputRefused("A guard changed the page's context or state into what is no longer JSON.") from None
 
     async def _repeats(self, known: Turn, content: Content, intent: Intent) -> bool:
         # An edit that changes nothing still drops what came after the message.
@@ -123,25 +149,32 @@ class Chat:
     async def reply_to(self, turn: Turn, after: str | None = None) -> Reply:
         if turn.submission_id is None:
             raise RequestConflict(f"The message {turn.id!r} was imported, and has no run. Send one, or regenerate it.")
-        return Reply(self.conversation, await self.access.harness.submission(turn.submission_id), self.signals, after)
+        submission = await self.access.harness.submission(turn.submission_id)
+        return Reply(self.access, self.conversation, submission, self.signals, after)
 
     async def parked(self) -> list[Parked]:
-        return parked_calls(await self.conversation.view(window=0), self.signals)
+        if not (view := await self.conversation.view(window=0))["tools"]:
+            return []
+        async with self.conversation.watch_tasks() as trees:
+            tree = (await anext(trees)).view
+        return parked_calls(view, self.signals) + await inner_calls(self.access, view, tree, self.signals)
 
     async def approve(self, approval_id: str, allow: bool, reason: str) -> None:
         """An answer that comes again, or late, changes nothing."""
-        for call in parked_calls(await self.conversation.view(window=0), [APPROVAL_SIGNAL]):
-            if call.task_id == approval_id:
-                await self.access.require("approve", self.conversation)
+        await self.access.require("approve", self.conversation)
+        for call in await self.parked():
+            if (call.signal, call.task_id) == (APPROVAL_SIGNAL, approval_id):
                 answer = Approvals.allow if allow else Approvals.deny
                 await answer(self.access.harness, approval_id, by=self.access.caller.name, reason=reason)
 
-    async def hand_in(self, results: Mapping[str, tuple[str, bool]]) -> None:
-        """Takes each text, and whether it is an error's, by the id of its call. Only a browser's tool gets one."""
+    async def hand_in(self, results: Mapping[str, tuple[str, bool]], page: Page | None = None) -> None:
+        """Takes each text, and whether it is an error's, by its call or its task. Only a browser's tool gets one."""
+        if results and (passed := await self._screened(page)) is not None:  # The tool may have changed the page.
+            await self.conversation.commit(lambda tx: tx.set_document(PAGE, passed))
         metadata = await self.access.submission_metadata({}, self.conversation)
         for call in await self.parked():
-            if call.signal == BROWSER_SIGNAL and call.call_id in results:
-                text, failed = results[call.call_id]
+            if call.signal == BROWSER_SIGNAL and (result := results.get(call.task_id) or results.get(call.call_id)):
+                text, failed = result
                 try:
                     if text.strip():
                         text = input_content(await self.conversation.screen(text, metadata=metadata))["text"]

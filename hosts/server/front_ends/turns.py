@@ -1,12 +1,15 @@
 """A conversation as a chat shows it: turns, each a user's message and the steps of the reply."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Collection, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Final, Literal, TypeAlias
 
-from ....actors import Answer, Conversation, Entry, File, Json, Retracted, Submission
+from ....actors import Answer, Conversation, Entry, File, Frame, Json, Retracted, Submission
 from ....actors.hosting import submissions_by_entry
+from ..access import Access
+from .parked import Parked, inner_calls, open_calls, parked_calls, signal_of
 
 Channel: TypeAlias = Literal["thinking", "text"]
 
@@ -72,25 +75,6 @@ async def with_files(chat: Conversation, turns: Sequence[Turn]) -> Sequence[Turn
 
 
 @dataclass(frozen=True, slots=True)
-class Parked:
-    """A call that waits for the client."""
-
-    signal: str
-    task_id: str
-    call_id: str
-    name: str
-    arguments: Json
-
-
-def parked_calls(view: Json, signals: Collection[str]) -> list[Parked]:
-    return [
-        Parked(each["sleep"]["signal"], each["id"], each["call_id"], each["name"], each["arguments"])
-        for each in view["tools"]
-        if each["owner_id"] == view["conversation"]["run_id"] and (each["sleep"] or {}).get("signal") in signals
-    ]
-
-
-@dataclass(frozen=True, slots=True)
 class Began:
     pass
 
@@ -107,6 +91,8 @@ class Ended:
 
     answer: Answer
     parked: Sequence[Parked] = ()
+    open_calls: int = 0
+    """Of the last step, those with no result yet."""
 
     @property
     def error(self) -> str | None:
@@ -129,15 +115,17 @@ class Reply:
     turn: Turn
     """As far as it has been told. It is set by the time of `Began`."""
 
-    def __init__(self, chat: Conversation, submission: Submission, signals: Collection[str], after: str | None) -> None:
+    def __init__(
+        self, access: Access, chat: Conversation, submission: Submission, signals: Collection[str], after: str | None
+    ) -> None:
         self.chat, self.after = chat, after
-        self._submission, self._signals = submission, signals
+        self._access, self._submission, self._signals = access, submission, signals
         self._shown = _SILENCE
 
     async def events(self) -> AsyncGenerator[Event, None]:
-        async with self.chat.watch(window=1) as frames:
-            async for frame in frames:
-                view, answer = frame.view, await self._submission.info()
+        async with aclosing(self._views()) as views:
+            async for view, inner in views:
+                answer = await self._submission.info()
                 if answer.input_id is None:
                     if answer.status == "unanswered" or view["conversation"]["run_id"] is None:
                         yield Ended(answer)
@@ -157,9 +145,34 @@ class Reply:
                     return
                 for event in self._show(view["streaming"] or _SILENCE):
                     yield event
-                if (parked := parked_calls(view, self._signals)) and not any(map(_is_working, view["tools"])):
-                    yield Ended(answer, parked)
+                parked = parked_calls(view, self._signals)
+                if inner or (parked and all(each["sleep"] for each in view["tools"])):
+                    yield Ended(answer, [*parked, *inner], len(open_calls(view)))
                     return
+
+    async def _views(self) -> AsyncGenerator[tuple[Json, Sequence[Parked]], None]:
+        """The view at each change. A subagent that parks changes nothing in it, so the task tree is watched too."""
+        async with aclosing(self.chat.watch(window=1)) as frames, aclosing(self.chat.watch_tasks()) as trees:
+            frame = asyncio.ensure_future(anext(frames))
+            tree: asyncio.Future[Frame] | None = None
+            try:
+                while True:
+                    await asyncio.wait(filter(None, (frame, tree)), return_when=asyncio.FIRST_COMPLETED)
+                    if frame.done():
+                        yield (view := frame.result().view), ()
+                        frame = asyncio.ensure_future(anext(frames))
+                        if tree is None and view["tools"]:  # Most replies are spared its cost.
+                            tree = asyncio.ensure_future(anext(trees))
+                    if tree is not None and tree.done():
+                        tasks, tree = tree.result().view, asyncio.ensure_future(anext(trees))
+                        if any(signal_of(each) in self._signals for each in tasks["tasks"]):
+                            view = await self.chat.view(window=1)
+                            yield view, await inner_calls(self._access, view, tasks, self._signals)
+            finally:
+                steps = [each for each in (frame, tree) if each is not None]
+                for step in steps:
+                    step.cancel()
+                await asyncio.gather(*steps, return_exceptions=True)
 
     async def _new_entries(self, answer: Answer, newest: str) -> AsyncGenerator[Event, None]:
         async with aclosing(self.chat.entries(after=self.turn.last)) as entries:
@@ -186,7 +199,3 @@ class Reply:
         for channel, text in self._shown.items():
             if text != shown[channel]:
                 yield Delta(channel, text[len(shown[channel]) :])
-
-
-def _is_working(call: Json) -> bool:
-    return call["sleep"] is None

@@ -3,6 +3,8 @@
 import json
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, suppress
+from dataclasses import replace
+from itertools import takewhile
 from typing import Any, Final, Literal
 
 from fastapi import APIRouter
@@ -10,9 +12,11 @@ from pydantic import Field
 from starlette.responses import Response
 
 from ....actors import Entry, File, InvalidInput, Json, RequestConflict, Retracted
+from ....storage import keys
 from ..access import Access, Name, RequestAccess
-from .chats import APPROVAL_SIGNAL, Chat, Id, Intent, Posted, stream
-from .turns import Began, Channel, Delta, Ended, Event, Parked, Reply, Turn, with_files
+from .chats import Chat, Id, Intent, Posted, stream
+from .parked import APPROVAL_SIGNAL, Parked, open_calls
+from .turns import Began, Channel, Delta, Ended, Event, Reply, Turn, with_files
 
 _PART_TYPES: Final = {"thinking": "reasoning", "text": "text"}
 _MOST_REMEMBERED: Final = 10_000
@@ -56,7 +60,7 @@ async def send_vercel_message(access: RequestAccess, body: VercelRequest) -> Res
     """Takes a message, an edit, a regenerate, or the answers to parked calls, and streams the reply."""
     last = body.messages[-1]
     if last.role == "assistant":
-        return _stream(access, await _go_on(access, body.id, last.parts))
+        return _stream(access, await _go_on(access, body.id, last.parts), _asked_apart(last.parts))
     if last.role != "user":
         raise InvalidInput(f"The last message must be the user's, and has the role {last.role!r:.80}.")
     parts: list[str | File] = [
@@ -89,7 +93,11 @@ async def read_vercel_messages(access: RequestAccess, id: Name) -> list[dict[str
     if view["conversation"]["run_id"] is None and view["entries"][-1]["id"] == last.last and last.submission_id:
         _note_delivery(access, last.submission_id)
     parked, turns = await chat.parked(), await with_files(chat.conversation, chat.turns)
-    return [message for turn in turns for message in _messages(turn, parked) if message["parts"]]
+    apart = _needs_own_step(parked, len(open_calls(view)))
+    messages = [message for turn in turns for message in _messages(turn, () if apart else parked)]
+    if apart:
+        messages[-1]["parts"] += [{"type": "step-start"}, *(_waiting_part(_by_task(each)) for each in parked)]
+    return [each for each in messages if each["parts"]]
 
 
 async def _go_on(access: Access, chat_id: str, parts: Sequence[VercelPart]) -> Reply:
@@ -112,9 +120,9 @@ async def _go_on(access: Access, chat_id: str, parts: Sequence[VercelPart]) -> R
     return await chat.reply_to(chat.turns[-1], after=known[-1].id)
 
 
-def _stream(access: Access, reply: Reply) -> Response:
+def _stream(access: Access, reply: Reply, answered: Sequence[VercelPart] = ()) -> Response:
     async def chunks() -> AsyncGenerator[Json, None]:
-        writer = _Writer(reply)
+        writer = _Writer(reply, answered)
         async with aclosing(reply.events()) as events:
             async for event in events:
                 for chunk in writer.chunks(event):
@@ -138,8 +146,10 @@ def _note_delivery(access: Access, submission_id: str) -> None:
 class _Writer:
     """Calls are marked `providerExecuted`, so that the client runs none until it has passed the hooks and parked."""
 
-    def __init__(self, reply: Reply) -> None:
-        self._reply = reply
+    def __init__(self, reply: Reply, answered: Sequence[VercelPart]) -> None:
+        self._reply, self._answered = reply, answered
+        self._apart = bool(answered)
+        """Whether the newest calls are no longer in the client's last step."""
         self._open: list[Channel] = []
         self._in_step = False
 
@@ -147,6 +157,7 @@ class _Writer:
         match event:
             case Began():
                 yield {"type": "start", "messageId": _reply_id(self._reply.turn)}
+                yield from filter(None, map(_acknowledgement, self._answered))
             case Delta(channel, text):
                 yield from self._start_step()
                 if channel not in self._open:
@@ -159,12 +170,23 @@ class _Writer:
                 yield from (*self._start_step(), *self._close_parts())
                 for call in event.data.get("calls", ()):
                     yield _input(call["id"], call["name"], call["arguments"], on_server=True)
-                self._in_step = False
+                self._in_step = self._apart = False
                 yield {"type": "finish-step"}
             case Entry():
                 yield from self._result(event)
             case Ended():
-                yield from (*self._close_parts(), *map(_request, event.parked), _end(event))
+                yield from (*self._close_parts(), *self._requests(event), _end(event))
+
+    def _requests(self, ended: Ended) -> Iterator[Json]:
+        if not (ended.parked and (self._apart or _needs_own_step(ended.parked, ended.open_calls))):
+            yield from map(_request, ended.parked)
+            return
+        yield {"type": "start-step"}
+        for call in map(_by_task, ended.parked):
+            if call.signal == APPROVAL_SIGNAL:
+                yield _input(call.call_id, call.name, call.arguments, on_server=True)
+            yield _request(call)
+        yield {"type": "finish-step"}
 
     def _start_step(self) -> Iterator[Json]:
         if not self._in_step:
@@ -180,10 +202,41 @@ class _Writer:
         turn, call = self._reply.turn, {"toolCallId": entry.data["call"]}
         outcome = _outcome(turn, entry)
         state, approval = outcome.pop("state"), outcome.pop("approval", None)
-        if approval and self._reply.after is None:
+        if approval and self._apart:  # Another part was denied in its place.
+            state, outcome = "output-error", {"errorText": entry.text, "providerExecuted": True}
+        elif approval and self._reply.after is None:
             yield {"type": "tool-approval-request", "approvalId": approval["id"], **call}
         yield {"type": f"tool-{state}", **call, **outcome}
         yield from map(_file, turn.files[entry.id])
+
+
+def _needs_own_step(parked: Sequence[Parked], open_calls: int) -> bool:
+    """The SDK posts an approval only once every other call of the last step has ended, and they may wait for it."""
+    is_approval = any(each.signal == APPROVAL_SIGNAL for each in parked)
+    return any(each.inner for each in parked) or (is_approval and open_calls > len(parked))
+
+
+def _by_task(call: Parked) -> Parked:
+    """In a step of its own, a call goes by the id of its task."""
+    return replace(call, call_id=call.task_id)
+
+
+def _asked_apart(parts: Sequence[VercelPart]) -> list[VercelPart]:
+    last_step = takewhile(lambda each: each.type != "step-start", reversed(parts))
+    return [each for each in last_step if keys.is_id(each.tool_call_id, "t")]
+
+
+def _acknowledgement(part: VercelPart) -> Json:
+    """No result will come for a part that was asked apart, and the SDK would post its answer again and again."""
+    call = {"toolCallId": part.tool_call_id}
+    if part.state == "output-error":
+        return {"type": "tool-output-error", **call, "errorText": part.error_text or "", "providerExecuted": True}
+    if part.state == "approval-responded" and not (part.approval and part.approval.approved):
+        return {"type": "tool-output-denied", **call}
+    if part.state in ("approval-responded", "output-available"):
+        output = part.output if part.state == "output-available" else "Allowed."
+        return {"type": "tool-output-available", **call, "output": output, "providerExecuted": True}
+    return None
 
 
 def _input(call_id: str, name: str, arguments: Json, *, on_server: bool) -> Json:
@@ -252,7 +305,12 @@ def _parts(turn: Turn, step: Entry, parked: dict[str, Parked]) -> Iterator[Json]
         part |= {"state": "input-available", "providerExecuted": True}
         if (result := turn.results.get(call["id"])) is not None:
             yield from (part | _outcome(turn, result), *map(_file, turn.files[result.id]))
-        elif (waiting := parked.get(call["id"])) is not None and waiting.signal == APPROVAL_SIGNAL:
-            yield part | {"state": "approval-requested", "approval": {"id": waiting.task_id}}
         else:
-            yield part | {"providerExecuted": waiting is None}
+            yield _waiting_part(parked[call["id"]]) if call["id"] in parked else part
+
+
+def _waiting_part(call: Parked) -> Json:
+    part = {"type": f"tool-{call.name}", "toolCallId": call.call_id, "input": call.arguments}
+    if call.signal == APPROVAL_SIGNAL:
+        return part | {"state": "approval-requested", "providerExecuted": True, "approval": {"id": call.task_id}}
+    return part | {"state": "input-available", "providerExecuted": False}
