@@ -65,8 +65,8 @@ class Backend:
     def _locked(self) -> StorageLocked:
         return StorageLocked(
             f"Another writer has {self.name} open, and a store has one at a time. "
-            "If several processes need it, as the workers of a web server do, run `repertory serve` once and give each "
-            "a Client. Otherwise close the other, wait for it with lock_timeout=SECONDS, or open with read_only=True."
+            "Give a web server one worker (gunicorn -w 1), or run `repertory serve` once and give each a Client. "
+            "Otherwise close the other, wait for it with lock_timeout=SECONDS, or open with read_only=True."
         )
 
     @property
