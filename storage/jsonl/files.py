@@ -19,7 +19,7 @@ from ..backend import FORMAT, checksum
 from ..disk import flush
 from ..errors import StorageCorrupt, StorageError
 from ..lines import row_line, row_of, seal, unseal
-from ..migration import Stored
+from ..migration import PAGE_BYTES, PAGE_ROWS, Stored
 from ..protocol import Row
 
 COMMITS: Final = "commits.jsonl"
@@ -243,9 +243,13 @@ class Files:
             flush(self._files[name].fileno())
 
     def copy_rows_to(self, other: "Files") -> None:
-        rows = iter(self._places.items())
-        while page := {key: row_line(key, self._body(key, *place)) for key, place in islice(rows, 100)}:
-            other.adopt(*other.append(page, sync=False))
+        page, size = dict[str, bytes](), 0
+        for left, (key, place) in zip(range(len(self._places), 0, -1), self._places.items(), strict=True):
+            page[key] = row_line(key, self._body(key, *place))
+            size += len(page[key])
+            if len(page) == PAGE_ROWS or size >= PAGE_BYTES or left == 1:
+                other.adopt(*other.append(page, sync=False))
+                page, size = {}, 0
 
     def _path(self, name: str) -> Path:
         return self.folder / (name if name == COMMITS else sidecar_name(name, self.generation))

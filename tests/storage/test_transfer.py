@@ -19,6 +19,7 @@ from repertory.storage import (
     transfer,
     verify,
 )
+from repertory.storage.jsonl import files as jsonl_files
 from repertory.storage.lines import seal
 from repertory.storage.values import pack
 from support.agents import make_harness
@@ -186,3 +187,17 @@ async def test_verifying_and_copying_hold_a_page_however_many_large_rows_follow_
             assert tracemalloc.get_traced_memory()[1] < 15 * size
         finally:
             tracemalloc.stop()
+
+
+async def test_reclaiming_a_jsonl_store_holds_a_page_of_large_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(jsonl_files, "PAGE_BYTES", size := 100_000)
+    rows = {f"row/{number:03}": pack("x" * size) for number in range(100)}
+    async with opened(storage_for(f"jsonl:{tmp_path}")) as store:
+        await store.commit(rows)
+        tracemalloc.start()
+        try:
+            await store.reclaim()
+            assert tracemalloc.get_traced_memory()[1] < 15 * size
+        finally:
+            tracemalloc.stop()
+        assert await rows_of(store) == rows
