@@ -9,6 +9,7 @@ from .protocol import Durability, Storage
 from .sqlite.store import SqliteStorage
 
 _SCHEME = re.compile(r"\s*([A-Za-z][A-Za-z0-9+]+):")  # One letter is a Windows drive.
+_UNUSABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # The other surrogates stand for a file name's raw bytes.
 _FORMS = 'Give a SQLite file\'s path, "memory:", "jsonl:DIRECTORY", "postgresql://…" or a Storage.'
 
 
@@ -29,6 +30,8 @@ def storage_for(
     address = os.fspath(store)
     if not address.strip():
         raise ValueError(f"The store's address is empty. {_FORMS}")
+    if _UNUSABLE.search(address):
+        raise ValueError("The store's address holds a NUL or half a surrogate pair. Check where it was read from.")
     if address == ":memory:":
         raise ValueError('A store in memory is written "memory:".')
     found = _SCHEME.match(address) if isinstance(store, str) else None
@@ -49,6 +52,8 @@ def storage_for(
         )
     if partition:
         raise ValueError(f"Only PostgreSQL holds several partitions. Drop partition={partition!r}, or use PostgreSQL.")
+    if isinstance(store, str) and address.endswith(("\r", "\n")):  # It would name a new, empty store.
+        raise ValueError("The store's address ends with a line break, as a line of a file does. Strip that.")
     if scheme is None:
         if re.search(r"(^|\s)(host|dbname|password)\s*=", address):
             raise ValueError('Write a PostgreSQL address as a URL: "postgresql://USER@HOST/DATABASE".')

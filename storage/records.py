@@ -384,7 +384,7 @@ def decode(key: str, body: bytes) -> Any:
     try:
         value = unpack(body)
         return value if record_type is None else record_type(**value)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, AttributeError) as error:
         raise StorageCorrupt(
             f"The stored row {key} cannot be read ({error}). Run `repertory verify`, and restore from a backup.", key
         ) from error

@@ -1,6 +1,7 @@
 """Where a harness runs its isolated tools."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Final
@@ -10,6 +11,7 @@ from .checks import require_number
 
 SECRET_VARIABLE: Final = "REPERTORY_WORKER_SECRET"
 _SHORTEST_SECRET: Final = 16
+_HOST: Final = re.compile(r"[\w-]{1,63}(?:\.[\w-]{1,63})*\.?", re.ASCII)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -46,7 +48,7 @@ def checked_capabilities(names: Iterable[str]) -> tuple[str, ...]:
 
 def split_address(address: str) -> tuple[str, int]:
     host, _, port = str(address).strip().rpartition(":")
-    if not host or ":" in host or not port.isdecimal() or not 0 < int(port) < 65536:
+    if not (_HOST.fullmatch(host) and re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 65536):
         raise InvalidInput(f'Give an IPv4 address or a host name, and a port, as in "10.0.0.5:7420", not {address!r}.')
     if host == "0.0.0.0":
         raise InvalidInput("Workers need the host's own address on the private network, not 0.0.0.0.")

@@ -47,6 +47,8 @@ def test_an_address_picks_its_back_end_without_touching_anything(address, backen
         ("", {}, "empty"),
         (":memory:", {}, '"memory:"'),
         ("memory:a", {}, "no name"),
+        ("agents.db\r", {}, "line break"),
+        ("postgresql://user:hunter2@127.0.0.1:1/a\0?schema=b", {}, "NUL"),
         ("jsonl:", {}, "needs a directory"),
         ("redis://user:hunter2@127.0.0.1", {}, 'scheme "redis:"'),
         ("host=127.0.0.1 password=hunter2", {}, "as a URL"),
