@@ -1,6 +1,5 @@
 """One reader for Chat Completions, Responses and Anthropic's Messages, whose forms never contradict each other."""
 
-import base64
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -93,6 +92,8 @@ class _Reader:
                 self._add_result(item["call_id"], item["output"])
             case "reasoning":  # It is encrypted for one account.
                 pass
+            case kind if not item.get("role"):
+                raise self._mistake(f"has no role, and its type {kind!r:.80} cannot be imported. Remove it.")
             case role:
                 raise self._mistake(f"has the role {role!r:.80}. Use user, assistant, tool, system or developer.")
 
@@ -129,6 +130,8 @@ class _Reader:
             self._unanswered[call.id] = (call.name, self._place)
         last = self.messages[-1] if self.messages else None
         # Some logs have a record for each part of a response.
+        if not (message.text.strip() or message.calls):  # Neither API takes a blank message back.
+            return
         if last and last.role == "assistant" and message.calls and not message.text:
             self.messages[-1] = replace(last, calls=[*last.calls, *message.calls])
         elif len(self._unanswered) > len(message.calls):
@@ -140,7 +143,8 @@ class _Reader:
         if call_id not in self._unanswered:
             raise self._mistake(f"is a result for {call_id!r:.80}, and no call before it awaits one. Remove it.")
         name, error = self._unanswered.pop(call_id)[0], "tool_error" if failed else None
-        content = json.dumps(content, ensure_ascii=False) if isinstance(content, Mapping) else content
+        if not _is_content(content):  # Many apps keep a tool's data, and write it out only as they send it.
+            content = json.dumps(content, ensure_ascii=False)
         self.messages.append(replace(self._content(content), role="tool", call_id=call_id, name=name, error=error))
 
     def _call(self, call_id: str, function: Mapping[str, Any]) -> Call:
@@ -174,9 +178,9 @@ class _Reader:
             case {"file": {"file_data": str(url)}} | {"file_data": str(url)}:
                 return self._inline(url, block.get("file", block).get("filename"))
             case {"input_audio": {"data": str(data), "format": str(kind)}}:
-                return File(base64.b64decode(data), _AUDIO_TYPES.get(kind, f"audio/{kind}"))
+                return self._inline(f"data:{_AUDIO_TYPES.get(kind, f'audio/{kind}')};base64,{data}", None)
             case {"source": {"type": "base64", "data": str(data), "media_type": str(media_type)}}:
-                return File(base64.b64decode(data), media_type, name=block.get("title"))
+                return self._inline(f"data:{media_type};base64,{data}", block.get("title"))
             case {"source": {"type": "text", "data": str(text)}}:
                 return File(text.encode(), "text/plain", name=block.get("title"))
             case {"type": "image" | "document" | "file" | "input_file" | "input_image"}:
@@ -201,6 +205,12 @@ class _Reader:
 def _blocks(content: Any) -> list[Any]:
     blocks = content if isinstance(content, list | tuple) else [] if content is None else [content]
     return [{"type": "text", "text": each} if isinstance(each, str) else _plain(each) for each in blocks]
+
+
+def _is_content(result: Any) -> bool:
+    if isinstance(result, list | tuple) and result:
+        return all(isinstance(part := _plain(each), Mapping) and "type" in part for each in result)
+    return isinstance(result, str) or result in (None, [], ())
 
 
 def _plain(item: Any) -> Any:

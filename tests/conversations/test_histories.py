@@ -148,3 +148,18 @@ async def test_an_import_passes_the_guard_and_takes_a_right():
             with pytest.raises(Forbidden, match="annotate"):
                 await (await ada.root()).import_messages([Message("assistant", "I promise a refund.")])
         assert await transcript(await served.client.root()) == []
+
+
+@pytest.mark.parametrize("data", [[{"id": 1}, {"id": 2}], ["a", "b"], {"type": "sunny"}, 7, False])
+def test_a_result_that_was_kept_as_data_becomes_its_json(data):
+    call = {"id": "a", "function": {"name": "find", "arguments": "{}"}}
+    saved = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "a", "content": data}]
+    assert History.parse(saved).messages[1].text == json.dumps(data)
+
+
+def test_a_blank_answer_is_left_out_and_what_is_not_base64_is_refused():
+    one, two = ({"role": "user", "content": text} for text in ("one", "two"))
+    assert History.parse([one, {"role": "assistant", "content": ""}, two]).to_openai() == {"messages": [one, two]}
+    source = {"type": "base64", "media_type": "image/png", "data": "data:image/png;base64,cG5ncG5nc"}
+    with pytest.raises(InvalidInput, match=r"Message 2 .* as base64"):
+        History.parse([one, {"role": "user", "content": [{"type": "image", "source": source}]}])

@@ -6,6 +6,7 @@ from collections import Counter
 
 from repertory.actors import Agent, Budget, File, HarnessPoisoned, Image, Message, Sleep, task
 from repertory.extensions import Approvals
+from repertory.extensions.browser import PAGE, Page
 from repertory.extensions.testing import FakeClock, FaultyStorage
 from repertory.storage import keys
 from support.clusters import member
@@ -108,6 +109,7 @@ async def history(harness):
     await chat.ask(["think", Image(b"\x89PNG\x00\xff")], request_id="message/1 é", metadata={"user": "u1"})
     await chat.configure(output=None, instructions="Be thorough.")
     await chat.ask("call echo")
+    await chat.commit(lambda tx: tx.set_document(PAGE, Page([{"description": "cart", "value": "2"}], {"tab": 3})))
     await chat.write("Café \x00 🙂", kind="audit", data={"big": 2**63 - 1, "nested": [{"a": None}, -1.5]})
 
     chat = await harness.conversation("compacted")
