@@ -41,3 +41,5 @@ installs: .venv/installed
 # With PEERS=FOLDER, the peers' drivers run beside ours.
 bench: .venv/installed
 	$(BIN)/python tests/benchmarks/compare.py $(if $(PEERS),--peers $(PEERS))
+	$(BIN)/python tests/benchmarks/large_requests.py
+	$(BIN)/python tests/benchmarks/large_requests.py --conversations 4 --images 10 --pieces 20

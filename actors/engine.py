@@ -98,7 +98,7 @@ class Engine:
         self.kinds: dict[str, TaskKind] = {}
         self.tree = Tree(self.kinds)
         self.inbox = Inbox(self.tree, config.registry)
-        self.model_contexts = ContextCache(self.ledger, config.cache_bytes * 2 // 3)
+        self.model_contexts = ContextCache(self.ledger, config.cache_bytes * 2 // 3, config.cache_bytes * 10)
         self.sweeper = Sweeper(self.ledger)
         self.holds = Holds()
         self.damage: dict[str, RepertoryError] = {}

@@ -92,7 +92,8 @@ class Harness(HarnessLike[Conversation, Submission, TaskHandle], Generic[Deps]):
         on_report: Gets each fault that no caller is there to hear of. These are logged as well.
         shown_errors: Exception classes whose text a model or an HTTP caller may see. Of others, they see only the type.
         retired: The names of extensions, hooks and providers that are gone for good, so that no work waits for them.
-        cache_bytes: Roughly the memory for committed records and model contexts.
+        cache_bytes: Roughly the memory for committed records and model contexts. Long contexts may take ten times as
+            much again, while they are in use.
         partition: Of a cluster's store, the part that this harness owns.
     """
 

@@ -191,7 +191,7 @@ class Opening:
             kind.close()
         try:  # The workers go first, so that no isolated call outlives the store's lock.
             await close_all([self._calls.invoker.close, engine.sweeper.close, self._snapshot.aclose])
-            await close_all([engine.config.storage.close, self._close_code])
+            await close_all([engine.model_contexts.close, engine.config.storage.close, self._close_code])
         finally:
             self._ledger.unbind()
             self.ended.set()

@@ -3,11 +3,12 @@
 They travel inline, in base64. A commit stores the large ones as blobs, and they are loaded only to be sent or shown.
 """
 
-import base64
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Final
+
+import pybase64
 
 from ...storage import Entry, Json, keys
 from ...storage.records import KINDS_WITH_ATTACHMENTS, attachments_in, by_reference, map_attachments
@@ -26,7 +27,7 @@ def attachments_data(attachments: Iterable[Image | File]) -> dict[str, list[Json
     data: dict[str, list[Json]] = {}
     for each in attachments:
         _check(each)
-        item = {"media_type": each.media_type, "data": base64.b64encode(each.data).decode()}
+        item = {"media_type": each.media_type, "data": pybase64.b64encode_as_string(each.data)}
         if isinstance(each, File) and each.name:
             item["name"] = each.name
         data.setdefault("images" if each.media_type.startswith("image/") else "files", []).append(item)
@@ -72,11 +73,11 @@ def has_blobs(entry: Entry) -> bool:
 
 
 def images_in(data: Mapping[str, Json]) -> Sequence[Image]:
-    return tuple(Image(base64.b64decode(each["data"]), each["media_type"]) for each in data.get("images", ()))
+    return tuple(Image(pybase64.b64decode(each["data"]), each["media_type"]) for each in data.get("images", ()))
 
 
 def files_in(data: Mapping[str, Json]) -> Sequence[File]:
     return tuple(
-        File(base64.b64decode(each["data"]), each["media_type"], name=each.get("name"))
+        File(pybase64.b64decode(each["data"]), each["media_type"], name=each.get("name"))
         for each in data.get("files", ())
     )

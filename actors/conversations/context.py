@@ -5,10 +5,12 @@ A context grows by appending, so a run neither reloads nor rechecks its history.
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
+from sys import getsizeof
 from typing import Final, overload
 
 from ...storage import Entry
-from ..definitions.model import Call, File, Message
+from ...storage.values import pack
+from ..definitions.model import Call, File, Message, keeping_forms
 from .attachments import files_in, has_blobs, images_in
 
 NO_RESULT: Final = "This call has no result: the conversation went on without it."
@@ -72,6 +74,9 @@ class Messages(Sequence[Message]):
 
     def __iter__(self) -> Iterator[Message]:
         return chain(islice(self._shared, self._count), self._more)
+
+    def __reversed__(self) -> Iterator[Message]:
+        return reversed(list(self))
 
     @overload
     def __getitem__(self, index: int) -> Message: ...
@@ -183,8 +188,6 @@ class ModelContext:
         model = data.get("asked") or data.get("model")
         message = Message("assistant", text, (), calls, data.get("thinking", ""), model, data.get("native"))
         self._append(entry.id, message)
-        if "keep" in data:
-            self.size += len(str(message.native))
         if "context_tokens" in data:
             self.tokens, self.measured = data["context_tokens"], True
         elif (usage := data.get("usage")) and "input_tokens" in usage:
@@ -220,11 +223,14 @@ class ModelContext:
                 self._append(self.ends[-1], _result(result))
 
     def _append(self, end: str, message: Message) -> None:
-        self._messages.append(message)
+        self._messages.append(keeping_forms(message))
         self.ends.append(end)
         tokens = estimate_tokens(message)
         self.tokens += tokens
-        self.size += 400 + 500 * len(message.calls) + CHARACTERS_PER_TOKEN * tokens
+        # Beside the message itself, its provider keeps the form in which it is sent.
+        self.size += 800 + 700 * len(message.calls) + getsizeof(message.text) + CHARACTERS_PER_TOKEN * tokens
+        if message.calls or message.native:
+            self.size += 2 * len(pack([message.native, *(call.arguments for call in message.calls)]))
         if message.images or message.files:
             self.size += sum(len(each.data) for each in message.images) + sum(len(each.data) for each in message.files)
 

@@ -28,6 +28,9 @@ _COLD_BYTES: Final = _BYTES_PER_TURN // 2
 """What any request is taken to cost, and a context whose size is not known yet."""
 _LOADS_AT_ONCE: Final = 4
 """Loads that wait for the same commit all go on in the same turn, however they were paced."""
+_LONG_BYTES: Final = 256 * 1024
+"""From this size on, loading and encoding a context costs more than all the rest of a request."""
+_IDLE_SECONDS: Final = 300
 
 
 async def entry_ranges(ledger: Ledger, conversation_id: str) -> list[tuple[str, str]]:
@@ -77,9 +80,16 @@ def _just_before(entry_id: str) -> str:
 
 
 class ContextCache:
-    def __init__(self, ledger: Ledger, cache_bytes: int) -> None:
+    """The newest contexts. A long one that had to be loaded is likely to be needed again, and a few dozen of those
+    would push each other out. So they have a larger room of their own, for as long as they are in use."""
+
+    def __init__(self, ledger: Ledger, newest_bytes: int, long_bytes: int) -> None:
         self._ledger = ledger
-        self._cache: Cache[ModelContext] = Cache(cache_bytes)
+        self._newest: Cache[ModelContext] = Cache(newest_bytes)
+        self._long: Cache[ModelContext] = Cache(long_bytes)
+        self._idle: set[str] = set()
+        """The long ones that have not grown since the last look."""
+        self._next_look: asyncio.TimerHandle | None = None
         self._arrived_while_loading: dict[str, dict[object, list[Entry]]] = {}
         self._pacer = Pacer(_BYTES_PER_TURN)
         self._loads = asyncio.Semaphore(_LOADS_AT_ONCE)
@@ -87,9 +97,9 @@ class ContextCache:
 
     async def get(self, conversation_id: str) -> ModelContext:
         """The context as committed. It goes on changing, so take what you need of it before the next `await`."""
-        cached = self._cache.get(conversation_id)
+        cached = self._held(conversation_id)
         await self._pacer.admit(_REQUEST_BYTES + (_COLD_BYTES if cached is None else cached.size))
-        while (context := self._cache.get(conversation_id)) is None or context.behind:
+        while (context := self._held(conversation_id)) is None or context.behind:
             await self._catch_up(conversation_id, context or ModelContext())
         return context
 
@@ -107,7 +117,8 @@ class ContextCache:
         context.behind = False
         for entry in arrived:
             context.follow(entry)
-        self._keep(conversation_id, context)
+        self._drop(conversation_id)
+        self._keep(conversation_id, context, loaded=True)
 
     async def _since_last_cut(self, conversation_id: str, seen: str) -> list[Entry]:
         """The entries after `seen`, newest first, and no further back than the model sees."""
@@ -134,8 +145,7 @@ class ContextCache:
         for event in commit.events:
             if type(event) is Entry:
                 conversation_id = event.conversation_id
-                if conversation_id in self._cache:
-                    context = self._cache[conversation_id]
+                if (context := self._held(conversation_id)) is not None:
                     context.follow(event)
                     self._keep(conversation_id, context)
                 if conversation_id in self._arrived_while_loading:
@@ -144,8 +154,30 @@ class ContextCache:
             elif type(event) is ConversationCreated and event.forked_at is None:
                 self._keep(event.conversation_id, ModelContext())
             elif type(event) is ConversationDeleted:
-                self._cache.discard(event.conversation_id)
+                self._drop(event.conversation_id)
 
-    def _keep(self, conversation_id: str, context: ModelContext) -> None:
-        self._cache.put(conversation_id, context, context.size)
-        self._cache.trim()
+    def _held(self, conversation_id: str) -> ModelContext | None:
+        return self._newest.get(conversation_id) or self._long.get(conversation_id)
+
+    def _keep(self, conversation_id: str, context: ModelContext, *, loaded: bool = False) -> None:
+        cache = self._newest
+        if conversation_id in self._long or (loaded and context.size >= _LONG_BYTES):
+            cache = self._long
+            self._idle.discard(conversation_id)
+            self._next_look = self._next_look or self._ledger.loop.call_later(_IDLE_SECONDS, self._drop_idle)
+        cache.put(conversation_id, context, context.size)
+        cache.trim()
+
+    def _drop(self, conversation_id: str) -> None:
+        self._newest.discard(conversation_id)
+        self._long.discard(conversation_id)
+
+    def _drop_idle(self) -> None:
+        for conversation_id in self._idle:
+            self._long.discard(conversation_id)
+        self._idle = set(self._long)
+        self._next_look = self._ledger.loop.call_later(_IDLE_SECONDS, self._drop_idle) if self._idle else None
+
+    async def close(self) -> None:
+        if self._next_look:
+            self._next_look.cancel()

@@ -6,12 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Literal, Self, TypeAlias
+from typing import Literal, Self, TypeAlias, TypeVar
 
 from ...storage import Json, RepertoryError
 from ..errors import InvalidInput
 
 ThinkingLevel: TypeAlias = Literal["off", "minimal", "low", "medium", "high"]
+Form = TypeVar("Form")
+Part = TypeVar("Part", bound="Formable")
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,8 +56,35 @@ class Call:
     """Set by the kernel, whatever the provider gave: unique in the store, at most 40 of `[A-Za-z0-9_]`."""
 
 
+class Formable:
+    """A part of a request that comes again in the next."""
+
+    __slots__ = ("_forms",)
+
+    def form(self, make: Callable[..., Form], *given: object) -> Form:
+        """`make(self, *given)`, such as a provider's encoding of this. Do not change what it returns.
+
+        For the harness's own messages and tools, the last result of each function is kept while `given` stays equal,
+        so pass a module's function and not a new lambda. For those that a hook has made, it is made each time.
+        """
+        forms: dict[object, tuple[object, Form]] | None = getattr(self, "_forms", None)
+        if forms is None:
+            return make(self, *given)
+        if (known := forms.get(make)) is None or known[0] != given:
+            known = forms[make] = given, make(self, *given)
+            if isinstance(known[1], Formable) and not hasattr(known[1], "_forms"):
+                keeping_forms(known[1])
+        return known[1]
+
+
+def keeping_forms(part: Part) -> Part:
+    """Marks a message or a tool of which nothing can change."""
+    object.__setattr__(part, "_forms", {})
+    return part
+
+
 @dataclass(frozen=True, slots=True)
-class Message:
+class Message(Formable):
     """One message of a model's context."""
 
     role: Literal["user", "assistant", "tool"]
@@ -76,7 +105,7 @@ class Message:
 
 
 @dataclass(frozen=True, slots=True)
-class ToolSpec:
+class ToolSpec(Formable):
     name: str
     description: str
     parameters: Mapping[str, Json]

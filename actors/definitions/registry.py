@@ -13,7 +13,7 @@ from .agents import Agent
 from .answers import instructions_for
 from .checks import checked_name, listed
 from .extension import HOOKS, Extension, Hook, Tool
-from .model import ToolSpec
+from .model import ToolSpec, keeping_forms
 from .schedules import Schedule
 
 _CODES_KEPT: Final = 256
@@ -122,7 +122,7 @@ class Registry:
             ],
             data.get("output"),
             tools,
-            tuple(ToolSpec(each.name, each.description, each.parameters) for each in tools.values()),
+            tuple(keeping_forms(ToolSpec(each.name, each.description, each.parameters)) for each in tools.values()),
             sum(len(each.description) + len(str(each.parameters)) for each in tools.values()),
             sections,
             hooks,

@@ -6,7 +6,7 @@ from typing import Final
 
 from ...actors import Call, Emit, File, Image, Json, Message, Request, ToolSpec
 from .anthropic_reader import THINKING_BLOCKS, AnthropicReader
-from .attachments import encoded, file_name
+from .attachments import file_name
 from .base import HttpProvider
 from .failures import Rejection
 from .history import NO_REASONING, Turn, laid_out, result_text, tool_name, with_changes
@@ -14,6 +14,7 @@ from .reader import Reader
 from .schemas import closed_schema
 from .settings import NO_NATIVE_OUTPUT, NO_TEMPERATURE, merged
 from .tool_changes import ToolChange, ToolOffer, offer_tools
+from .wire import Base64, Encoded
 
 DROP_STALE_THINKING: Final = "drop_stale_thinking"
 OFF_IS_BETWEEN_TOOLS: Final = "off_is_between_tools"
@@ -72,7 +73,7 @@ class Anthropic(HttpProvider):
             "max_tokens": request.max_tokens or usual_limit,
         }
         if offer.first:
-            body["tools"] = [*map(_tool, offer.first)]
+            body["tools"] = [tool.form(_tool) for tool in offer.first]
         body |= _thinking(request, body["max_tokens"], workarounds)
         body = merged(body, self._extra_body, self._settings(request, workarounds), request.vendor_fields)
         keep_thinking = True
@@ -154,28 +155,20 @@ def _in_unsigned_turn(messages: Sequence[Message]) -> bool:
 
 def _turns(history: Sequence[Turn], keep_thinking: bool) -> list[Json]:
     turns: list[Json] = []
-    paired = _paired_server_calls([each for each in history if isinstance(each, Message)])
+    unpaired = _unpaired_server_calls([each for each in history if isinstance(each, Message)])
     for message in history:
-        if isinstance(message, str):
-            role, blocks = "system", [_text(message)]
-        elif isinstance(message, ToolChange):
-            role, blocks = "system", _change_blocks(message)
+        if not isinstance(message, Message):
+            role, blocks = "system", [_text(message)] if isinstance(message, str) else _change_blocks(message)
         elif message.role == "assistant":
-            role, blocks = "assistant", list(_assistant_blocks(message, keep_thinking, paired))
-            if message.text.strip() and all(block["type"] in THINKING_BLOCKS for block in blocks):
-                blocks.append(_text(message.text))
-        elif message.role == "tool":
-            role, blocks = "user", _result_blocks(message)
+            role, blocks = "assistant", message.form(_reply_blocks, keep_thinking, unpaired)
         else:
-            role, blocks = "user", [_text(message.text)] * bool(message.text.strip()) + _attachments(message)
-        if all(block["type"] in THINKING_BLOCKS for block in blocks):
-            continue
-        if turns and turns[-1]["role"] == role:
+            role, blocks = "user", message.form(_user_blocks)
+        if blocks and turns and turns[-1]["role"] == role:
             turns[-1]["content"] += blocks
-        else:
-            turns.append({"role": role, "content": blocks})
+        elif blocks:
+            turns.append({"role": role, "content": list(blocks)})
     for turn in turns:
-        if turn["role"] == "user":
+        if turn["role"] == "user" and len(turn["content"]) > 1:
             turn["content"].sort(key=lambda block: block["type"] != "tool_result")
     if turns and turns[-1]["role"] == "assistant" and "text" in (last := turns[-1]["content"][-1]):
         turns[-1]["content"][-1] = {**last, "text": last["text"].rstrip()}  # A paused turn must not end on a space.
@@ -187,34 +180,50 @@ def _server_call_id(part: Json) -> Json:
     return part.get("id") if part["type"].endswith("_tool_use") else part.get("tool_use_id")
 
 
-def _paired_server_calls(messages: Sequence[Message]) -> set[Json]:
+def _unpaired_server_calls(messages: Sequence[Message]) -> Set[Json]:
     """An abort, a fallback or a compaction can part a call from its result, and either alone is refused."""
-    paired: set[Json] = {None}
-    answered, still_open = set(), True
+    answered, paired, seen = set(), set(), set()
+    still_open = True
     for message in reversed(messages):
         still_open = still_open and message.role != "user"
-        for part in reversed((message.native or {}).get("parts", ())):
-            if "tool_use_id" in part:
-                answered.add(part["tool_use_id"])
-            elif part["type"] == "fallback":
+        for part in reversed(message.native.get("parts", ())) if message.native else ():
+            if part["type"] == "fallback":
                 still_open = False
-            elif still_open or _server_call_id(part) in answered:
-                paired.add(_server_call_id(part))
-    return paired
+            elif (call_id := _server_call_id(part)) is not None:
+                seen.add(call_id)
+                if "tool_use_id" in part:
+                    answered.add(call_id)
+                elif still_open or call_id in answered:
+                    paired.add(call_id)
+    return seen - paired
 
 
-def _assistant_blocks(message: Message, keep_thinking: bool, paired: Set[Json]) -> Iterator[Json]:
+def _reply_blocks(message: Message, keep_thinking: bool, unpaired: Set[Json]) -> list[Json]:
+    """Empty for a reply that only thought, which is refused."""
+    blocks = list(_assistant_blocks(message, keep_thinking, unpaired))
+    if all(block["type"] in THINKING_BLOCKS for block in blocks):
+        blocks = [*blocks, _text(message.text)] if message.text.strip() else []
+    return [*map(Encoded, blocks)]
+
+
+def _user_blocks(message: Message) -> list[Json]:
+    if message.role == "tool":
+        return [*map(Encoded, _result_blocks(message))]
+    return [*map(Encoded, [_text(message.text)] * bool(message.text.strip()) + _attachments(message))]
+
+
+def _assistant_blocks(message: Message, keep_thinking: bool, unpaired: Set[Json]) -> Iterator[Json]:
     for part, value in laid_out(message, "tool_use", "text"):
         if isinstance(value, Call):
             yield {"type": "tool_use", "id": value.id, "name": tool_name(value.name), "input": value.arguments}
         elif value:
             yield _text(value) | ({"citations": part["citations"]} if "citations" in part else {})
-        elif keep_thinking if part["type"] in THINKING_BLOCKS else _server_call_id(part) in paired:
+        elif keep_thinking if part["type"] in THINKING_BLOCKS else _server_call_id(part) not in unpaired:
             yield part
 
 
-def _tool(tool: ToolSpec) -> Json:
-    return {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
+def _tool(tool: ToolSpec) -> Encoded:
+    return Encoded({"name": tool.name, "description": tool.description, "input_schema": tool.parameters})
 
 
 def _change_blocks(change: ToolChange) -> list[Json]:
@@ -237,7 +246,7 @@ def _text(text: str) -> Json:
 
 
 def _source(attachment: Image | File) -> Json:
-    return {"type": "base64", "media_type": attachment.media_type, "data": encoded(attachment)}
+    return {"type": "base64", "media_type": attachment.media_type, "data": Base64(attachment)}
 
 
 def _attachments(message: Message) -> list[Json]:

@@ -1,6 +1,5 @@
 """Fits a message's images and files to what a model takes."""
 
-import base64
 import codecs
 import json
 import mimetypes
@@ -9,7 +8,7 @@ from collections.abc import Iterator, Set
 from dataclasses import replace
 from typing import Final
 
-from ...actors import File, Image, Message, ModelError, Request
+from ...actors import File, Message, ModelError, Request
 from .failures import Rejection
 
 NO_IMAGES: Final = "no_images"
@@ -70,14 +69,6 @@ def attachment_remedies(request: Request, rejection: Rejection) -> Iterator[str]
 
 def file_name(file: File) -> str:
     return (file.name or "file" + (mimetypes.guess_extension(file.media_type) or ""))[:255]
-
-
-def encoded(attachment: Image | File) -> str:
-    return base64.b64encode(attachment.data).decode()
-
-
-def data_url(attachment: Image | File) -> str:
-    return f"data:{attachment.media_type};base64,{encoded(attachment)}"
 
 
 def _decoded(file: File) -> str:

@@ -1,6 +1,5 @@
 """One request's way to an HTTP server and back, whatever the protocol."""
 
-import json
 import logging
 import os
 import re
@@ -26,7 +25,6 @@ from ...actors import (
     UnknownModel,
     Usage,
 )
-from ...storage import clean_text
 from .attachments import attachment_remedies, blames_file, new_files, require_readable
 from .catalog import Price, Terms, load_catalog
 from .endpoint import ApiKey, Endpoint, is_among
@@ -38,6 +36,7 @@ from .request_limiter import RequestLimiter
 from .schemas import with_own_names
 from .settings import NO_NATIVE_OUTPUT, merged, settings_remedies
 from .tool_changes import WHOLE_TOOLS, ToolOffer
+from .wire import Body
 
 log: Final = logging.getLogger("repertory.providers")
 
@@ -219,8 +218,7 @@ class HttpProvider(Provider):
         return replace(reply, native={"protocol": self._protocol, **reply.native, **stamp})
 
     async def _exchange(self, path: str, body: Json, reader: Reader) -> Response | Deferred:
-        content = None if body is None else clean_text(json.dumps(body, ensure_ascii=False)).encode()
-        request = self._endpoint.request(path, self._protocol_headers(body), content)
+        request = self._endpoint.request(path, self._protocol_headers(body), None if body is None else Body(body))
         reception = Reception(reader, self._stall_timeout)
         try:
             async with reception.deadline, self._transport.open(request) as response:

@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Final
 
-from ...actors import Deferred, Emit, File, Image, Json, Message, ModelError, Request, Response
-from .attachments import data_url, encoded, file_name
+from ...actors import Deferred, Emit, File, Image, Json, Message, ModelError, Request, Response, ToolSpec
+from .attachments import file_name
 from .base import NO_OUTPUT_LIMIT, HttpProvider
 from .catalog import is_openai_model
 from .chat_reader import ChatReader
@@ -16,6 +16,7 @@ from .failures import EmptyReply, Rejection
 from .history import NO_REASONING, Turn, digest, result_text, tool_name, with_changes
 from .settings import TOOL_MODES, merged, openai_format, openai_settings
 from .tool_changes import ToolOffer
+from .wire import Base64, Encoded, data_url
 
 ALTERNATE_ROLES: Final = "alternate_roles"
 ALWAYS_REASONING_CONTENT: Final = "always_reasoning_content"
@@ -83,13 +84,7 @@ class OpenAIChat(HttpProvider):
         if NO_STREAM_OPTIONS not in needs:
             body["stream_options"] = {"include_usage": True}
         if request.tools:
-            body["tools"] = [
-                {
-                    "type": "function",
-                    "function": {"name": tool.name, "description": tool.description, "parameters": tool.parameters},
-                }
-                for tool in request.tools
-            ]
+            body["tools"] = [tool.form(_tool) for tool in request.tools]
         if request.max_tokens and NO_OUTPUT_LIMIT not in needs:
             body["max_completion_tokens" if COMPLETION_TOKENS in needs else "max_tokens"] = request.max_tokens
 
@@ -130,37 +125,47 @@ class OpenAIChat(HttpProvider):
         return super()._advice(rejection)
 
 
+def _tool(tool: ToolSpec) -> Encoded:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return Encoded({"type": "function", "function": function})
+
+
 def _messages(request: Request, needs: Set[str], inline_system: bool) -> list[Json]:
     system, history = with_changes(request, inline_system, {})
     wire: list[Json] = [{"role": "system", "content": system}] if system.strip() else []
-    ids = _wire_ids(request.messages)
+    signed_ids = _signed_ids(request.messages)
     # Neighbouring user messages become one. It also carries what results attach, which a tool message cannot.
+    speakers: list[Message] = []
     said: list[str | Image | File] = []
 
     def end_user_turn() -> None:
         if said:
             if ALTERNATE_ROLES in needs and wire and wire[-1]["role"] == "tool":
                 wire.append({"role": "assistant", "content": "I have the tool results."})
-            wire.append({"role": "user", "content": _user_content(said)})
+            wire.append(speakers[0].form(_user, *said))
             said.clear()
+        speakers.clear()
 
     for message in _in_takeable_rounds(history):
         if not isinstance(message, Message):
             end_user_turn()
             wire.append({"role": "system", "content": message})
         elif message.role == "user":
+            speakers.append(message)
             said += [message.text] * bool(message.text.strip())
             said += [*message.images, *message.files]
         elif message.role == "tool":
-            wire.append({"role": "tool", "tool_call_id": ids[message.call_id], "content": result_text(message)})
+            wire.append(message.form(_result, signed_ids.get(message.call_id)))
             if message.images or message.files:
+                speakers.append(message)
                 kind = "Files" if message.files else "Images"
                 said += [f"{kind} from the tool {message.name}:", *message.images, *message.files]
         elif message.calls or message.text.strip():
             end_user_turn()
-            turn = _assistant(message, ids, needs)
+            own_ids = [signed_ids.get(call.id) for call in message.calls]
+            turn: Json = message.form(_assistant, own_ids, ALWAYS_REASONING_CONTENT in needs, SIGN_CALLS in needs)
             if wire and wire[-1]["role"] == "assistant":
-                turn["content"] = "\n\n".join(filter(None, [wire.pop()["content"], turn["content"]]))
+                turn = {**turn, "content": "\n\n".join(filter(None, [wire.pop()["content"], turn["content"]]))}
             wire.append(turn)
     end_user_turn()
     return wire
@@ -174,38 +179,45 @@ def _in_takeable_rounds(history: Sequence[Turn]) -> Iterator[Turn]:
             for start in range(_MOST_CALLS, len(calls), _MOST_CALLS):
                 openings[calls[start].id] = Message("assistant", calls=calls[start : start + _MOST_CALLS])
             message = replace(message, calls=calls[:_MOST_CALLS])
-        elif isinstance(message, Message) and message.call_id in openings:
+        elif openings and isinstance(message, Message) and message.call_id in openings:
             yield openings[message.call_id]
         yield message
 
 
-def _mark_for_caching(messages: Sequence[Json]) -> None:
+def _mark_for_caching(messages: list[Json]) -> None:
     """Claude, behind OpenRouter too, caches only what is marked."""
-    for message in (messages[0], messages[-1]):
-        if isinstance(message["content"], str):
-            message["content"] = [{"type": "text", "text": message["content"]}]
-        message["content"][-1]["cache_control"] = {"type": "ephemeral"}
+    for at in (0, -1):
+        content = messages[at]["content"]
+        *parts, last = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        messages[at] = {**messages[at], "content": [*parts, {**last, "cache_control": {"type": "ephemeral"}}]}
 
 
-def _wire_ids(messages: Sequence[Message]) -> dict[str | None, str]:
-    """Nine letters and digits, which is the only form that Mistral takes and which suits every other server."""
-    ids: dict[str | None, str] = {}
-    kept = set()
+def _signed_ids(messages: Sequence[Message]) -> Mapping[str | None, str]:
+    """OpenRouter finds a call's signature by the id that it gave the call."""
+    ours: dict[str, str] = {}
     for message in messages:
-        signed = (message.native or {}).get("signed_ids", {})
-        for position, call in enumerate(message.calls):
-            # OpenRouter finds a call's signature by the id that it gave the call.
-            if (original := signed.get(str(position))) and original not in kept:
-                kept.add(original)
-                ids[call.id] = original
-            else:
-                ids[call.id] = digest(call.id, 9)
-    return ids
+        if message.native and (signed := message.native.get("signed_ids")):
+            for position, call in enumerate(message.calls):
+                if original := signed.get(str(position)):
+                    ours.setdefault(original, call.id)
+    return {call_id: original for original, call_id in ours.items()}
 
 
-def _user_content(parts: Sequence[str | Image | File]) -> Json:
+def _wire_id(call_id: str | None) -> str:
+    """Nine letters and digits, which is the only form that Mistral takes and which suits every other server."""
+    return digest(call_id or "", 9)
+
+
+def _result(message: Message, signed_id: str | None) -> Encoded:
+    call_id = signed_id or _wire_id(message.call_id)
+    return Encoded({"role": "tool", "tool_call_id": call_id, "content": result_text(message)})
+
+
+def _user(first: Message, *parts: str | Image | File) -> Encoded:
+    """A turn's form is kept with the `first` of its messages."""
     texts = [part for part in parts if isinstance(part, str)]
-    return "\n\n".join(texts) if len(texts) == len(parts) else [*map(_user_part, parts)]
+    content = "\n\n".join(texts) if len(texts) == len(parts) else [*map(_user_part, parts)]
+    return Encoded({"role": "user", "content": content})
 
 
 def _user_part(part: str | Image | File) -> Json:
@@ -215,11 +227,13 @@ def _user_part(part: str | Image | File) -> Json:
         return {"type": "image_url", "image_url": {"url": data_url(part)}}
     if part.media_type.startswith("audio/"):
         kind = part.media_type.removeprefix("audio/").removeprefix("x-")
-        return {"type": "input_audio", "input_audio": {"data": encoded(part), "format": _AUDIO_FORMATS.get(kind, kind)}}
+        return {"type": "input_audio", "input_audio": {"data": Base64(part), "format": _AUDIO_FORMATS.get(kind, kind)}}
     return {"type": "file", "file": {"filename": file_name(part), "file_data": data_url(part)}}
 
 
-def _assistant(message: Message, ids: dict[str | None, str], needs: Set[str]) -> dict[str, Json]:
+def _assistant(
+    message: Message, signed_ids: Sequence[str | None], needs_reasoning: bool, needs_signature: bool
+) -> Encoded:
     native = message.native or {}
     turn: dict[str, Json] = {"role": "assistant", "content": message.text if message.text.strip() else ""}
     if details := native.get("reasoning_details"):
@@ -228,11 +242,12 @@ def _assistant(message: Message, ids: dict[str | None, str], needs: Set[str]) ->
         turn[field] = message.thinking
     if signed := native.get("message_content"):
         turn["extra_content"] = signed
-    if ALWAYS_REASONING_CONTENT in needs and message.calls:
+    if needs_reasoning and message.calls:
         turn.setdefault("reasoning_content", "")
-    extras = native.get("extra_content") or ({"0": _UNSIGNED} if SIGN_CALLS in needs else {})
+    extras = native.get("extra_content") or ({"0": _UNSIGNED} if needs_signature else {})
     for position, call in enumerate(message.calls):
         function = {"name": tool_name(call.name), "arguments": json.dumps(call.arguments, ensure_ascii=False)}
         extra = {"extra_content": extras[str(position)]} if str(position) in extras else {}
-        turn.setdefault("tool_calls", []).append({"id": ids[call.id], "type": "function", "function": function} | extra)
-    return turn
+        call_id = signed_ids[position] or _wire_id(call.id)
+        turn.setdefault("tool_calls", []).append({"id": call_id, "type": "function", "function": function} | extra)
+    return Encoded(turn)

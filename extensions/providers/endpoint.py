@@ -13,6 +13,7 @@ from urllib.parse import quote
 import httpx
 
 from ...actors import InvalidInput, Json, ModelError
+from .wire import Body
 
 ApiKey: TypeAlias = str | Callable[[Mapping[str, Json]], str | Awaitable[str]] | None
 """A key, or a function that finds one from a conversation's metadata."""
@@ -48,11 +49,13 @@ class Endpoint:
             if not (value.isascii() and value.isprintable()):
                 raise ModelError(f"{name} holds a line break or a character outside ASCII. Copy its value again.")
 
-    def request(self, path: str, of_protocol: Mapping[str, str], body: bytes | None) -> httpx.Request:
+    def request(self, path: str, of_protocol: Mapping[str, str], body: Body | None) -> httpx.Request:
         """A POST, or with no body a GET. The user's headers win, but betas add up."""
         headers = {"content-type": "application/json", "accept": "*/*", "user-agent": "repertory", **of_protocol}
         for name, value in self._headers.items():
             headers[name] = f"{headers[name]},{value}" if name == "anthropic-beta" and name in headers else value
+        if body is not None:
+            headers["content-length"] = str(body.length)
         prefix, mark, query = self.url.raw_path.partition(b"?")
         url = self.url.copy_with(raw_path=prefix.rstrip(b"/") + path.encode() + mark + query)
         return httpx.Request("GET" if body is None else "POST", url, headers=headers, content=body)

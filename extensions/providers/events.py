@@ -1,18 +1,17 @@
 """Turns a response body into JSON events."""
 
 import json
-from collections.abc import AsyncIterator
+from collections.abc import Iterator
 from typing import Final
 
-import httpx
-from httpx_sse import EventSource, ServerSentEvent
+from pydantic_core import from_json
 
 from ...actors import Json
 
 DONE: Final = object()
 """Stands for `data: [DONE]`."""
 
-_FIELDS: Final = (b"data:", b"event:", b"id:", b"retry:", b":", b"\r", b"\n")
+_IGNORED_FIELDS: Final = (b"id:", b"retry:", b":")
 _PADDING: Final = " \ufeff".encode()
 
 
@@ -23,45 +22,72 @@ def json_or_text(text: str) -> Json:
         return text
 
 
-def events_of(chunks: AsyncIterator[bytes]) -> AsyncIterator[ServerSentEvent]:
-    """A plain JSON body comes as one event."""
-    standard = _standard_stream(chunks)
-    return EventSource(httpx.Response(200, headers={"content-type": "text/event-stream"}, content=standard)).aiter_sse()
+class EventParser:
+    """Reads server-sent events, with what real servers send and the standard drops: a space before `data:`, an `error:`
+    field, a last event without its blank line, and a body that is no stream, which comes as one event.
+
+    A keep-alive comes out as None, and every kind of in-stream error as `{"error": ...}`.
+    """
+
+    def __init__(self) -> None:
+        self.unread = 0
+        """The bytes that it holds of an event that has not ended."""
+        self._unfinished: list[bytes] = []
+        self._after_return = False
+        self._name = b""
+        self._data = bytearray()
+        self._plain: bytearray | None = bytearray()
+        """The lines so far, until one shows that this is a stream."""
+
+    def feed(self, chunk: bytes) -> Iterator[Json]:
+        self.unread += len(chunk)
+        if self._after_return:  # A chunk may end between the two halves of a line's end.
+            chunk = chunk.removeprefix(b"\n")
+        self._after_return = chunk.endswith(b"\r")
+        lines = chunk.splitlines()
+        unfinished = lines.pop() if lines and not chunk.endswith((b"\n", b"\r")) else b""
+        if lines and self._unfinished:
+            lines[0], self._unfinished = b"".join([*self._unfinished, lines[0]]), []
+        if unfinished:
+            self._unfinished.append(unfinished)
+        for line in lines:
+            line = line.lstrip(_PADDING)
+            if line.startswith(b"data:"):
+                self._data += line[5:] + b"\n"
+                self._plain = None
+            elif not line:
+                if self._data or self._name:
+                    yield self._take()
+            elif line.startswith(b"event:"):
+                self._name = line[6:].strip()
+            elif line.startswith(b"error:"):
+                yield self._take()
+                yield _payload(b"error", line[6:])
+            elif self._plain is not None and not line.startswith(_IGNORED_FIELDS):
+                self._plain += line + b"\n"
+
+    def finish(self) -> Iterator[Json]:
+        yield from self.feed(b"\r\n\r\n")
+        if self._plain:
+            yield _payload(b"", self._plain)
+
+    def _take(self) -> Json:
+        name, data = self._name, self._data
+        self._name, self._data = b"", bytearray()
+        if self._plain is None:
+            self.unread = 0
+        return _payload(name, data)
 
 
-def payload(event: ServerSentEvent) -> Json:
-    """None for a keep-alive. Every kind of in-stream error comes out as `{"error": ...}`."""
-    if not (data := event.data.strip()) or event.event == "ping":
+def _payload(name: bytes, data: bytes | bytearray) -> Json:
+    if not (data := data.strip()) or name == b"ping":
         return None
-    if event.event == "error":
-        body = json_or_text(data)
+    if name == b"error":
+        body = json_or_text(data.decode(errors="replace"))
         return body if isinstance(body, dict) and body.get("error") else {"error": body}
-    return DONE if data == "[DONE]" else json.loads(data)
-
-
-async def _standard_stream(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    """Mends what real servers send and the SSE standard drops: a space before `data:`, an `error:` field, a last event
-    without its blank line, and a body that is no stream."""
-    unfinished: list[bytes] = []
-    plain: list[bytes] = []
-    streamed = False
-
-    def mended(line: bytes) -> bytes:
-        nonlocal streamed
-        line = line.lstrip(_PADDING)
-        if line.startswith(b"error:"):
-            line = b"\r\nevent: error\ndata:%b\n\n" % line.removeprefix(b"error:")
-        elif not line.startswith(_FIELDS):
-            plain.append(b"data:" + line)
-        streamed = streamed or line.startswith(b"data:")
-        return line
-
-    async for chunk in chunks:
-        if end := max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1:
-            lines = b"".join([*unfinished, chunk[:end]]).splitlines(keepends=True)
-            unfinished.clear()
-            yield b"".join(map(mended, lines))
-        unfinished.append(chunk[end:])
-    yield mended(b"".join(unfinished)) + b"\r\n\r\n"
-    if not streamed:
-        yield b"".join(plain) + b"\r\n\r\n"
+    if data == b"[DONE]":
+        return DONE
+    try:
+        return from_json(data)
+    except ValueError:  # The fast parser refuses half a character, and servers do cut text there.
+        return json.loads(data.decode(errors="replace"))

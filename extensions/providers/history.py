@@ -37,21 +37,26 @@ def fitted(
     messages = []
     for message in reversed(request.messages):
         if message.images or message.files:
-            message = with_readable_attachments(message, file_types, cuts - spared if message.role == "user" else cuts)
+            left_out = frozenset(cuts - spared if message.role == "user" else cuts)
+            message = message.form(with_readable_attachments, file_types, left_out)
         spared = set()
-        if native := own_native(request, message, protocol):
+        if message.native and (native := own_native(request, message, protocol)):
             if NO_REASONING in cuts:
-                message = replace(message, native=None, thinking="")
+                message = message.form(_without_reasoning)
             if recorded := CUTS.intersection(native.get("workarounds", ())):
                 spared, cuts = {NO_FILES} - cuts, cuts | recorded
         elif message.native is not None or message.thinking:
-            message = replace(message, native=None, thinking="")
+            message = message.form(_without_reasoning)
         messages.append(message)
     if messages and messages[0].role == "assistant" and not (resumes_turns and messages[0].native):
         messages.insert(0, Message("user", "Go on."))
     claude = protocol == "anthropic" or "claude" in request.model
-    tools = [fitted_tool(tool, ascii_names=claude) for tool in request.tools]
+    tools = [tool.form(fitted_tool, claude) for tool in request.tools]
     return replace(request, messages=messages[::-1], tools=tools)
+
+
+def _without_reasoning(message: Message) -> Message:
+    return replace(message, native=None, thinking="")
 
 
 def with_changes(request: Request, inline: bool, tools: Mapping[int, ToolChange]) -> tuple[str, Sequence[Turn]]:

@@ -1,13 +1,13 @@
 """Receives a response's body, within limits of time and size."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import Iterable
 from typing import Final
 
 import httpx
 
 from ...actors import Json
-from .events import DONE, events_of, json_or_text, payload
+from .events import DONE, EventParser, json_or_text
 from .failures import Rejection
 from .reader import Reader, too_large
 
@@ -37,33 +37,33 @@ class Reception:
         self._reader, self._stall_timeout = reader, stall_timeout
         self._clock = asyncio.get_running_loop().time
         self._progress, self._progress_at = 0, self._clock()
-        self._bytes = self._bytes_at_last_event = 0
         self.deadline = asyncio.timeout(stall_timeout)
 
     async def read(self, response: httpx.Response) -> None:
-        async for event in events_of(self._chunks(response)):
-            self._bytes_at_last_event = self._bytes
-            if not self._reader.ended:
-                _feed(self._reader, payload(event))
-                if self._reader.ended:
-                    self.deadline.reschedule(self._clock() + _LINGER)
+        parser, received = EventParser(), 0
+        async for chunk in response.aiter_bytes():
+            if (received := received + len(chunk)) > MAX_STREAM_BYTES:
+                raise too_large(f"The stream has more than {MAX_STREAM_BYTES >> 20} MiB")
+            if parser.unread + len(chunk) > MAX_EVENT_BYTES:
+                raise too_large(f"One event of the stream has more than {MAX_EVENT_BYTES >> 20} MiB")
+            self._take(parser.feed(chunk))
+        self._take(parser.finish())
+
+    def _take(self, events: Iterable[Json]) -> None:
+        if self._reader.ended:
+            return
+        for event in events:
+            _feed(self._reader, event)
+            if self._reader.ended:
+                self.deadline.reschedule(self._clock() + _LINGER)
+                return
+        self._extend_deadline()
 
     def stalled(self) -> str:
         thought = self._clock() - self._progress_at >= self._stall_timeout * THINKING_PATIENCE
         if thought and not self._reader.mid_text:
             return f"The server sent only keep-alives for {THINKING_PATIENCE} times stall_timeout."
         return f"The reply made no progress for {self._stall_timeout:g} s (stall_timeout)."
-
-    async def _chunks(self, response: httpx.Response) -> AsyncIterator[bytes]:
-        async for chunk in response.aiter_bytes():
-            self._bytes += len(chunk)
-            if self._bytes > MAX_STREAM_BYTES:
-                raise too_large(f"The stream has more than {MAX_STREAM_BYTES >> 20} MiB")
-            if self._bytes - self._bytes_at_last_event > MAX_EVENT_BYTES:
-                raise too_large(f"One event of the stream has more than {MAX_EVENT_BYTES >> 20} MiB")
-            yield chunk
-            if not self._reader.ended:
-                self._extend_deadline()
 
     def _extend_deadline(self) -> None:
         now, reader = self._clock(), self._reader

@@ -8,7 +8,7 @@ from typing import Final, Unpack
 from urllib.parse import quote
 
 from ...actors import Call, Deferred, Emit, Json, Message, ModelError, Request, Response, ToolSpec
-from .attachments import data_url, file_name
+from .attachments import file_name
 from .base import HttpProvider, Options
 from .catalog import is_openai_model
 from .effort import effort, effort_remedies
@@ -19,6 +19,7 @@ from .reader import Reader
 from .responses_reader import Acknowledgement, ResponsesReader
 from .settings import TOOL_MODES, merged, openai_format, openai_settings
 from .tool_changes import ToolChange, ToolOffer, offer_tools
+from .wire import Encoded, data_url
 
 NO_INCLUDE: Final = "no_include"
 NO_SUMMARY: Final = "no_summary"
@@ -113,7 +114,7 @@ class OpenAIResponses(HttpProvider):
         if NO_INCLUDE not in workarounds:
             body["include"] = ["reasoning.encrypted_content"]
         if offer.first:
-            body["tools"] = [*map(_tool, offer.first)]
+            body["tools"] = [tool.form(_tool) for tool in offer.first]
         if request.max_tokens:
             body["max_output_tokens"] = max(request.max_tokens, 16)  # The least that OpenAI takes.
         if level := effort(request, workarounds):
@@ -136,10 +137,10 @@ class OpenAIResponses(HttpProvider):
         yield from (name for name, sign in _NEEDED_ON_REFUSAL.items() if sign.search(rejection.evidence))
 
 
-def _tool(tool: ToolSpec) -> Json:
+def _tool(tool: ToolSpec) -> Encoded:
     # Strict mode, the default here, would make every optional parameter required.
     fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return {"type": "function", **fields, "strict": False}
+    return Encoded({"type": "function", **fields, "strict": False})
 
 
 def _items(message: Turn) -> list[Json]:
@@ -147,8 +148,14 @@ def _items(message: Turn) -> list[Json]:
         return [{"role": "developer", "content": [{"type": "input_text", "text": message}]}]
     if isinstance(message, ToolChange):
         return [{"type": "additional_tools", "role": "developer", "tools": [*map(_tool, message.added)]}]
-    if message.role == "assistant":
-        return _assistant_items(message)
+    return message.form(_encoded_items)
+
+
+def _encoded_items(message: Message) -> list[Json]:
+    return [*map(Encoded, _assistant_items(message) if message.role == "assistant" else [_input_item(message)])]
+
+
+def _input_item(message: Message) -> Json:
     text = result_text(message) if message.role == "tool" else message.text
     content: list[Json] = [{"type": "input_text", "text": text}] if text.strip() else []
     content += [{"type": "input_image", "image_url": data_url(image), "detail": "auto"} for image in message.images]
@@ -156,9 +163,9 @@ def _items(message: Turn) -> list[Json]:
         {"type": "input_file", "filename": file_name(each), "file_data": data_url(each)} for each in message.files
     ]
     if message.role == "user":
-        return [{"role": "user", "content": content}]
+        return {"role": "user", "content": content}
     output = content if message.images or message.files else text
-    return [{"type": "function_call_output", "call_id": message.call_id, "output": output}]
+    return {"type": "function_call_output", "call_id": message.call_id, "output": output}
 
 
 def _assistant_items(message: Message) -> list[Json]:

@@ -64,7 +64,7 @@ def closed_schema(schema: Mapping[str, Json], *, all_required: bool) -> Json:
         return None
 
 
-def fitted_tool(tool: ToolSpec, *, ascii_names: bool) -> ToolSpec:
+def fitted_tool(tool: ToolSpec, ascii_names: bool) -> ToolSpec:
     """One odd schema has a server refuse every request. What servers refuse is loosened, and told in words."""
     return _as_plain_object(replace(tool, parameters=_loosened(json.dumps(tool.parameters), ascii_names)))
 

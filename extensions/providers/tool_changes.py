@@ -4,7 +4,7 @@ A reply's native data records what its request offered: `all` the tools, or thos
 """
 
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Final
 
 from ...actors import Json, Request, ToolSpec
@@ -33,6 +33,10 @@ def offer_tools(request: Request, workarounds: Set[str], *, additions: bool, rem
     if not additions or WHOLE_TOOLS in workarounds or not request.tools:
         return ToolOffer(request.tools)
     so_far, wanted = _recorded(request), {tool.name: tool for tool in request.tools}
+    # The request's own objects are encoded already.
+    so_far = replace(
+        so_far, first=[wanted[each.name] if wanted.get(each.name) == each else each for each in so_far.first]
+    )
     offered = {tool.name: tool for tool in so_far.first}
     for change in so_far.changes.values():
         offered = {name: tool for name, tool in offered.items() if name not in change.removed}
@@ -54,7 +58,9 @@ def _recorded(request: Request) -> ToolOffer:
     first: Sequence[ToolSpec] = ()
     changes: dict[int, ToolChange] = {}
     for index, message in enumerate(request.messages):
-        match (message.native or {}).get("tools"):
+        if not (message.native and "tools" in message.native):
+            continue
+        match message.native["tools"]:
             case {"all": tools}:
                 first, changes = [ToolSpec(*each) for each in tools], {}
             case {"added": tools, "removed": names}:

@@ -1,6 +1,7 @@
 """The one place where tests reach past the public names: to plant faults, count costs and test the lower floors."""
 
 from repertory.actors.api import journal
+from repertory.actors.conversations import transcripts
 from repertory.actors.conversations.states import CallState
 from repertory.actors.definitions.extension import InvalidArguments
 from repertory.actors.ledger import actor as ledger_actor
