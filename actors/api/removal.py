@@ -19,6 +19,7 @@ PATIENT_ROUNDS: Final = 5
 
 async def delete(origin: Origin, conversation_id: str, *, erase: bool) -> None:
     engine, caller = engine_of(origin), calling_attempt(engine_of(origin))
+    entombed: list[str] = []
 
     def attempt(tx: Draft, patient: bool) -> Sequence[str]:
         """Returns the tasks to wait for. With none, it is deleted."""
@@ -35,6 +36,7 @@ async def delete(origin: Origin, conversation_id: str, *, erase: bool) -> None:
             _cut_off(engine, tx, aborted)
             aborted = _abort_all(engine, tx, doomed)  # Settling a submission may have created its delivery.
         entomb(tx, doomed)
+        entombed[:] = [each.id for each in doomed]
         if erase:
             ask_for_reclaim(tx)
         return ()
@@ -46,7 +48,7 @@ async def delete(origin: Origin, conversation_id: str, *, erase: bool) -> None:
         for task_id in aborted:
             with contextlib.suppress(NotFound):  # Another deletion was quicker.
                 await TaskHandle(origin, task_id).wait()
-    await engine.sweeper.finish()
+    await engine.sweeper.finish(entombed)
 
 
 def _abort_all(engine: Engine, tx: Draft, conversations: Sequence[ConversationRecord]) -> list[str]:

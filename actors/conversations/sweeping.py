@@ -40,7 +40,9 @@ class Sweeper:
         self._ledger = ledger
         self._latest: asyncio.Task[Exception | None] | None = None
         self._queued = False
-        self._reclaim_tried = _NO_COMMIT
+        self._stuck: dict[str, StorageCorrupt] = {}
+        """The conversations that a damaged row keeps from being swept. The next opening tries them again."""
+        self._reclaim_tried: int | None = _NO_COMMIT
         """One that failed is tried again at the next opening. Until then, it must not fail each deletion."""
         ledger.feed.listeners[keys.SWEEPS] = self._follow
 
@@ -51,9 +53,13 @@ class Sweeper:
             self._latest = self._ledger.loop.create_task(self._pass(self._latest), context=contextvars.Context())
         return self._latest
 
-    async def finish(self) -> None:
-        """Returns once all that was asked for is done. The work goes on if the caller is cancelled."""
-        if (error := await asyncio.shield(self.start())) is not None:
+    async def finish(self, conversations: Iterable[str] = ()) -> None:
+        """Returns once all that was asked for is done. The work goes on if the caller is cancelled.
+
+        Damage is raised if it leaves rows of one of `conversations`, and otherwise only reported.
+        """
+        error = await asyncio.shield(self.start())
+        if error := error or next(filter(None, map(self._stuck.get, conversations)), None):
             raise error
 
     async def close(self) -> None:
@@ -70,25 +76,38 @@ class Sweeper:
         self._queued = False
         try:
             # Taken first, since a reclaim counts only for what was deleted before it was asked for.
-            asked = await self._ledger.scan(keys.RECLAIM, keys.end_of(keys.RECLAIM), 1)
-            # The youngest go first, and so each fork before its source.
-            while rows := await self._ledger.scan(keys.SWEEPS, keys.end_of(keys.SWEEPS), 1, reverse=True):
-                await self._sweep(keys.last_part(rows[0][0]))
+            asked = await self._page(keys.RECLAIM, keys.end_of(keys.RECLAIM))
+            while conversation_id := await self._next():
+                try:
+                    await self._sweep(conversation_id)
+                except StorageCorrupt as damage:
+                    self._stuck[conversation_id] = damage
+                    self._ledger.report_damage(damage)
             if asked:
-                await self._reclaim(decode(*asked[0]))
+                await self._reclaim(asked[0][1])
         except Exception as error:
             if self._ledger.error is None:
                 log.exception("Deleted rows were not cleared away. The next deletion or opening tries again")
             return error
         return None
 
-    async def _reclaim(self, asked_in: int) -> None:
+    async def _next(self) -> str | None:
+        """The youngest go first, and so each fork before its source."""
+        stop = keys.end_of(keys.SWEEPS)
+        while rows := await self._page(keys.SWEEPS, stop, 1, reverse=True):
+            if (conversation_id := keys.last_part(stop := rows[0][0])) not in self._stuck:
+                return conversation_id
+        return None
+
+    async def _reclaim(self, asked_in: int | None) -> None:
         if asked_in == self._reclaim_tried:
             return
         self._reclaim_tried = asked_in
         if isinstance(self._ledger.storage, Reclaims):
             await self._ledger.storage.reclaim()
-        await self._commit(lambda tx: tx.delete(keys.RECLAIM) if tx.get(keys.RECLAIM) == asked_in else None)
+        await self._commit(
+            lambda tx: tx.delete(keys.RECLAIM) if tx.get_unless_damaged(keys.RECLAIM) == asked_in else None
+        )
 
     async def _sweep(self, conversation_id: str) -> None:
         def members(family: str, kind: keys.IdKind) -> str:
@@ -158,10 +177,12 @@ class Sweeper:
             yield page
             start = page[-1][0] + " "
 
-    async def _page(self, start: str, stop: str, *, reverse: bool = False) -> Sequence[tuple[str, Any]]:
+    async def _page(
+        self, start: str, stop: str, limit: int = ROWS_PER_COMMIT, *, reverse: bool = False
+    ) -> Sequence[tuple[str, Any]]:
         """The next rows. A damaged one comes alone, with None for its value, so that it too can be deleted."""
         try:
-            rows = await self._ledger.scan(start, stop, ROWS_PER_COMMIT, reverse=reverse)
+            rows = await self._ledger.scan(start, stop, limit, reverse=reverse)
             return [(key, decode(key, body)) for key, body in rows]
         except StorageCorrupt as error:
             if error.key is None or not start <= error.key < stop:

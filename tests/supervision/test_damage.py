@@ -10,6 +10,7 @@ from repertory.extensions import Approvals
 from repertory.storage import StorageCorrupt
 from support.agents import Gate, calls_named_tools, make_harness
 from support.conversations import in_skipped_time
+from support.internals import Sweeper
 
 
 @tool
@@ -120,3 +121,34 @@ async def test_a_change_that_catches_everything_still_fails_on_a_damaged_row_and
         with pytest.raises(StorageCorrupt):
             await harness.commit(careless)
         assert [each async for each in other.entries()] == []
+
+
+@pytest.mark.parametrize("row", ["sweep/{chat}", "conversation/{chat}", "reclaim"])
+@in_skipped_time
+async def test_damage_in_one_deletion_keeps_no_other_from_erasing_its_text(row, monkeypatch):
+    store, reports = DamagedStore(), []
+    async with harness_on(store, reports) as harness:
+        other, victim = await harness.conversation(), await harness.conversation()
+        await other.write("a secret")
+        with monkeypatch.context() as patch:  # As if the process died before the sweep.
+            patch.setattr(Sweeper, "_pass", lambda *_: asyncio.sleep(0))
+            await victim.delete(erase=True)
+    store.damaged = row.format(chat=victim.id)
+    async with harness:
+        await other.delete()
+        await harness.prune(tasks=0)
+    assert not any(b"a secret" in body for body in store._rows.values())
+    stuck = [f"sweep/{victim.id}"] if row.startswith("conversation") else []
+    assert (list(store._rows.irange("sweep/", "sweep0")), len(reports)) == (stuck, len(stuck))
+
+
+@in_skipped_time
+async def test_a_deletion_that_damage_keeps_from_erasing_says_so():
+    store = DamagedStore()
+    async with harness_on(store, []) as harness:
+        await (chat := await harness.conversation()).write("a secret")
+        fork = await chat.fork()
+    store.damaged = f"conversation/{fork.id}"
+    async with harness:
+        with pytest.raises(StorageCorrupt, match=fork.id):
+            await chat.delete()

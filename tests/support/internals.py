@@ -3,6 +3,7 @@
 from repertory.actors.api import journal
 from repertory.actors.conversations import transcripts
 from repertory.actors.conversations.states import CallState
+from repertory.actors.conversations.sweeping import Sweeper
 from repertory.actors.definitions.extension import InvalidArguments
 from repertory.actors.ledger import actor as ledger_actor
 from repertory.actors.ledger import group
