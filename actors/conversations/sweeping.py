@@ -105,9 +105,7 @@ class Sweeper:
         self._reclaim_tried = asked_in
         if isinstance(self._ledger.storage, Reclaims):
             await self._ledger.storage.reclaim()
-        await self._commit(
-            lambda tx: tx.delete(keys.RECLAIM) if tx.get_unless_damaged(keys.RECLAIM) == asked_in else None
-        )
+        await self._commit(partial(_note_reclaimed, asked_in=asked_in))
 
     async def _sweep(self, conversation_id: str) -> None:
         def members(family: str, kind: keys.IdKind) -> str:
@@ -199,6 +197,11 @@ class Sweeper:
 
 def _write(tx: Draft, writes: dict[str, Any]) -> None:
     tx.writes.update(writes)
+
+
+def _note_reclaimed(tx: Draft, asked_in: int | None) -> None:
+    if tx.get_unless_damaged(keys.RECLAIM) == asked_in:
+        tx.delete(keys.RECLAIM)
 
 
 def _conclude(tx: Draft, conversation_id: str, reached: bool) -> None:

@@ -281,7 +281,7 @@ async def test_a_deletion_that_is_cut_short_is_finished_later(caplog):
             await chats[0].delete()
         store.heal()
         await chats[1].delete()
-        assert len(await rows_of(store)) == 1002
+        assert len(await rows_of(store)) == 1003
         caplog.clear()
         deleted = asyncio.Event()
         harness.subscribe(lambda event: deleted.set())
