@@ -6,12 +6,14 @@ Statements run on the event loop, where they are cheapest. Whatever waits for th
 - checkpoints, which copy the write-ahead log into the database;
 - the first write after a checkpoint, since it starts the log over and syncs its header.
 
+While the disk is quick, the loop stands by for a moment as a commit syncs, which costs less than coming back to it.
 Most of a checkpoint runs beside further commits. The next commit then waits for the short rest, so the log is bounded.
 """
 
 import asyncio
 import os
 import shutil
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing, nullcontext, suppress
 from pathlib import Path
@@ -36,6 +38,8 @@ CHECKPOINT_PAGES: Final = 8 * 1024 * 1024 // PAGE_BYTES
 """A checkpoint starts at this length of the log. At twice the length, commits wait for it."""
 _BUSY_MILLISECONDS: Final = 250
 """The longest wait for another program's lock, which holds up the loop or the next commit."""
+_STAND_BY_SECONDS: Final = 0.002
+"""The longest that the loop stands by for a sync."""
 _LOG_OVERHEAD: Final = 1.05
 """A rewritten file passes through the log, where each page has a header."""
 
@@ -67,6 +71,7 @@ class SqliteStorage(Backend):
         self._checkpoint: asyncio.Future[Any] | None = None
         self._copied: tuple[int, int] | None = None
         """The identity of the file of format 1, while a reader sees a copy of it."""
+        self._last_sync_seconds = 0.0
         self._has_word_index = False
         self._log_has_deleted_text = False
         self._log_pages = 0
@@ -260,9 +265,13 @@ class SqliteStorage(Backend):
         if self._log_has_deleted_text:
             self._restart_log()
 
-    async def _on_thread(self, job: Callable[[], Result]) -> Result:
+    async def _on_thread(self, job: Callable[[], Result], *, stand_by: bool = False) -> Result:
         """Runs a job that uses the main connection. It runs to its end even if the caller is cancelled."""
-        self._away = future = asyncio.wrap_future(self._threads.submit(job))
+        running = self._threads.submit(job)
+        if stand_by:
+            with suppress(TimeoutError):
+                return running.result(_STAND_BY_SECONDS)
+        self._away = future = asyncio.wrap_future(running)
         future.add_done_callback(self._come_back)
         return await asyncio.shield(future)
 
@@ -305,7 +314,7 @@ class SqliteStorage(Backend):
                 self._roll_back()
                 raise
             if self.durability == "power":
-                await self._on_thread(self._commit_and_sync)
+                await self._on_thread(self._commit_and_sync, stand_by=self._last_sync_seconds < _STAND_BY_SECONDS)
             self._watch.check()
         except (apsw.Error, OSError) as error:
             raise failure(self.name, error, in_commit=True) from error
@@ -317,9 +326,11 @@ class SqliteStorage(Backend):
             self._checkpoint = asyncio.wrap_future(self._threads.submit(self._copy_log))
 
     def _commit_and_sync(self) -> None:
+        began = time.monotonic()
         try:
             self._main.connection.execute("COMMIT")
         finally:
+            self._last_sync_seconds = time.monotonic() - began
             self._roll_back()
 
     def _roll_back(self) -> None:
