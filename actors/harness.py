@@ -422,6 +422,9 @@ class Harness(HarnessLike[Conversation, Submission, TaskHandle], Generic[Deps]):
         try:
             await self._open_code()
             await opening.reconcile_schedules()
+            for extension in self._config.registry.in_order() if self._config.mode == "run" else ():
+                for each in extension.tasks:
+                    await each.open(self)
         except BaseException:
             await opening.end(0)
             raise

@@ -13,6 +13,7 @@ from .history import HistorySearch
 from .mcp import MCP
 from .scripted import Scripted
 from .subagents import Role, Subagents
+from .supervisors import Child, ChildInfo, RestartPolicy, Supervisor
 from .telemetry import Telemetry
 
 if TYPE_CHECKING:
@@ -31,6 +32,8 @@ __all__ = [
     "Anthropic",
     "Approval",
     "Approvals",
+    "Child",
+    "ChildInfo",
     "Coding",
     "Decision",
     "Guard",
@@ -44,10 +47,12 @@ __all__ = [
     "Price",
     "PydanticAI",
     "Receipt",
+    "RestartPolicy",
     "Role",
     "Sandbox",
     "Scripted",
     "Subagents",
+    "Supervisor",
     "Telemetry",
     "in_browser",
     "provider_for",

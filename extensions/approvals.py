@@ -3,8 +3,8 @@
 import inspect
 import json
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import timedelta
 from typing import Any, Final, Literal, cast
 
@@ -44,6 +44,8 @@ class Approval:
     arguments: Mapping[str, Json]
     requested: float
     deadline: float | None
+    warning: str | None = None
+    """If its subagent was restarted after a person had decided on a call of this tool: what was decided. Show it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +73,20 @@ class _Record:
 
 
 _RECORD: Final = Document("approvals.record", _Record, scope="task")
+
+
+@dataclass
+class Decisions:
+    """What people decided for a subagent that may be restarted, and below it. Each is a tool's name and a sentence."""
+
+    kept: bool = False
+    before_restart: list[tuple[str, str]] = field(default_factory=list)
+    since: list[tuple[str, str]] = field(default_factory=list)
+
+
+DECISIONS: Final = Document("approvals.decisions", Decisions, fork="initial")
+MOST_DECISIONS: Final = 100
+_LONGEST_ARGUMENTS: Final = 500
 
 
 class ApprovalRelay(ABC):
@@ -202,17 +218,19 @@ class Approvals(Extension):
             arguments=call.arguments,
             requested=now,
             deadline=deadline,
+            warning=await _warning(ctx, call),
         )
+        warned = {} if held.warning is None else {"warning": held.warning}
 
         def announce(tx: Transaction) -> None:
-            data = {"approval": held.id, "call": call.id, "tool": call.name, "arguments": held.arguments}
+            data = {"approval": held.id, "call": call.id, "tool": call.name, "arguments": held.arguments} | warned
             tx.append(
                 f"{call.name}: waiting for approval", kind="approval_request", data={**data, "deadline": deadline}
             )
             if self._notify is not None:
                 tx.start(self._notify, {each.name: getattr(held, each.name) for each in fields(held)}, background=True)
 
-        return Sleep(self._timeout, signal=_SIGNAL, details={"approval_requested": now}, commit=announce)
+        return Sleep(self._timeout, signal=_SIGNAL, details={"approval_requested": now, **warned}, commit=announce)
 
     async def _mention_edit(self, ctx: ToolContext, call: Call, result: ToolResult) -> str | None:
         """The transcript keeps the model's own arguments, so without this it would misreport what was done."""
@@ -226,7 +244,9 @@ class Approvals(Extension):
 async def _after_wake(ctx: ToolContext, call: Call) -> Block | Sleep | Mapping[str, Json] | None:
     assert ctx.wake is not None
     if ctx.wake.reason == "deadline":
-        await ctx.commit(lambda tx: _record(tx, tx.task(ctx.task_id), Decision("expired")), key="approvals: expired")
+        await ctx.commit(
+            lambda tx: _record(tx, tx.task(ctx.task_id), Decision("expired"), ()), key="approvals: expired"
+        )
         return Block("Nobody approved it in time.")
     # The record decides, so a bare signal of the same name approves nothing.
     decision = (await ctx.document(_RECORD)).decision
@@ -249,6 +269,7 @@ def _approval_of(task: TaskInfo) -> Approval | None:
         arguments=call["arguments"],
         requested=requested,
         deadline=sleep.get("until"),
+        warning=details.get("warning"),
     )
 
 
@@ -272,15 +293,40 @@ async def _answer(harness: HarnessLike, approval: Approval | str, decision: Deci
             if task.kind != "repertory.tool":
                 raise NotFound(f"{task.id} is not a call that was held for approval. Use an id from pending().")
             return Receipt("late", None)
+        above = list(_lineage(tx, task.conversation_id))
         if tx.signal(task.id, _SIGNAL) != "delivered":
             return Receipt("late", None)
-        _record(tx, task, decision)
+        _record(tx, task, decision, above)
         return Receipt("accepted", decision)
 
     return await harness.commit(answer)
 
 
-def _record(tx: Transaction, task: TaskInfo, decision: Decision) -> None:
+def _lineage(tx: Transaction, conversation_id: str | None) -> Iterator[str]:
+    while conversation_id is not None:
+        yield conversation_id
+        conversation_id = tx.conversation(conversation_id).parent_id
+
+
+async def _warning(ctx: ToolContext, call: Call) -> str | None:
+    earlier: list[str] = []
+    above: str | None = ctx.conversation_id
+    while above is not None:
+        chat = await ctx.find(above)
+        earlier += [text for tool, text in (await chat.document(DECISIONS)).before_restart if tool == call.name]
+        above = (await chat.info()).parent_id
+    return f"This may be a repeat. Before its subagent was restarted, {'; '.join(earlier)}." if earlier else None
+
+
+def _record(tx: Transaction, task: TaskInfo, decision: Decision, above: Iterable[str]) -> None:
+    for each in above:
+        if (decisions := tx.document(DECISIONS, each)).kept:
+            tool, given = (
+                task.input["name"],
+                task.input["arguments"] if decision.arguments is None else decision.arguments,
+            )
+            shown = json.dumps(given, ensure_ascii=False)[:_LONGEST_ARGUMENTS]
+            decisions.since = [*decisions.since, (tool, f"{tool} {shown} was {decision.verdict}")][-MOST_DECISIONS:]
     tx.set_document(_RECORD, _Record(decision), task.id)
     data = {"approval": task.id, "call": task.input["id"], "tool": task.input["name"], **asdict(decision)}
     data["asked"] = task.input["arguments"]

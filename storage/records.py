@@ -194,6 +194,8 @@ class TaskRecord:
     inline_waits: int = 0
     """Waits for other work that its running code is in."""
     abort: Literal["marked", "handling"] | None = None
+    supervises: bool = False
+    """An abort stops at it, and its handler ends its children. Only it may start one of them again."""
     live: int = 0
     """Unfinished tasks and busy conversations that it owns."""
     owner_waits: bool = False

@@ -18,6 +18,7 @@ from ..conversations.states import COMPACTION, new_call
 from ..definitions.actors import Actor
 from ..definitions.agents import Agent
 from ..definitions.checks import HasId, checked_id, checked_metadata, checked_name, id_of, seconds_in
+from ..definitions.config import Report
 from ..definitions.documents import Document
 from ..definitions.environment import Environment
 from ..definitions.extension import ToolResult
@@ -110,6 +111,10 @@ class Context(Generic[Deps]):
     def now(self) -> float:
         """The harness's clock, in seconds since the epoch."""
         return self._attempt.engine.ledger.clock.now()
+
+    def report(self, report: Report) -> None:
+        """Logs it, and passes it to the harness's `on_report`. It is not stored, so a rerun reports it again."""
+        self._attempt.engine.config.report(report)
 
     async def commit(self, change: Callable[[Transaction], Value], *, key: str | None = None) -> Value:
         """Runs `change(tx)` as one commit. With a `key`, a rerun gets its result back: JSON data or an entry."""

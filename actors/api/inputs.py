@@ -89,7 +89,8 @@ def task_fields(engine: Engine, task: Task | str, given: object) -> Mapping[str,
             f"The task {task.name} is not installed, so it could not resume after a restart. "
             "Add it to an extension: Extension(name, tasks=[...])."
         )
-    return {"kind": task.name, "version": task.version, "input": task._input.dump(given)}
+    start = {"kind": task.name, "version": task.version, "input": task._input.dump(given)}
+    return {**start, "supervises": True} if task.supervises else start
 
 
 def delivery_fields(engine: Engine, deliver: Delivery | None) -> Mapping[str, Json] | None:

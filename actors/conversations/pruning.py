@@ -62,6 +62,8 @@ class _Pruning:
         self._needed: set[str] = set()
         """The ids of the tasks and conversations that must stay."""
         self._faulted: set[str] = set()
+        self._supervisors: set[str] = set()
+        """They may live for good, and so keep only the children whose ids they hold."""
         self._keyed: tuple[str, set[str]] = "", set()
 
     async def run(self, progress: Progress | None) -> Pruned:
@@ -89,6 +91,7 @@ class _Pruning:
             task_id = unread.pop()
             for prefix in (keys.task(task_id), keys.task_fields(task_id), keys.memos(task_id), f"revision/{task_id}/"):
                 async for page in pages(self._ledger, prefix):
+                    self._supervisors.update(each.id for _, each in page if getattr(each, "supervises", False))
                     for found in set(_MENTION.findall(repr([value for _, value in page]))) - self._needed:
                         self._needed.update([found] if found.count("_") == 1 else [found, keys.conversation_of(found)])
                         if keys.is_id(found, "t"):
@@ -117,7 +120,8 @@ class _Pruning:
 
     async def _is_needed(self, task: TaskRecord) -> bool:
         """A task that was started with a key stays as long as its conversation, so that the key goes on finding it."""
-        if not self._needed.isdisjoint((task.id, task.owner)) or task.owner in self._faulted:
+        is_owned = task.owner in self._needed and task.owner not in self._supervisors
+        if task.id in self._needed or is_owned or task.owner in self._faulted:
             return True
         if task.kind.startswith("repertory."):
             return False

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypedDict, TypeVar, Unpack, get_type_hints, overload
+from typing import Any, ClassVar, TypedDict, TypeVar, Unpack, get_type_hints, overload
 
 from ...storage import Json
 from ..errors import DefinitionError
@@ -33,6 +33,9 @@ class Task:
     A phase that is cut off runs again from its last checkpoint. The first one defined is the start. One that
     raises is tried again by the `retry` policy. The tasks that it `uses` are installed with it.
     """
+
+    supervises: ClassVar[bool] = False
+    """For a subclass that manages its children's lives. An abort then runs its handler first, to stop them in order."""
 
     def __init__(
         self,
@@ -72,6 +75,9 @@ class Task:
         _require_parameters(function, 1, "(ctx)")
         self._on_abort = function
         return function
+
+    async def open(self, harness: Any) -> None:
+        """For a subclass: called when a store, or a cluster's partition, is opened to run, before work resumes."""
 
     def __repr__(self) -> str:
         return f"<Task {self.name!r}>"

@@ -123,6 +123,8 @@ class Fail:
 
     error: str
     _: KW_ONLY
+    retryable: bool = False
+    """It then ends as `faulted`: it keeps its checkpoint, and `retry()` runs the phase afresh."""
     commit: Change | None = None
 
 

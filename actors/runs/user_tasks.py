@@ -11,6 +11,7 @@ from ..api.contexts import TaskContext
 from ..api.handles import journal_of
 from ..api.transaction import after_change
 from ..definitions.checks import checked_id
+from ..definitions.config import Report
 from ..definitions.tasks import Checkpoint, Task
 from ..definitions.transitions import KEEP, Done, Fail, Goto, Phase, Sleep, Transition, Wait
 from ..engine import Attempt, Blocked, Decision, Engine
@@ -85,6 +86,8 @@ class UserTasks(FunctionKind):
             return lambda tx, task: tree.decide(tx, task, "completed", result)
         if isinstance(returned, Fail):
             error = freeze(str(returned.error), "The error")
+            if returned.retryable:
+                return self._faulting(before, error)
             return lambda tx, task: tree.decide(tx, task, "failed", None, error)
         following = self._phase_name((returned.phase if isinstance(returned, Goto) else returned.then) or phase)
         state = before.state if returned.state is KEEP else self._state_data(returned.state)
@@ -112,6 +115,16 @@ class UserTasks(FunctionKind):
                 sleep(tree, tx, task, wanted, again=unchanged)
             else:
                 tree.advance(task)
+
+        return decide
+
+    def _faulting(self, before: TaskRecord, error: str) -> Decision:
+        self.engine.config.report(Report("faulted", f"Task {before.id} ({self.name}) faulted: {error}", before.id))
+
+        def decide(tx: Draft, task: TaskRecord) -> None:
+            task.checkpoints += 1
+            clear_journal(tx, task)
+            self.tree.fault(tx, task, error)
 
         return decide
 

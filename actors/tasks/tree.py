@@ -10,6 +10,7 @@ from ...storage import Json, keys
 from ...storage.records import ConversationRecord, Outcome, SubmissionRecord, TaskRecord
 from ...storage.values import EMPTY, clean_text
 from ..definitions.transitions import WaitPolicy
+from ..errors import InvalidInput
 from ..ledger.draft import Draft
 from .circles import WaitGraph
 from .lifecycle import TaskRules, move
@@ -42,6 +43,11 @@ class Tree:
         owner: TaskRecord | None = tx.get(keys.task(task.owner)) if task.owner else None
         if task.owner and (owner is None or owner.outcome or owner.abort):
             task.owner, task.background = None, True
+        elif owner is not None and owner.supervises:
+            raise InvalidInput(
+                f"Task {task.id} belongs to the supervisor {owner.kind} ({owner.id}), which decides whether it runs "
+                "again. A retry could make two of it. Start it as a task of its own."
+            )
         move(task, "retry")
         task.outcome = task.result = task.error = task.traceback = task.ended = None
         task.crashes = task.failures = 0
@@ -114,7 +120,7 @@ class Tree:
             kind.decided(tx, task)
         if not task.live:
             self.finish(tx, task)
-        elif outcome in ("failed", "faulted"):
+        elif outcome in ("failed", "faulted") or (task.supervises and task.abort):
             self.abort(tx, _owned_work(tx, task.id))
 
     def fault(self, tx: Draft, task: TaskRecord, error: str, cause: str | None = None) -> None:
@@ -195,7 +201,7 @@ class Tree:
         task.crashes, task.failures, task.interrupted, task.wake = 0, 0, False, None
 
     def _begin_abort_handler(self, tx: Draft, task: TaskRecord) -> None:
-        if task.abort == "marked" and task.status == "waiting" and not task.live:
+        if task.abort == "marked" and task.status == "waiting" and (task.supervises or not task.live):
             move(task, "wake")
             task.abort = "handling"
             self._offer(task)
@@ -316,5 +322,7 @@ def _unmarked_below(tx: Draft, node: str) -> Sequence[str]:
         conversation = tx.conversation(node)
         return [*(_owned_work(tx, node) if conversation.live else ()), *_busy_below(tx, conversation)]
     task = tx.task(node)
+    if task.supervises and task.outcome is None:
+        return ()
     # Below a marked task, all is marked already or is the work of its abort handler.
     return _owned_work(tx, node) if task.live and _can_mark(task) else ()

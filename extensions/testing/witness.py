@@ -153,6 +153,8 @@ class Witness:
             if task["status"] != "terminal":
                 yield f"Task {task['id']} lost its abort mark."
             return
+        if task.get("supervises") and "outcome" not in task:  # Its handler is what stops its children.
+            return
         for child_id in sorted(self._live[task["id"]]):
             child = self.rows.get(f"task/{child_id}")
             if child is None or child["status"] == "terminal":

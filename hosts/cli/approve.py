@@ -10,7 +10,7 @@ from ...actors import InvalidInput, StorageLocked
 from ...extensions.approvals import Approvals, Receipt
 from .addresses import Partition, offline
 from .sources import Source, connected, is_url, reading
-from .terminal import AsJson, complain, execute, print_json, print_table
+from .terminal import AsJson, complain, execute, print_json, print_table, spelled_out
 from .transcript import call_text
 
 
@@ -44,6 +44,9 @@ def approve_command(
                     ["ID", "CONVERSATION", "CALL"],
                     [[each.id, chat.name or chat.id, call_text(each.tool, each.arguments)] for each, chat in rows],
                 )
+                for each in waiting:
+                    if each.warning:
+                        typer.echo(f"{each.id}: {spelled_out(each.warning)}")
             else:
                 typer.echo("Nothing waits for approval.")
 

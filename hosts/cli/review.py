@@ -72,7 +72,10 @@ class Review:
         self._print("\n".join(question))
 
     async def _describe(self, approval: Approval) -> list[str]:
-        return [styled(f"? Allow {call_text(approval.tool, approval.arguments)}", "yellow", bold=True)]
+        return [
+            *_warning(approval),
+            styled(f"? Allow {call_text(approval.tool, approval.arguments)}", "yellow", bold=True),
+        ]
 
 
 class CodeReview(Review):
@@ -128,5 +131,10 @@ class CodeReview(Review):
         return [
             *(styled(line, bold=True) for line in lines[:2]),
             *(styled(line, _DIFF_COLORS.get(line[:1])) for line in lines[2:]),
+            *_warning(approval),
             styled(f"? Allow this {approval.tool}", "yellow", bold=True),
         ]
+
+
+def _warning(approval: Approval) -> list[str]:
+    return [styled(spelled_out(approval.warning), "red")] if approval.warning else []
