@@ -8,6 +8,7 @@ of a conversation's rows in a family share a prefix, and the ids of a transcript
 import hashlib
 import json
 import re
+from functools import lru_cache
 from typing import Final, Literal
 from urllib.parse import quote
 
@@ -59,6 +60,7 @@ def is_home(conversation: str) -> bool:
     return conversation.endswith("_10")
 
 
+@lru_cache(4096)
 def actor_id(kind: str, key: str | None) -> str:
     """With no key, the start of the ids of a kind. A kind's name is a Python identifier."""
     return f"a.{segment(kind)}.{'' if key is None else segment(key)}"

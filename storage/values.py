@@ -82,7 +82,7 @@ def _frozen(value: object, what: str, exact: bool) -> Json:
         frozen = _freeze(value, what, exact, 0)
     except _UnfitError as unfit:
         raise NotStorable(f"{what} holds {unfit.found}{place(unfit.path)}. {unfit.remedy}") from None
-    if frozen and (size := len(pack(frozen))) > MAX_VALUE_BYTES:
+    if frozen and type(frozen) is not int and (size := len(pack(frozen))) > MAX_VALUE_BYTES:
         raise LimitExceeded(
             f"{what} takes {size:,} bytes, and the limit is {MAX_VALUE_BYTES:,}. "
             "Keep large data in a file or an object store, and store its address."

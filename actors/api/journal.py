@@ -172,14 +172,20 @@ class Journal:
 
     # For the kind of task that runs the function.
 
+    def note_end(self) -> None:
+        _resolve(self._changed)
+
     async def settle(self) -> Mapping[str, Json] | None:
         """Waits until the function has ended, or does nothing but wait. Then returns the sleep to park with."""
         while not self.body.done():
             if self._blocked is not None:
                 raise self._blocked
             self._changed = self._loop.create_future()
+            if not self._idle:
+                await self._changed
+                continue
             held = next((each for each in self._idle.values() if isinstance(each, str)), None)
-            busy = self._changed if self.steps_in_flight or not self._idle else first_busy(self.body, self._idle)
+            busy = self._changed if self.steps_in_flight else first_busy(self.body, self._idle)
             if busy is None and held is None and self.may_park:
                 self._parked = asyncio.Event()
                 return _sleep_for([each for each in self._idle.values() if isinstance(each, Wanted)])

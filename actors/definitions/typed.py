@@ -1,6 +1,5 @@
 """Users' typed values to stored data and back. A value comes back as it was given, or is refused when it is stored."""
 
-import json
 import math
 from collections import deque
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from functools import lru_cache
 from typing import Any, Final, Generic, TypeVar, get_args
 
 from pydantic import BaseModel, PydanticUserError, Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
+from pydantic_core import to_json
 from pydantic_core.core_schema import ErrorType
 
 from ...storage import Json, NotStorable
@@ -76,7 +76,7 @@ class Codec(Generic[Value]):
             return _NOT_PLAIN
 
     def _validate(self, data: Json) -> Value:
-        return self._adapter.validate_json(json.dumps(data), by_name=True)
+        return self._adapter.validate_json(to_json(data), by_name=True)
 
     def _serialize(self, value: Any, mode: Any = "json") -> Any:
         # By field name, since the alias that a field is written under need not be one that it is read by.
@@ -88,7 +88,7 @@ class Codec(Generic[Value]):
         lost = [] if value == data else list(unread(data, self._serialize(value)))
         if lost and all(is_field for _, is_field in lost):
             with suppress(ValidationError):  # An alias or a validator may have read them under other names.
-                return self._adapter.validate_json(json.dumps(data), by_name=True, extra="forbid"), None
+                return self._adapter.validate_json(to_json(data), by_name=True, extra="forbid"), None
         problems = [f"it {'has no field' if is_field else 'drops items'}{place(path)}" for path, is_field in lost[:20]]
         return value, "; ".join(problems) or None
 

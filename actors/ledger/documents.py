@@ -55,7 +55,7 @@ def read_document_as_of(tx: Draft, owner: str, name: str, seq: int) -> DocumentR
 
 
 def write_document(tx: Draft, document: DocumentRecord) -> bool:
-    """Stores `document.value`, which must be frozen, with its version and policies. Returns whether any differed."""
+    """Stores a new record's `value`, which must be frozen, with its version and policies. Says if any differed."""
     old = read_document(tx, document.owner, document.name)
     changes = [["set", [], document.value]] if old is None else list(difference(old.value, document.value))
     if old is not None and not changes and _definition(old) == _definition(document):
@@ -64,14 +64,15 @@ def write_document(tx: Draft, document: DocumentRecord) -> bool:
     change_bytes = 0 if old is None else old.change_bytes + len(pack(changes)) + _REVISION_OVERHEAD
     # A whole revision is paid for by as many bytes of changes, so both writing and loading stay linear.
     if old is not None and old.version == document.version and change_bytes <= old.base_bytes:
-        document = replace(document, base=old.base, last=number, base_bytes=old.base_bytes, change_bytes=change_bytes)
+        document.base, document.base_bytes, document.change_bytes = old.base, old.base_bytes, change_bytes
         revision = RevisionRecord(tx.seq, old.base, document.version, changes=changes)
     else:
-        document = replace(document, base=number, last=number, base_bytes=len(pack(document.value)), change_bytes=0)
+        document.base, document.base_bytes, document.change_bytes = number, len(pack(document.value)), 0
         revision = RevisionRecord(tx.seq, number, document.version, document.value)
         if old is not None and not (old.history or document.history):
             for superseded in range(old.base, number):
                 tx.delete(keys.revision(old.owner, old.name, superseded))
+    document.last = number
     tx.put(keys.revision(document.owner, document.name, number), revision)
     tx.put(keys.document(document.owner, document.name), document)
     tx.events.append(DocumentChanged(document.owner, document.name, changes))

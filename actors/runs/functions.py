@@ -80,7 +80,7 @@ class FunctionKind(TaskKind):
         journal, context = Journal(part, rows, may_park=task.abort is None), contextvars.Context()
         context.run(current_attempt.set, part)
         context.run(current_journal.set, journal)
-        journal.body = self.engine.ledger.loop.create_task(_contained(work, part), context=context)
+        journal.body = self.engine.ledger.loop.create_task(_contained(work, journal), context=context)
         return journal
 
     def _keep(self, journal: Journal, sleep: Mapping[str, Json]) -> None:
@@ -113,11 +113,13 @@ class FunctionKind(TaskKind):
             journal.close()
 
 
-async def _contained(work: Work, part: Attempt) -> tuple[Any, BaseException | None]:
+async def _contained(work: Work, journal: Journal) -> tuple[Any, BaseException | None]:
     """From a task of its own, a `SystemExit` would end the event loop."""
     try:
-        return await work(part), None
+        return await work(journal.attempt), None
     except (KeyboardInterrupt, GeneratorExit):
         raise
     except BaseException as error:
         return None, error
+    finally:
+        journal.note_end()

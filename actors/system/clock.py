@@ -25,17 +25,17 @@ class SystemClock:
     """
 
     def __init__(self) -> None:
-        self._latest, self._read_at = time.time(), time.monotonic()
-        self._agreed_at = self._read_at
+        self._agreed_at = time.monotonic()
+        self._offset = time.time() - self._agreed_at
 
     def now(self) -> float:
         wall, ticks = time.time(), time.monotonic()
-        catching_up = max(0, ticks - max(self._read_at, self._agreed_at + _SHORT_WAIT_SECONDS))
-        expected = self._latest + ticks - self._read_at - catching_up / 2
-        if wall >= expected - _JITTER_SECONDS:
-            expected, self._agreed_at = wall, ticks
-        self._latest, self._read_at = expected, ticks
-        return expected
+        if (behind := ticks + self._offset - wall) > _JITTER_SECONDS:
+            behind -= max(0, ticks - self._agreed_at - _SHORT_WAIT_SECONDS) / 2
+            if behind > 0:
+                return wall + behind
+        self._offset, self._agreed_at = wall - ticks, ticks
+        return wall
 
     def call_at(self, when: float, callback: Callable[[], None]) -> Callable[[], None]:
         loop = asyncio.get_running_loop()
