@@ -27,6 +27,7 @@ from .errors import Superseded, describe
 from .ledger.draft import Draft
 from .ledger.ledger import Ledger
 from .tasks.lifecycle import Claim, TaskRules
+from .tasks.messages import ahead_of
 from .tasks.tree import Tree
 from .tasks.waits import park
 
@@ -102,7 +103,7 @@ class Engine:
         self.sweeper = Sweeper(self.ledger)
         self.holds = Holds()
         self.damage: dict[str, RepertoryError] = {}
-        """Conversations with a task that cannot be moved on. Their waiters get the error."""
+        """Why work has stopped: by conversation or, for the tasks of actors and schedules, by task."""
         self.input_guards: Sequence[str] = ()
         """The extensions that check this store's inputs, whether they are installed or not."""
         self.supervisor: ActorAddress = None
@@ -120,13 +121,26 @@ class Engine:
     def give_up(self, task_id: str, error: BaseException) -> None:
         """Even the commit that would have ended the task failed, which takes a damaged row."""
         shown = f"Task {task_id} cannot go on: {self.config.conceal(error, task_id)}"
-        self.damage[keys.conversation_of(task_id)] = (
+        conversation_id = keys.conversation_of(task_id)
+        self.damage[task_id if keys.is_home(conversation_id) else conversation_id] = (
             error if isinstance(error, RepertoryError) else RepertoryError(shown)
         )
         self.config.report(Report("damaged", f"Task {task_id} cannot go on: {error}", task_id, error))
         self.ledger.feed.announce_all()
         if self.supervisor is not None:
             self.tell_supervisor(GivenUp(task_id))
+
+    def damage_to(self, tx: Draft, conversation_id: str, awaited: str) -> RepertoryError | None:
+        """What will keep a wait from ending. The actors and schedules share a conversation, but not their fates."""
+        if not (self.damage and keys.is_home(conversation_id) and keys.is_id(awaited, "t")):
+            return self.damage.get(conversation_id)
+
+        def needed(tx: Draft, task_id: str) -> list[str]:
+            if task_id in self.damage or not keys.is_id(task_id, "t"):
+                return []
+            return [*map(keys.last_part, tx.scan(keys.live(task_id))), *ahead_of(tx, tx.task(task_id))]
+
+        return next(filter(None, map(self.damage.get, tx.walk([awaited], needed))), None)
 
     def _passed_over(self, error: StorageCorrupt) -> None:
         self.config.report(Report("damaged", f"A damaged row was passed over. {error}", None, error))

@@ -31,6 +31,7 @@ from .runs.user_tasks import UserTasks
 from .supervision.recovery import reconcile
 from .supervision.root import Close, Resume, RootSupervisor, Unblocked
 from .system.base import AsyncioBase
+from .tasks.messages import mend_home
 
 _LOOP_ENDED: Final = (
     "The harness stopped when its event loop's tasks were cancelled, as they are at the end of asyncio.run(). "
@@ -100,6 +101,7 @@ class Opening:
         engine = self.engine
         if engine.config.workers.listen is not None:
             await self._calls.invoker.pool().listen()
+        await self._ledger.commit(mend_home, insistent=True)
         recovered = await reconcile(engine)
         engine.supervisor = self._ledger.system.createActor(partial(RootSupervisor, engine))
         engine.tell_supervisor(recovered)
@@ -109,6 +111,7 @@ class Opening:
     async def reconcile_schedules(self) -> None:
         """In a cluster, they all live in the first partition."""
         if self.engine.supervisor is not None and not self.engine.config.partition:
+            await self._schedules.load()
             self._reconciled = True
             await self._ledger.commit(self._schedules.reconcile, insistent=True)
 

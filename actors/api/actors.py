@@ -5,13 +5,11 @@ from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import partial
 from typing import Any, Generic, TypeAlias
 
 from typing_extensions import TypeVar
 
 from ...storage import Json, keys
-from ...storage.records import decode
 from ..definitions.actors import Actor
 from ..definitions.checks import checked_metadata, checked_name, checked_request_id, require_number, seconds_in
 from ..definitions.registry import Registry
@@ -19,7 +17,7 @@ from ..engine import Attempt
 from ..errors import DefinitionError, HandlerFailed, NotFound
 from ..ledger.draft import Draft
 from ..ledger.ledger import Ledger
-from ..ledger.paging import indexed
+from ..ledger.paging import indexed, pages, records
 from ..tasks.circles import InlineWait
 from ..tasks.messages import DELETE, Letter, send
 from ..views.document import DocumentView
@@ -181,18 +179,16 @@ class DeadLetter:
 
 async def list_actors(ledger: Ledger, name: str | None, after: str | None) -> AsyncIterator[ActorInfo]:
     prefix = keys.ACTORS + ("" if name is None else keys.actor_id(name, None))
-    start = prefix if name is None or after is None else f"{keys.ACTORS}{keys.actor_id(name, after)} "
-    while page := await ledger.scan(start, keys.end_of(prefix), 200):
-        for record in (decode(*row) for row in page):
+    start = None if name is None or after is None else keys.ACTORS + keys.actor_id(name, after)
+    async for page in pages(ledger, prefix, start):
+        for record in filter(None, (record for _, record in page)):
             yield ActorInfo(actor=record.kind, key=record.key, task_id=record.task, queued=record.queued)
-        start = page[-1][0] + " "
 
 
 async def list_dead_letters(ledger: Ledger, after: str | None) -> AsyncIterator[DeadLetter]:
     async for ids in indexed(ledger, keys.DEAD_LETTERS, after):
-        wanted = [keys.task(each) for each in ids]
-        for task in await ledger.read(partial(Draft.get_many, wanted=wanted), wanted):
-            if task is not None and task.dead_letter:
+        for task in await records(ledger, [keys.task(each) for each in ids]):
+            if task.dead_letter:
                 content = {name: value for name, value in task.input.items() if name != "told"}
                 yield DeadLetter(id=task.id, metadata=task.metadata, error=task.error, failed=task.ended, **content)
 

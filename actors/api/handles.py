@@ -63,7 +63,7 @@ class Handle:
 
         def look(tx: Draft) -> Result | None:
             answer = query(tx)
-            if answer is None and (damage := engine.damage.get(conversation_id)):
+            if answer is None and (damage := engine.damage_to(tx, conversation_id, self.id)):
                 raise type(damage)(*damage.args)
             return answer
 

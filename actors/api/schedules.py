@@ -12,6 +12,7 @@ from ..engine import Engine
 from ..errors import DefinitionError, NotFound
 from ..ledger.draft import Draft
 from ..ledger.ledger import Ledger
+from ..ledger.paging import pages, records
 from . import inputs
 from .handles import Handle, TaskHandle, commit_from
 
@@ -76,12 +77,14 @@ def schedule_key(tx: Draft, name: str) -> str:
     return keys.memo(keys.home_id(tx.partition), "schedule", name)
 
 
-def stored_schedules(tx: Draft) -> list[TaskRecord]:
-    return [tx.task(row["value"]) for row in tx.scan(f"{keys.memos(keys.home_id(tx.partition))}schedule/").values()]
+async def stored_schedules(ledger: Ledger) -> dict[str, str | None]:
+    """The id of each one's task, by its `schedule_key`. It is None if that row is damaged."""
+    rows = pages(ledger, f"{keys.memos(keys.home_id(ledger.partition))}schedule/")
+    return {key: row and row["value"] async for page in rows for key, row in page}
 
 
 async def list_schedules(ledger: Ledger) -> AsyncIterator[ScheduleInfo]:
-    for task in await ledger.read(stored_schedules):
+    for task in await records(ledger, [keys.task(each) for each in (await stored_schedules(ledger)).values() if each]):
         yield _info(task)
 
 

@@ -76,6 +76,10 @@ class View:
             self._wait_for(self._load_or_report, key)
         return self.writes.get(key, self.cache.get(key))
 
+    def is_damaged(self, key: str) -> bool:
+        """If so, that is reported."""
+        return self.get_unless_damaged(key) is None and bool(self.missing([key]))
+
     def require(self, wanted: Sequence[str]) -> None:
         """Loads all of these in one trip."""
         if missing := self.missing(wanted):

@@ -20,6 +20,8 @@ LATE_SECONDS: Final = 60
 class Schedules(TaskKind):
     name = SCHEDULE
     only_asks_model = True  # It runs none of the app's code.
+    _known: set[str]
+    """The keys of all that are stored, and perhaps more."""
 
     async def run(self, attempt: Attempt) -> Decision:
         given = attempt.task.input
@@ -32,8 +34,11 @@ class Schedules(TaskKind):
 
     def _ring(self, schedule: Schedule, tx: Draft, task: TaskRecord) -> None:
         due, last_id = task.state["due"], task.state.get("round")
+        if (tx.get_unless_damaged(schedule_key(tx, schedule.name)) or EMPTY).get("value", task.id) != task.id:
+            self.tree.decide(tx, task, "aborted")  # A copy without a damaged row has made it anew.
+            return
         if due <= tx.now:
-            last: TaskRecord | None = tx.get(keys.task(last_id)) if last_id else None
+            last: TaskRecord | None = tx.get_unless_damaged(keys.task(last_id)) if last_id else None
             overlaps = schedule.overlap == "skip" and last is not None and last.status != "terminal"
             missed = schedule.missed == "skip" and tx.now - due > LATE_SECONDS
             if not (overlaps or missed or task.state.get("paused")):
@@ -45,24 +50,39 @@ class Schedules(TaskKind):
         if (tx.get(key := schedule_key(tx, task.input["name"])) or EMPTY).get("value") == task.id:
             tx.delete(key)
 
+    async def load(self) -> None:
+        self._known = set(await stored_schedules(self.engine.ledger))
+
     def reconcile(self, tx: Draft) -> None:
         """Brings the stored schedules in line with the code. One whose whole extension is missing waits for it."""
         registry = self.engine.config.registry
-        stored = {task.input["name"]: task for task in stored_schedules(tx) if task.abort is None}
-        for name, task in stored.items():
-            if name not in registry.schedules and not registry.missing([task.input["extension"]]):
-                tx.delete(schedule_key(tx, name))
+        wanted = {
+            schedule_key(tx, each.name): (each, extension.name)
+            for extension in registry.extensions.values()
+            for each in extension.schedules
+        }
+        self._known.update(wanted)
+        for key in sorted(self._known):
+            # One that is damaged is left alone. Made anew, it might ring twice, or though it was paused.
+            if tx.view.is_damaged(key) or ((row := tx.get(key)) and tx.view.is_damaged(keys.task(row["value"]))):
+                continue
+            task: TaskRecord | None = row and tx.get(keys.task(row["value"]))
+            task = task if task and task.abort is None else None
+            if key in wanted:
+                self._define(tx, task, *wanted[key])
+            elif task and not registry.missing([task.input["extension"]]):
+                tx.delete(key)
                 self.tree.abort(tx, [task.id])
-        for extension in registry.extensions.values():
-            for each in extension.schedules:
-                given = {"name": each.name, "when": each.when, "zone": each.zone, "extension": extension.name}
-                if each.name not in stored:
-                    task = TaskRecord(tx.new_id("t", home(tx)), SCHEDULE, "pending", background=True, input=given)
-                    task.state = {"due": each._next(tx.now, tx.now)}
-                    move(task, "sleep")
-                    task.sleep = {"until": task.state["due"]}
-                    tx.put(schedule_key(tx, each.name), {"value": self.tree.create(tx, task).id})
-                elif stored[each.name].input != given:
-                    task = tx.edit_task(stored[each.name].id)
-                    task.input, task.state = given, {**task.state, "due": each._next(tx.now, tx.now)}
-                    task.sleep = task.sleep and {"until": task.state["due"]}
+
+    def _define(self, tx: Draft, stored: TaskRecord | None, schedule: Schedule, extension: str) -> None:
+        given = {"name": schedule.name, "when": schedule.when, "zone": schedule.zone, "extension": extension}
+        if stored is None:
+            task = TaskRecord(tx.new_id("t", home(tx)), SCHEDULE, "pending", background=True, input=given)
+            task.state = {"due": schedule._next(tx.now, tx.now)}
+            move(task, "sleep")
+            task.sleep = {"until": task.state["due"]}
+            tx.put(schedule_key(tx, schedule.name), {"value": self.tree.create(tx, task).id})
+        elif stored.input != given:
+            task = tx.edit_task(stored.id)
+            task.input, task.state = given, {**task.state, "due": schedule._next(tx.now, tx.now)}
+            task.sleep = task.sleep and {"until": task.state["due"]}

@@ -50,6 +50,12 @@ def home(tx: Draft) -> str:
     return home_id
 
 
+def mend_home(tx: Draft) -> None:
+    """Every actor and schedule needs its row, which holds nothing that they could not do without."""
+    if tx.view.is_damaged(keys.conversation(home_id := keys.home_id(tx.partition))):
+        tx.put(keys.conversation(home_id), ConversationRecord(home_id, tx.now))
+
+
 def send(
     tree: Tree,
     tx: Draft,
@@ -96,6 +102,13 @@ def enqueue(tx: Draft, task: TaskRecord) -> None:
     actor.queued += 1
     move(task, "sleep")
     task.phase, task.sleep = "queued", {"after": actor.task}
+
+
+def ahead_of(tx: Draft, task: TaskRecord) -> list[str]:
+    """For a queued message, the one that its actor is handling."""
+    if task.kind != MESSAGE or task.phase != "queued":
+        return []
+    return [tx.get(keys.ACTORS + Letter(**task.input).actor_id).task]
 
 
 def is_for_deleted_actor(tx: Draft, task: TaskRecord) -> bool:

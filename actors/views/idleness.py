@@ -34,7 +34,7 @@ async def until_idle(engine: Engine, timeout: float | None) -> datetime | None:
 async def _has_work(engine: Engine) -> bool:
     """Code that only waits for other work has none of its own."""
     async for task in tasks_under(engine.ledger, keys.READY):
-        stuck = task.id in engine.holds.blocked or task.conversation in engine.damage
+        stuck = task.id in engine.holds.blocked or task.conversation in engine.damage or task.id in engine.damage
         if not (stuck or task.inline_waits):
             return True
     return False
