@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from repertory.actors import Call, Sleep, task, tool
+from repertory.actors import Actor, Call, Extension, Sleep, handler, task, tool
 from repertory.extensions import Approvals, Subagents
 from repertory.extensions.testing import FaultyStorage
 from support.agents import make_harness
@@ -33,6 +33,10 @@ class CountingStorage(FaultyStorage):
         self.cost.update(loads=1, bytes=sum(len(body) for _, body in rows))
         return rows
 
+    async def commit(self, batch):
+        await super().commit(batch)
+        self.cost.update(written=sum(map(len, filter(None, batch.values()))))
+
 
 @tool
 async def pay() -> str:
@@ -53,6 +57,28 @@ async def batch(ctx, size: int):
     return Sleep(signal="never")
 
 
+class Queue(Actor[list[int]]):
+    @handler
+    async def hold(self) -> None:
+        await self.ctx.receive("go")
+
+    @handler
+    async def pass_by(self) -> None: ...
+
+
+@task
+async def count_signals(ctx, size: int):
+    await ctx.receive("go")
+    return sum([len(await ctx.receive("item")) for _ in range(size)])
+
+
+@task
+async def parent(ctx, items: list[str]):
+    await ctx.receive("go")
+    for child in [await ctx.start(count_signals, 0) for _ in items]:
+        await child.abort()
+
+
 def model(request):
     last = request.messages[-1]
     if last.role == "user" and last.text.isdigit():
@@ -67,7 +93,8 @@ async def settle():
 async def cost_of(scenario, size):
     """A scenario sets the store up, and returns the work to count."""
     storage = CountingStorage()
-    extensions = [Approvals([pay]), Subagents(max_depth=1000)]
+    more = Extension("more", actors=[Queue], tasks=[count_signals, parent])
+    extensions = [Approvals([pay]), Subagents(max_depth=1000), more]
     async with make_harness(storage, model, tools=[pay], tasks=[await_desk, batch], extensions=extensions) as harness:
         work = await scenario(harness, await harness.conversation("desk"), size)
         await settle()
@@ -148,6 +175,41 @@ async def paging_of_search_results(harness, desk, size):
     return work
 
 
+async def draining_of_a_mailbox(harness, desk, size):
+    queue = harness.actor(Queue, "one")
+    await queue.tell(Queue.hold)
+    for _ in range(size):
+        await queue.tell(Queue.pass_by)
+
+    async def work():
+        await harness.signal((await anext(harness.actors())).task_id, "go")
+        await queue.ask(Queue.pass_by)
+
+    return work
+
+
+async def early_signals(harness, desk, size):
+    counting = await desk.start(count_signals, size)
+
+    async def work():
+        for _ in range(size):
+            await harness.signal(counting.id, "item", "x" * 1000)
+        await harness.signal(counting.id, "go")
+        assert (await counting.wait()).result == 1000 * size
+
+    return work
+
+
+async def children_of_a_parent_with_a_large_input(harness, desk, size):
+    started = await desk.start(parent, ["x" * 1000] * size)
+
+    async def work():
+        await harness.signal(started.id, "go")
+        assert (await started.wait()).outcome == "completed"
+
+    return work
+
+
 async def first(count, items):
     return [item for _ in range(count) if (item := await anext(items, None))]
 
@@ -163,12 +225,16 @@ async def first(count, items):
         deletion_of_a_chain_of_subagents,
         reading_of_a_chain_of_forks,
         paging_of_search_results,
+        draining_of_a_mailbox,
+        early_signals,
+        children_of_a_parent_with_a_large_input,
     ],
 )
 @in_skipped_time
 async def test_ten_times_the_work_costs_about_ten_times_as_much(scenario):
     few, many = await cost_of(scenario, FEW), await cost_of(scenario, 10 * FEW)
-    assert all(many[each] <= 12 * few[each] for each in ("loads", "bytes", "calls")), (few, many)
+    assert {"loads", "bytes", "calls"} <= set(many)
+    assert all(many[each] <= 12 * few[each] for each in many), (few, many)
 
 
 @in_skipped_time
