@@ -1,7 +1,7 @@
 """Anthropic's Messages protocol."""
 
 import re
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Final
 
 from ...actors import Call, Emit, File, Image, Json, Message, Request, ToolSpec
@@ -76,6 +76,9 @@ class Anthropic(HttpProvider):
             body["tools"] = [tool.form(_tool) for tool in offer.first]
         body |= _thinking(request, body["max_tokens"], workarounds)
         body = merged(body, self._extra_body, self._settings(request, workarounds), request.vendor_fields)
+        if container := _open_container(request.messages):
+            given = body.get("container")
+            body["container"] = {"id": container, **given} if isinstance(given, Mapping) else given or container
         keep_thinking = True
         if DROP_STALE_THINKING in workarounds:
             # The server can drop stale blocks for us only with adaptive thinking.
@@ -153,6 +156,14 @@ def _in_unsigned_turn(messages: Sequence[Message]) -> bool:
     return opening is not None and not any(part["type"] in THINKING_BLOCKS for part in parts)
 
 
+def _open_container(messages: Sequence[Message]) -> Json:
+    """Where the server's code waits for our results, or for a paused turn to go on. Later it may have expired."""
+    for message in reversed(messages):
+        if message.role == "user" or (message.native and "container" in message.native):
+            return (message.native or {}).get("container")
+    return None
+
+
 def _turns(history: Sequence[Turn], keep_thinking: bool) -> list[Json]:
     turns: list[Json] = []
     unpaired = _unpaired_server_calls([each for each in history if isinstance(each, Message)])
@@ -215,7 +226,7 @@ def _user_blocks(message: Message) -> list[Json]:
 def _assistant_blocks(message: Message, keep_thinking: bool, unpaired: Set[Json]) -> Iterator[Json]:
     for part, value in laid_out(message, "tool_use", "text"):
         if isinstance(value, Call):
-            yield {"type": "tool_use", "id": value.id, "name": tool_name(value.name), "input": value.arguments}
+            yield {**part, "id": value.id, "name": tool_name(value.name), "input": value.arguments}
         elif value:
             yield _text(value) | ({"citations": part["citations"]} if "citations" in part else {})
         elif keep_thinking if part["type"] in THINKING_BLOCKS else _server_call_id(part) not in unpaired:

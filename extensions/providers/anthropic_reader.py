@@ -37,6 +37,7 @@ class AnthropicReader(Reader):
         self._stop = self._explanation = ""
         self._id: str | None = None
         self._model: str | None = None
+        self._container: str | None = None
 
     def feed(self, event: Json) -> None:
         match event.get("type"):
@@ -61,6 +62,7 @@ class AnthropicReader(Reader):
         self._id, self._model = name_in(message, "id") or self._id, name_in(message, "model") or self._model
         for index, block in enumerate(message.get("content") or ()):
             self._start(index, block)
+        self._container = name_in(message.get("container") or {}, "id") or self._container
         self._stop = message.get("stop_reason") or self._stop
         self._explanation = (message.get("stop_details") or {}).get("explanation") or self._explanation
         self._usage |= {name: count for name, count in (message.get("usage") or {}).items() if count is not None}
@@ -118,7 +120,7 @@ class AnthropicReader(Reader):
                     keep = keep or bool(cited)
                 case "tool_use":
                     calls.append(Call(whole.get("name") or "", streamed_input or argument_text(whole.get("input"))))
-                    parts.append({"type": "tool_use"})
+                    parts.append({name: whole[name] for name in ("type", "caller", "toolset_name") if whole.get(name)})
                     stop = "length" if block.incomplete and stop in ("end", "pause") else stop
                 case "thinking":
                     thoughts.append(whole["thinking"])
@@ -132,12 +134,13 @@ class AnthropicReader(Reader):
                         keep = keep or block.type not in THINKING_BLOCKS
                         self.looped = self.looped or "tool_use_id" in whole
         passes = [each for each in _iterations(self._usage) if each.get("type") in ("message", "fallback_message")]
+        more = {"container": self._container, "searches": tokens(self._usage, "server_tool_use", "web_search_requests")}
         reply = Response(
             text="".join(texts),
             thinking="\n\n".join(filter(None, thoughts)),
             calls=calls,
             usage=usage,
-            native={"parts": parts},
+            native={"parts": parts} | {name: value for name, value in more.items() if value},
             keep=keep,
             context_tokens=_counted(passes[-1:]).tokens or None,
             model=self._model,

@@ -250,10 +250,12 @@ class HttpProvider(Provider):
     def _priced(self, reply: Response, request: Request) -> Response:
         usage = reported_or_estimated(reply, request)
         known = reply.fell_back and reply.model and self.describe(reply.model).priced
-        return replace(reply, usage=self._costed(usage, str(reply.model) if known else request.model, request))
+        model = str(reply.model) if known else request.model
+        return replace(reply, usage=self._costed(usage, model, request, reply.native.get("searches", 0)))
 
-    def _costed(self, usage: Usage, model: str, request: Request) -> Usage:
-        return self._terms.costed(self._listed_as, model, usage, merged(self._extra_body, request.vendor_fields))
+    def _costed(self, usage: Usage, model: str, request: Request, searches: int = 0) -> Usage:
+        fields = merged(self._extra_body, request.vendor_fields)
+        return self._terms.costed(self._listed_as, model, usage, fields, searches)
 
     def _check_credentials(self) -> None:
         self._endpoint.check_credentials(required=self.base_url == self._vendor_url)

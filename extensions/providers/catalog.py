@@ -38,10 +38,12 @@ class Terms:
         priced = self._price(model) is not None or _listing(server, model) is not None
         return ModelInfo(window or listed_window(server, model), priced)
 
-    def costed(self, server: str | None, model: str, usage: Usage, request_fields: Mapping[str, Json]) -> Usage:
+    def costed(
+        self, server: str | None, model: str, usage: Usage, request_fields: Mapping[str, Json], searches: int = 0
+    ) -> Usage:
         if price := self._price(model):
             return replace(usage, cost=_cost_at(price, usage))
-        return replace(usage, cost=usage.cost or listed_cost(server, model, usage, request_fields))
+        return replace(usage, cost=usage.cost or listed_cost(server, model, usage, request_fields, searches))
 
     def _price(self, model: str) -> Price | None:
         return self.prices if isinstance(self.prices, Price) else self.prices.get(model)
@@ -79,7 +81,9 @@ def listed_window(server: str | None, model: str) -> int | None:
     return window
 
 
-def listed_cost(server: str | None, model: str, usage: Usage, request_fields: Mapping[str, Json]) -> float:
+def listed_cost(
+    server: str | None, model: str, usage: Usage, request_fields: Mapping[str, Json], searches: int
+) -> float:
     if not (listing := _listing(server, model)):
         return 0.0
     import genai_prices
@@ -89,6 +93,7 @@ def listed_cost(server: str | None, model: str, usage: Usage, request_fields: Ma
         output_tokens=usage.output_tokens,
         cache_read_tokens=usage.cache_read_tokens,
         cache_write_tokens=usage.cache_write_tokens,
+        web_searches=searches or None,
     )
     tier = {name: request_fields[name] for name in _PRICED_FIELDS if name in request_fields}
     return float(listing.model.calc_price(tokens, listing.provider, price_context=tier).total_price)

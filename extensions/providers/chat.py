@@ -240,6 +240,8 @@ def _assistant(
         turn["reasoning_details"] = details
     elif field := native.get("reasoning_field"):
         turn[field] = message.thinking
+    if blocks := native.get("thinking_blocks"):
+        turn["thinking_blocks"] = blocks
     if signed := native.get("message_content"):
         turn["extra_content"] = signed
     if needs_reasoning and message.calls:

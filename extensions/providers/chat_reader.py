@@ -31,6 +31,7 @@ class ChatReader(Reader):
         self._thinking: list[str] = []
         self._reasoning_field: str | None = None
         self._details: list[dict[str, Json]] = []
+        self._thinking_blocks: list[dict[str, Json]] = []
         self._calls: list[_Draft] = []
         self._by_index: dict[int, _Draft] = {}
         self._early_signature: Json = None
@@ -99,6 +100,8 @@ class ChatReader(Reader):
         if name:
             self._reasoning_field = self._reasoning_field or name
             self._thinking.append(self.show("thinking", delta[name]))
+        for block in delta.get("thinking_blocks") or ():
+            self._read_thinking_block(block)
         for detail in delta.get("reasoning_details") or ():
             self.advance()
             key = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(detail.get("type"))
@@ -114,6 +117,16 @@ class ChatReader(Reader):
                 last.update({name: value for name, value in detail.items() if value} | {key: joined})
             else:
                 self._details.append(dict(detail))
+
+    def _read_thinking_block(self, piece: Json) -> None:
+        """Claude's own blocks, as LiteLLM passes them on. The piece with the signature may repeat all of the text."""
+        self.advance()
+        last = self._thinking_blocks[-1] if self._thinking_blocks else {}
+        if not (piece.get("type") == last.get("type") == "thinking" and not last.get("signature")):
+            self._thinking_blocks.append(dict(piece))
+            return
+        so_far, text, signature = last.get("thinking") or "", piece.get("thinking") or "", piece.get("signature")
+        last.update(thinking=so_far if signature and text == so_far else so_far + text, signature=signature)
 
     def _read_call(self, piece: Json) -> None:
         function = piece.get("function") or {}
@@ -160,6 +173,7 @@ class ChatReader(Reader):
         native = {
             "reasoning_field": self._reasoning_field,
             "reasoning_details": self._details,
+            "thinking_blocks": [each for each in self._thinking_blocks if each.get("signature") or each.get("data")],
             "annotations": self._annotations,
             "message_content": self._extra_content,
             "extra_content": {str(at): call.extra_content for at, call in enumerate(self._calls) if call.extra_content},

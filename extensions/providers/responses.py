@@ -32,6 +32,7 @@ _NEEDED_ON_REFUSAL: Final = {
     NO_REASONING: re.compile(r"encrypted.content|\brs_|'reasoning'|duplicate item", re.IGNORECASE),
 }
 _MAX_RESTARTS: Final = 2
+_SENT_BACK: Final = ("type", "phase", "namespace", "caller", "id")
 
 
 class OpenAIResponses(HttpProvider):
@@ -180,9 +181,7 @@ def _assistant_items(message: Message) -> list[Json]:
         if "id" not in part:
             reasoning = []
         reasoned = reasoned or bool(reasoning)
-        item = {
-            key: part[key] for key in ("type", "phase", "namespace", "id") if key in part and (reasoned or key != "id")
-        }
+        item = {key: part[key] for key in _SENT_BACK if key in part and (reasoned or key != "id")}
         if value is None:
             item = part
         elif isinstance(value, Call):

@@ -63,7 +63,7 @@ class ResponsesReader(Reader):
         texts, thoughts, calls, keep = [], [], [], False
         parts: list[Json] = []
         for item in self._output():
-            kept = {key: item[key] for key in ("type", "id", "phase", "namespace") if item.get(key)}
+            kept = {key: item[key] for key in ("type", "id", "phase", "namespace", "caller") if item.get(key)}
             if item.get("type") == "message":
                 pieces = item.get("content") or ()
                 written = [clean_text(piece.get("text") or piece.get("refusal") or "") for piece in pieces]
@@ -88,12 +88,13 @@ class ResponsesReader(Reader):
         stop = stop_for((self._final.get("incomplete_details") or {}).get("reason") or "")
         if stop == "end" and "incomplete" in (status, *(item.get("status") for item in self._output())):
             stop = "length"
+        searches = sum(each.get("type") == "web_search_call" and _is_search(each) for each in parts)
         reply = Response(
             text="".join(texts or self._text),
             thinking="\n\n".join(thoughts) or "".join(self._thinking),
             calls=calls,
             usage=openai_usage(self._final.get("usage")),
-            native={"parts": parts},
+            native={"parts": parts} | ({"searches": searches} if searches else {}),
             keep=keep and bool(texts or not self._text),
             model=name_in(self._final, "model"),
             id=name_in(self._final, "id"),
@@ -109,3 +110,8 @@ class ResponsesReader(Reader):
             else item
             for item in self._final.get("output") or self._done_items
         ]
+
+
+def _is_search(call: Json) -> bool:
+    """Opening a page, or finding text in it, has no fee."""
+    return name_in(call.get("action") or {}, "type") in (None, "search")

@@ -74,9 +74,10 @@ def _failure(model: Model, error: Exception) -> ModelError:
     judged = Rejection(getattr(error, "body", None) or str(error), status or 400, getattr(error, "headers", None))
     overflow = judged.overflow or isinstance(error, exceptions.ModelContextWindowExceededError)
     lasting = overflow or isinstance(error, exceptions.ModelQuotaExceededError)
+    garbled = type(error) is exceptions.ModelAPIError and status is None  # As is the error page of a proxy.
     return ModelError(
         said,
-        retryable=not lasting and (judged.retryable or isinstance(error, _PASSING)),
+        retryable=not lasting and (judged.retryable or garbled or isinstance(error, _PASSING)),
         retry_after=getattr(error, "retry_after", None) or judged.retry_after,
         overflow=overflow,
         status=status,
@@ -187,7 +188,8 @@ class _EventReader(Reader):
             counted.input_tokens, counted.output_tokens, counted.cache_read_tokens, counted.cache_write_tokens
         )
         reason = whole.finish_reason or str((whole.provider_details or {}).get("finish_reason") or "")
-        if reason == "error" or whole.state in ("incomplete", "interrupted"):
+        unended = whole.provider_name == "bedrock" and not reason  # Pydantic AI tells of the others' by their state.
+        if unended or reason == "error" or whole.state in ("incomplete", "interrupted"):
             raise ModelError("The reply was cut off, or the model stopped with an error.", retryable=True, usage=usage)
         self.looped = bool(whole.native_tool_calls)
         kept = {0: {"parts", "model_name", "provider_name", "provider_url", "canonical_system"}}

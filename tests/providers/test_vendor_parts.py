@@ -4,7 +4,7 @@ import pytest
 
 from repertory.actors import Agent, Extension, Harness, tool
 from repertory.extensions import Price
-from support.fake_models import Raw, Reply, anthropic_blocks, error, sse
+from support.fake_models import Raw, Reply, anthropic_blocks, ask, error, sse
 
 SEARCH = {"type": "server_tool_use", "id": "srv_1", "name": "web_search", "input": {"query": "tides"}}
 STREAMED_SEARCH = [SEARCH | {"input": {}}, {"type": "input_json_delta", "partial_json": '{"query": "tides"}'}]
@@ -167,3 +167,45 @@ async def test_a_reply_with_more_calls_than_a_message_may_hold_goes_back_in_roun
         assert (await (await harness.root()).ask("Pay all.")).text == "ok"
     assert [len(each["tool_calls"]) for each in server.last["messages"] if "tool_calls" in each] == [128, 1]
     assert (len(paid), server.refusals) == (129, [])
+
+
+async def test_the_container_in_which_the_servers_code_waits_is_named_until_the_turn_ends(server, harness_for):
+    running = {"type": "server_tool_use", "id": "srv_1", "name": "code_execution", "input": {"code": "pay(5)"}}
+    call = pay_block(5) | {"caller": {"type": "code_execution_20260120", "tool_id": "srv_1"}}
+    stream = anthropic_blocks(running, call, stop="tool_use")
+    server.replies.append(Raw([stream.replace('"stop_reason"', '"container": {"id": "box_1"}, "stop_reason"')]))
+    async with harness_for() as harness:
+        chat = await harness.root()
+        await chat.ask("Pay.")
+        assert (server.last["container"], said_by_model(server)[1]["caller"]) == ("box_1", call["caller"])
+        await chat.ask("Thanks.")
+    assert ("container" in server.last, server.refusals) == (False, [])
+
+
+@pytest.mark.parametrize("repeated", ["", "Pay it."])
+async def test_claudes_signed_thinking_goes_back_through_litellm(server, harness_for, repeated):
+    def thought(text, signature=None):
+        return {"thinking_blocks": [{"type": "thinking", "thinking": text, "signature": signature}]}
+
+    call = {"tool_calls": [{"index": 0, "id": "a", "function": {"name": "pay", "arguments": '{"cents": 5}'}}]}
+    deltas = [thought("Pay"), thought(" it."), thought(repeated, "signed"), call]
+    server.replies.append(Raw([sse(*({"choices": [{"delta": each}]} for each in deltas), "[DONE]")]))
+    async with harness_for("chat") as harness:
+        await (await harness.root()).ask("Pay.")
+    assert server.last["messages"][1]["thinking_blocks"] == thought("Pay it.", "signed")["thinking_blocks"]
+
+
+async def test_the_fee_for_a_servers_searches_is_counted(server):
+    usage = {"input_tokens": 20, "output_tokens": 10}
+    calls = [{"type": "web_search_call", "id": kind, "action": {"type": kind}} for kind in ("search", "open_page")]
+    said = {"type": "message", "content": [{"type": "output_text", "text": "At six."}]}
+    server.replies += [
+        claude(STREAMED_CITED, usage=usage | {"server_tool_use": {"web_search_requests": count}}) for count in (0, 3)
+    ]
+    server.replies += [
+        Raw([sse({"type": "response.completed", "response": {"output": output, "usage": usage}})])
+        for output in ([said], [*calls, said])
+    ]
+    for protocol, model, fee in (("anthropic", "claude-sonnet-4-5", 0.03), ("responses", "gpt-5", 0.01)):
+        plain, searched = [(await ask(server.provider(protocol), model=model)).usage.cost for _ in range(2)]
+        assert searched - plain == pytest.approx(fee)

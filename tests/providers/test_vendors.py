@@ -66,13 +66,14 @@ def harness_of(path, provider, model):
 async def test_gemini_calls_a_tool_and_gets_its_signature_back_after_a_restart(server, tmp_path):
     call = {"functionCall": {"name": "look", "args": {"word": "tide"}}, "thoughtSignature": "c2lnbmVk"}
     server.replies += [error(503, "Overloaded.", code=503), candidate(call), candidate({"text": "Cut"}, finish=None)]
+    server.replies.append(Raw(["<html>Bad gateway</html>"]))
     server.default = candidate({"text": "At six."})
     for content in (["When?", File(b"%PDF-1.7", "application/pdf")], "Sure?"):
         async with harness_of(tmp_path / "agents.db", gemini(server), "gemini-test") as harness:
             chat = await harness.root()
             assert (await chat.ask(content)).text == "At six."
             usage = (await chat.info()).usage
-    assert (len(server.requests), usage.output_tokens, usage.cost) == (5, 40, pytest.approx(0.04))
+    assert (len(server.requests), usage.output_tokens, usage.cost) == (6, 40, pytest.approx(0.04))
     question, called, result, *_ = (each["parts"] for each in server.last["contents"])
     assert ("JVBERi0xLjc=" in str(question), called[0]["thoughtSignature"]) == (True, "c2lnbmVk")
     assert "tide is found" in str(result[0]["functionResponse"])
@@ -96,6 +97,7 @@ async def test_bedrock_is_a_preset_that_takes_awss_own_variables(server, tmp_pat
             ("messageStop", {"stopReason": "tool_use"}),
             usage,
         ),
+        converse(("contentBlockDelta", {"contentBlockIndex": 0, "delta": {"text": "Cut"}})),
         converse(
             ("contentBlockDelta", {"contentBlockIndex": 0, "delta": {"text": "At six."}}),
             ("messageStop", {"stopReason": "end_turn"}),

@@ -158,6 +158,9 @@ def _anthropic(body, headers):
     sent = [block for message in messages for block in message["content"]]
     served = {block["id"] for block in sent[:-1] if block["type"] == "server_tool_use"}
     results = {block["tool_use_id"] for block in sent if block["type"].endswith("_tool_result")}
+    if len(messages) > 1 and all(block["type"] == "tool_result" for block in messages[-1]["content"]):
+        # The server's own calls may wait for ours.
+        results |= {block["id"] for block in messages[-2]["content"] if block["type"] == "server_tool_use"}
     require(served == results, "a server tool's use and its result must come together")
     if any(block["type"] in ("tool_addition", "tool_removal") for block in sent):
         require("inline-tools-2026-09-15" in headers.get("anthropic-beta", ""), "this block needs a beta header")
