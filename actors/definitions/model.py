@@ -18,6 +18,8 @@ Part = TypeVar("Part", bound="Formable")
 
 @dataclass(frozen=True, slots=True)
 class Image:
+    """A picture for the model, as the bytes of its file."""
+
     data: bytes = field(repr=False)
     media_type: str = "image/png"
 
@@ -106,6 +108,8 @@ class Message(Formable):
 
 @dataclass(frozen=True, slots=True)
 class ToolSpec(Formable):
+    """A tool as a model is told of it."""
+
     name: str
     description: str
     parameters: Mapping[str, Json]
@@ -175,6 +179,8 @@ class Usage:
 
 @dataclass(frozen=True, slots=True)
 class Response:
+    """A model's reply to one request."""
+
     text: str = ""
     calls: Sequence[Call] = ()
     thinking: str = ""
@@ -218,6 +224,8 @@ class Deferred:
 
 @dataclass(frozen=True, slots=True)
 class ModelInfo:
+    """What a provider knows of a model before asking it."""
+
     context_window: int | None = None
     """In tokens. With None, only an overflow error leads to a compaction."""
     priced: bool = False

@@ -279,6 +279,10 @@ def model(world):
             case ["think"]:
                 usage = Usage(100, 10, cache_read_tokens=60, cache_write_tokens=20, cost=0.25)
                 return Response('"thought"', thinking="Hm.", native={"signature": "c2ln"}, usage=usage)
+            case ["browse"]:
+                return Response(native={"parts": ["browsing"]}, paused=True, keep=True, context_tokens=40)
+            case _ if last.role == "assistant":
+                return Response("browsed", model="spare", fell_back=True, truncated=True)
             case ["overloaded" | "refused" as how] if world.writing:
                 raise ModelError(f"The request was {how}.", retryable=how == "overloaded")
             case ["defer"]:

@@ -119,6 +119,8 @@ async def history(harness):
         await chat.ask(text)
     await (await chat.compact("Keep the numbers.")).wait()
 
+    await (await harness.conversation("paused")).ask("browse")
+
     chat = await harness.conversation("imported")
     await chat.import_messages([Message("user", "earlier"), Message("assistant", "re: earlier")])
     await chat.rewind(await anext(chat.entries(reverse=True)))
