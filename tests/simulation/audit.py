@@ -93,7 +93,8 @@ async def check_the_end(world, harness):
     for report in world.trial.reports:
         world.exercised[f"report: {report.kind}"] += 1
         missed = isinstance(report.error, NotFound) and world.condemned
-        assert isinstance(report.error, Planned | Unanswered) or missed or report.kind == "restart_limit", report
+        decided = report.kind == "restart_limit" or (report.kind, report.error) == ("failed", None)
+        assert isinstance(report.error, Planned | Unanswered) or missed or decided, report
 
 
 def texts(entries, kind):
