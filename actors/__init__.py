@@ -12,13 +12,14 @@ from ..storage import (
     StorageLocked,
     StorageRejected,
 )
-from .api.actors import ActorHandle, ActorInfo, DeadLetter
+from .api.actors import ActorHandle
 from .api.contexts import Context, TaskContext, ToolContext
 from .api.conversation import Conversation
 from .api.handles import Submission, TaskHandle
 from .api.protocols import ConversationLike, HarnessLike, SubmissionLike, TaskLike
-from .api.schedules import ScheduleHandle, ScheduleInfo
+from .api.schedules import ScheduleHandle
 from .api.screening import InputContext
+from .api.selections import Acted
 from .api.tools import tool
 from .api.transaction import Transaction
 from .conversations.events import ConversationCreated, ConversationDeleted, RunEnded, RunStarted, Streamed, ToolStarted
@@ -78,12 +79,19 @@ from .runs.tool_results import ERROR_CODES
 from .system.clock import Clock
 from .views.events import ConversationEvent, Retracted, Snapshot, TextDelta, ThinkingDelta, ToolEnded, ToolPrinted
 from .views.frames import Frame
+from .views.health import Health
 from .views.infos import Answer, ConversationInfo, TaskInfo, Wake
 from .views.listing import Inspection, TaskNode
+from .views.requests import SentRequest
+from .views.rosters import ActorInfo, DeadLetter, ScheduleInfo
+from .views.summaries import RunInfo, TaskSummary
+from .views.timeline import Timeline, TimelineStep
+from .views.usage import UsageSum
 from .views.watch import Watch
 
 __all__ = [
     "ERROR_CODES",
+    "Acted",
     "Actor",
     "ActorHandle",
     "ActorInfo",
@@ -125,6 +133,7 @@ __all__ = [
     "HarnessClosed",
     "HarnessLike",
     "HarnessPoisoned",
+    "Health",
     "Image",
     "InboxStalled",
     "InputContext",
@@ -149,12 +158,14 @@ __all__ = [
     "Retracted",
     "RetryPolicy",
     "RunEnded",
+    "RunInfo",
     "RunStarted",
     "Schedule",
     "ScheduleHandle",
     "ScheduleInfo",
     "Screen",
     "SelfWait",
+    "SentRequest",
     "Sleep",
     "Snapshot",
     "Step",
@@ -173,9 +184,12 @@ __all__ = [
     "TaskInfo",
     "TaskLike",
     "TaskNode",
+    "TaskSummary",
     "TextDelta",
     "ThinkingDelta",
     "ThinkingLevel",
+    "Timeline",
+    "TimelineStep",
     "Tool",
     "ToolContext",
     "ToolEnded",
@@ -188,6 +202,7 @@ __all__ = [
     "Unanswered",
     "UnknownModel",
     "Usage",
+    "UsageSum",
     "Wait",
     "Wake",
     "Watch",

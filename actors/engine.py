@@ -5,17 +5,20 @@ They stand together because each needs the other. The third holder is the frozen
 
 import asyncio
 import contextlib
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias, TypeVar
+from typing import Final, Literal, TypeAlias, TypeVar
 
 from thespian.actors import ActorAddress
 
 from ..storage import RepertoryError, StorageCorrupt, keys
 from ..storage.records import ConversationRecord, TaskRecord
+from ..storage.values import clean_text
 from .conversations.inbox import Inbox
+from .conversations.metering import Meter
 from .conversations.records import agent_key, stored_agent
 from .conversations.states import TOOL_CALL, run_of
 from .conversations.sweeping import Sweeper
@@ -23,7 +26,7 @@ from .conversations.transcripts import ContextCache
 from .definitions.config import Config, Report
 from .definitions.registry import AgentCode
 from .definitions.retries import RetryPolicy
-from .errors import Superseded, describe
+from .errors import Superseded, ToolError, describe
 from .ledger.draft import Draft
 from .ledger.ledger import Ledger
 from .tasks.lifecycle import Claim, TaskRules
@@ -32,6 +35,8 @@ from .tasks.tree import Tree
 from .tasks.waits import park
 
 Result = TypeVar("Result")
+
+_LONGEST_TRACEBACK: Final = 50_000
 
 Decision: TypeAlias = Callable[[Draft, TaskRecord], None]
 """The outcome of an attempt: a change that moves the task on. Like any change, it may run more than once."""
@@ -101,6 +106,7 @@ class Engine:
         self.inbox = Inbox(self.tree, config.registry)
         self.model_contexts = ContextCache(self.ledger, config.cache_bytes * 2 // 3, config.cache_bytes * 10)
         self.sweeper = Sweeper(self.ledger)
+        self.meter = Meter(self.ledger, config.usage_by)
         self.holds = Holds()
         self.damage: dict[str, RepertoryError] = {}
         """Why work has stopped: by conversation or, for the tasks of actors and schedules, by task."""
@@ -183,6 +189,8 @@ class Attempt:
         """Of a part for a hook: whose hook it is."""
         self.calls_made: dict[str, int] = {}
         """By their target, the calls with no key that the stage has made."""
+        self.traceback: str | None = None
+        """Of the latest error in the app's code that the attempt went on from. Its decision stores it."""
         self._whole: Attempt | None = None
 
     async def load(self) -> None:
@@ -301,7 +309,13 @@ class Attempt:
         self.reraise_if_stopped(error)
         config, task_id = self.engine.config, self.task.id
         config.report(Report(kind, f"Task {task_id}: the {what} failed with {describe(error)}", task_id, error))
+        if not isinstance(error, ToolError):
+            (self._whole or self).traceback = traceback_of(error)
         return config.conceal(error, task_id)
+
+
+def traceback_of(error: BaseException) -> str:
+    return clean_text("".join(traceback.format_exception(error))[-_LONGEST_TRACEBACK:])
 
 
 def keys_to_start(task: TaskRecord) -> Sequence[str]:

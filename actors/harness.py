@@ -2,30 +2,23 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Mapping, Sequence
 from datetime import datetime
-from functools import partial
 from types import TracebackType
-from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeAlias
+from typing import Any, Final, Generic, NamedTuple, NoReturn, Self, TypeAlias
 
 from typing_extensions import TypeVar
 
 from ..storage import Durability, Entry, Json, Storage, keys, storage_for
 from ..storage.transfer import Progress
 from .api import inputs
-from .api.actors import (
-    ActorHandle,
-    ActorInfo,
-    DeadLetter,
-    actor_handle,
-    drop_dead_letter,
-    list_actors,
-    list_dead_letters,
-)
+from .api.actors import ActorHandle, actor_handle
 from .api.conversation import Conversation, find, find_or_create
 from .api.handles import Submission, TaskHandle, commit_from
+from .api.operating import act
 from .api.protocols import HarnessLike
-from .api.schedules import ScheduleHandle, ScheduleInfo, list_schedules
+from .api.schedules import ScheduleHandle, list_schedules
+from .api.selections import Acted, Order
 from .api.transaction import Transaction, as_change
 from .conversations import pruning
 from .conversations.events import ConversationCreated, ConversationDeleted, RunEnded, RunStarted, Streamed, ToolStarted
@@ -58,10 +51,17 @@ from .opening import Opening, close_all
 from .system.clock import Clock, SystemClock
 from .views import listing
 from .views.document import DocumentView
+from .views.filters import Filter, Subject
 from .views.frames import Frame
+from .views.health import Health, health_of
+from .views.history import list_work
 from .views.idleness import until_idle
 from .views.infos import ConversationInfo, TaskInfo
+from .views.requests import SentRequest
+from .views.rosters import list_actors, list_dead_letters
 from .views.tasks import TasksView
+from .views.timeline import Timeline, request_of, timeline_of
+from .views.usage import UsageQuery, UsageSum, usage_of
 from .views.watch import Watch, frames_of
 
 Deps = TypeVar("Deps", default=Any)
@@ -70,6 +70,14 @@ Value = TypeVar("Value", default=Any)
 Event: TypeAlias = (
     Entry | Streamed | ToolStarted | RunStarted | RunEnded | ConversationCreated | ConversationDeleted | DocumentChanged
 )
+
+_LISTINGS: Final[Mapping[Subject, Callable[[Engine, Filter], AsyncIterator[Any]]]] = {
+    "runs": list_work,
+    "tasks": list_work,
+    "actors": list_actors,
+    "dead_letters": list_dead_letters,
+    "schedules": list_schedules,
+}
 
 
 class Harness(HarnessLike[Conversation, Submission, TaskHandle], Generic[Deps]):
@@ -94,6 +102,7 @@ class Harness(HarnessLike[Conversation, Submission, TaskHandle], Generic[Deps]):
         retired: The names of extensions, hooks and providers that are gone for good, so that no work waits for them.
         cache_bytes: Roughly the memory for committed records and model contexts. Long contexts may take ten times as
             much again, while they are in use.
+        usage_by: The keys of metadata by which usage is summed, and whose values so outlast deletion. By default, all.
         partition: Of a cluster's store, the part that this harness owns.
     """
 
@@ -119,6 +128,7 @@ class Harness(HarnessLike[Conversation, Submission, TaskHandle], Generic[Deps]):
         on_report: Callable[[Report], object] | None = None,
         shown_errors: Iterable[type[BaseException]] = (),
         retired: Iterable[str] = (),
+        usage_by: Iterable[str] | None = None,
         clock: Clock | None = None,
         cache_bytes: int = 32 * 1024 * 1024,
         partition: int | None = None,
@@ -147,6 +157,7 @@ class Harness(HarnessLike[Conversation, Submission, TaskHandle], Generic[Deps]):
             restart_limit=restart_limit,
             on_report=on_report,
             shown_errors=listed("shown_errors=", shown_errors),
+            usage_by=None if usage_by is None else listed("usage_by=", usage_by),
             clock=clock or SystemClock(),
             cache_bytes=cache_bytes,
         )
@@ -336,30 +347,13 @@ class Harness(HarnessLike[Conversation, Submission, TaskHandle], Generic[Deps]):
         """The handle of the actor of this class and key. It does no I/O."""
         return actor_handle(self._engine, self._config.registry, actor, key)
 
-    def actors(
-        self, actor: type[Actor[Any]] | str | None = None, *, after: str | None = None
-    ) -> AsyncIterator[ActorInfo]:
-        """The actors that exist: all, or those of one class, and then perhaps only those `after` a key."""
-        return list_actors(self._engine().ledger, actor if isinstance(actor, str | None) else actor._name, after)
-
-    def dead_letters(self, *, after: HasId | str | None = None) -> AsyncIterator[DeadLetter]:
-        """The told messages whose handlers failed, oldest first."""
-        return list_dead_letters(self._engine().ledger, None if after is None else checked_id(after, "t"))
-
-    async def resend(self, dead_letter: HasId | str) -> None:
-        """Puts a dead letter at the end of its actor's mailbox. The steps that its handler took are not repeated."""
-        await self._task(checked_id(dead_letter, "t")).retry()
-
-    async def drop(self, dead_letter: HasId | str) -> None:
-        """Takes a dead letter off the list. It is then pruned like any task that has ended."""
-        await self._engine().ledger.commit(partial(drop_dead_letter, task_id=checked_id(dead_letter, "t")))
-
     def schedule(self, name: str) -> ScheduleHandle:
         """The handle of a schedule. It does no I/O."""
         return ScheduleHandle(self._engine, checked_name(name, "A schedule's name"))
 
-    def schedules(self) -> AsyncIterator[ScheduleInfo]:
-        return list_schedules(self._engine().ledger)
+    async def health(self) -> Health:
+        """Counts the work that has failed, is blocked or stalled, or waits for a person."""
+        return await health_of(self._engine())
 
     async def commit(self, change: Callable[[Transaction], Value]) -> Value:
         """Runs `change(tx)` as one commit, and returns its result once that is stored."""
@@ -405,6 +399,24 @@ class Harness(HarnessLike[Conversation, Submission, TaskHandle], Generic[Deps]):
 
         self._subscribers += (callback,)
         return unsubscribe
+
+    def _now(self) -> float:
+        return self._config.clock.now()
+
+    def _list(self, wanted: Filter) -> AsyncIterator[Any]:
+        return _LISTINGS[wanted.subject](self._engine(), wanted)
+
+    async def _act(self, order: Order, ids: Sequence[str]) -> Acted:
+        return await act(self._engine(), order, ids)
+
+    async def _timeline(self, run_id: str) -> Timeline:
+        return await timeline_of(self._engine(), run_id)
+
+    async def _sent_request(self, run_id: str, entry_id: str) -> SentRequest:
+        return await request_of(self._engine(), run_id, entry_id)
+
+    async def _usage(self, query: UsageQuery) -> list[UsageSum]:
+        return await usage_of(self._engine().ledger, query)
 
     def _submission(self, checked: str) -> Submission:
         return Submission(self._engine, checked)

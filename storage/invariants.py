@@ -134,6 +134,12 @@ class Invariants:
                 self._counted[_holders_tally(parts[1])] += 1
                 yield Need("holder", _record_key(parts[0]))
                 yield Need("blob", keys.blob(parts[1]))
+            case "usage":
+                if not all(min(each.values(), default=0) >= 0 for each in value["models"].values()):
+                    yield "It holds a negative usage."
+            case "setup":
+                if not {"tools", "sections", "settings"} <= value.keys():
+                    yield "It is not the setup of a request."
             case "sweep":
                 yield Need("conversation", keys.conversation(parts[0]), lambda found: found.deleted)
             case keys.GUARDS:

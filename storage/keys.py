@@ -21,6 +21,8 @@ LIVE: Final = "live/"
 READY: Final = "ready/"
 TIMERS: Final = "timer/"
 DEAD_LETTERS: Final = "dead/"
+ENDED: Final = "ended/"
+INBOXES: Final = "inbox/"
 ACTORS: Final = "actor/"
 SWEEPS: Final = "sweep/"
 """The prefix of the deleted conversations that still have rows to be cleared away."""
@@ -77,6 +79,11 @@ def is_id(text: object, kind: IdKind) -> bool:
 
 def conversation_of(member: str) -> str:
     return "c" + member[1 : member.rindex("_")]
+
+
+def number_of(any_id: str) -> str:
+    """It sorts in the order of creation, whatever the kind and the conversation."""
+    return any_id.rpartition("_")[2]
 
 
 def partition_of(any_id: str) -> int:
@@ -177,7 +184,7 @@ def request(conversation_id: str, request_id: str) -> str:
 
 
 def inbox(conversation_id: str) -> str:
-    return f"inbox/{conversation_id}/"
+    return f"{INBOXES}{conversation_id}/"
 
 
 def inbox_slot(conversation_id: str, lane: str, number: int) -> str:
@@ -199,6 +206,20 @@ def piece(task_id: str, number: int) -> str:
     return f"piece/{task_id}/{ordinal(number)}"
 
 
+def setup(digest: str) -> str:
+    """Holds the tools and settings of the requests whose responses name this digest."""
+    return "setup/" + digest
+
+
+def usage(series: Literal["plain", "tagged", "by", "undated"]) -> str:
+    """The prefix of rows that hold what was used. They outlast conversations.
+
+    Work with no metadata is summed by the hour in "plain". Other work is summed by the hour in "tagged", and by the day
+    and its metadata in "by". Format 1 kept one sum for each conversation, which is in "undated".
+    """
+    return f"usage/{series}/"
+
+
 # Index rows hold `true`. The last part of the key is the id that they point to.
 
 
@@ -207,9 +228,25 @@ def live(owner: str) -> str:
     return f"{LIVE}{owner}/"
 
 
+def millisecond(when: float) -> str:
+    return ordinal(max(0, int(when * 1000)))
+
+
 def timer(when: float) -> str:
     """The prefix of the tasks whose deadline falls in the millisecond of `when`."""
-    return f"{TIMERS}{ordinal(max(0, int(when * 1000)))}/"
+    return f"{TIMERS}{millisecond(when)}/"
+
+
+def ended(group: Literal["run", "task"], status: str, facet: str) -> str:
+    """The prefix of ended work, by the millisecond of its end.
+
+    The facet is "all/", a `reason`, a `tagged`, or "untagged/" for work whose metadata is not indexed.
+    """
+    return f"{ENDED}{group}/{status}/{facet}"
+
+
+def reason(code: str) -> str:
+    return f"reason/{segment(code)}/"
 
 
 def sleepers(signal: str) -> str:

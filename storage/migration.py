@@ -14,7 +14,16 @@ from . import keys
 from .backend import FORMAT, checksum
 from .errors import StorageCorrupt, StorageError
 from .protocol import Row
-from .records import LARGE_BYTES, LargeValue, by_reference, decode, encode, map_attachments
+from .records import (
+    LARGE_BYTES,
+    ConversationRecord,
+    LargeValue,
+    TaskRecord,
+    by_reference,
+    decode,
+    encode,
+    map_attachments,
+)
 from .values import Json, pack, thaw, unpack
 
 PAGE_ROWS: Final = 500
@@ -47,7 +56,7 @@ def upgrade(rows: Sequence[Row]) -> dict[str, bytes]:
     upgraded: dict[str, bytes] = {}
     for key, body in rows:
         upgraded |= _reshaped(key, body)
-        upgraded |= _with_blobs(key, upgraded[key])
+        upgraded |= _with_blobs(key, upgraded[key]) | _history_of(key, upgraded[key])
         if key.startswith(keys.CONVERSATIONS):
             upgraded |= _by_activity(key, upgraded[key])
     return upgraded
@@ -61,6 +70,19 @@ def _by_activity(key: str, body: bytes) -> dict[str, bytes]:
         return {key: encode(record)} | dict.fromkeys(record.activity_indexes(), pack(True))
     except (StorageCorrupt, ValueError, TypeError, AttributeError):
         return {}
+
+
+def _history_of(key: str, body: bytes) -> dict[str, bytes]:
+    """Lists a task that has ended, and keeps what a conversation has used, whose days and models are unknown."""
+    try:
+        match decode(key, body) if keys.family(key) in ("task", "conversation") else None:
+            case TaskRecord(status="terminal") as task:
+                return dict.fromkeys(task.indexes(), pack(True))
+            case ConversationRecord() as chat if chat.usage:
+                return {keys.usage("undated") + chat.id: pack({"metadata": chat.metadata, "models": {"": chat.usage}})}
+    except (StorageCorrupt, ValueError, TypeError, AttributeError):  # It is no record, and goes on failing its reads.
+        pass
+    return {}
 
 
 def _with_blobs(key: str, body: bytes) -> dict[str, bytes]:

@@ -226,7 +226,15 @@ class TaskRecord:
     traceback: str | None = None
     dead_letter: bool = False
     """It is a told message whose handler failed, and that nobody has resent or dropped."""
+    started: float | None = None
+    """When it was created. Format 1 did not record it."""
     ended: float | None = None
+    usage: Mapping[str, float] = field(default_factory=_empty)
+    """Of a run or a compaction: that of its own requests."""
+    tags: Mapping[str, Json] | None = None
+    """Once it has ended and is listed: its metadata over its conversation's. Format 1 did not record it."""
+    call: Sequence[str] = ()
+    """Of a tool call that has ended: the call's id and the tool's name."""
     apart: Mapping[str, int] = field(default_factory=_empty)
     """The fields that have rows of their own, with the size of each. `decode` alone leaves them None."""
     values_apart: Mapping[str, Json] = field(
@@ -257,10 +265,39 @@ class TaskRecord:
         sleep = self.sleep or EMPTY
         return [sleep["submission"]] if "submission" in sleep else list(sleep.get("awaits", ()))
 
+    @property
+    def is_listed(self) -> bool:
+        """Whether the history has it. Calls and messages are too many, so it has only those that faulted."""
+        return self.kind not in (TOOL_CALL, MESSAGE, SCHEDULE) or self.outcome == "faulted"
+
+    @property
+    def reason(self) -> str | None:
+        """A code for why it did not complete."""
+        if self.outcome in (None, "completed"):
+            return None
+        has_code = (self.kind == RUN or self.outcome == "faulted") and isinstance(self.result, str)
+        return self.result if has_code else self.outcome
+
+    @property
+    def ending(self) -> Literal["done", "failed", "aborted"]:
+        """How the history files its outcome. A reset is somebody's wish, and no failure."""
+        return "done" if self.outcome == "completed" else "aborted" if self.reason in ("aborted", "reset") else "failed"
+
+    def _history_rows(self) -> list[str]:
+        facets = ["all/"] if (reason := self.reason) is None else ["all/", keys.reason(reason)]
+        if self.tags is None or len(self.tags) > MOST_INDEXED_TAGS:
+            facets.append("untagged/")
+        elif self.tags:
+            facets += [keys.tagged(name, value) for name, value in self.tags.items()]
+        prefix = keys.ended("run" if self.kind == RUN else "task", self.ending, "")
+        place = f"{keys.millisecond(self.ended or 0)}/{self.id}"
+        return [prefix + facet + place for facet in facets]
+
     def indexes(self) -> list[str]:
         """The index rows that list it in its present state."""
         if self.status == "terminal":
-            return [keys.DEAD_LETTERS + self.id] if self.dead_letter else []
+            rows = self._history_rows() if self.is_listed else []
+            return [*rows, keys.DEAD_LETTERS + self.id] if self.dead_letter else rows
         rows = [keys.live(self.owner or self.conversation) + self.id]
         if self.ready:
             rows.append(keys.READY + self.id)
@@ -271,6 +308,11 @@ class TaskRecord:
         return rows
 
 
+MOST_INDEXED_TAGS: Final = 16
+
+RUN: Final = "repertory.run"
+TOOL_CALL: Final = "repertory.tool"
+COMPACTION: Final = "repertory.compaction"
 MESSAGE: Final = "repertory.message"
 """The kind of task that a message to an actor is."""
 SCHEDULE: Final = "repertory.schedule"
@@ -335,7 +377,7 @@ RECORDS: Final[Mapping[str, type[Any]]] = {
     "blob": LargeValue,
     "field": LargeValue,
 }
-INDEXES: Final = frozenset({"live", "ready", "timer", "signal", "dead", "child", "fork", "tag", "active"})
+INDEXES: Final = frozenset({"live", "ready", "timer", "signal", "dead", "ended", "child", "fork", "tag", "active"})
 
 Record = TypeVar("Record")
 

@@ -1,6 +1,6 @@
 """The handle of one of the users' actors."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -16,8 +16,6 @@ from ..definitions.registry import Registry
 from ..engine import Attempt
 from ..errors import DefinitionError, HandlerFailed, NotFound
 from ..ledger.draft import Draft
-from ..ledger.ledger import Ledger
-from ..ledger.paging import indexed, pages, records
 from ..tasks.circles import InlineWait
 from ..tasks.messages import DELETE, Letter, send
 from ..views.document import DocumentView
@@ -152,47 +150,3 @@ def actor_handle(origin: Origin, registry: Registry, actor: type[Actor[State]] |
     return ActorHandle(
         origin, keys.actor_id(name, key), key, registry.actors[name] if isinstance(actor, str) else actor
     )
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class ActorInfo:
-    actor: str
-    key: str
-    task_id: str | None
-    """The message that it is handling."""
-    queued: int
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class DeadLetter:
-    """A told message whose handler failed at every try."""
-
-    id: str
-    actor: str
-    key: str
-    handler: str
-    arguments: Mapping[str, Json]
-    metadata: Mapping[str, Json]
-    error: str
-    failed: float
-
-
-async def list_actors(ledger: Ledger, name: str | None, after: str | None) -> AsyncIterator[ActorInfo]:
-    prefix = keys.ACTORS + ("" if name is None else keys.actor_id(name, None))
-    start = None if name is None or after is None else keys.ACTORS + keys.actor_id(name, after)
-    async for page in pages(ledger, prefix, start):
-        for record in filter(None, (record for _, record in page)):
-            yield ActorInfo(actor=record.kind, key=record.key, task_id=record.task, queued=record.queued)
-
-
-async def list_dead_letters(ledger: Ledger, after: str | None) -> AsyncIterator[DeadLetter]:
-    async for ids in indexed(ledger, keys.DEAD_LETTERS, after):
-        for task in await records(ledger, [keys.task(each) for each in ids]):
-            if task.dead_letter:
-                content = {name: value for name, value in task.input.items() if name != "told"}
-                yield DeadLetter(id=task.id, metadata=task.metadata, error=task.error, failed=task.ended, **content)
-
-
-def drop_dead_letter(tx: Draft, task_id: str) -> None:
-    if tx.task(task_id).dead_letter:
-        tx.edit_task(task_id).dead_letter = False

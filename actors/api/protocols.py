@@ -21,6 +21,7 @@ from ..views.infos import Answer, ConversationInfo, TaskInfo, require_answered
 from ..views.listing import Inspection
 from ..views.watch import Watch
 from .inputs import Content, WhenBusy
+from .on_call import OnCall
 
 Value = TypeVar("Value")
 
@@ -128,7 +129,7 @@ ItsSubmission = TypeVar("ItsSubmission", bound=SubmissionLike, default=Submissio
 ItsTask = TypeVar("ItsTask", bound=TaskLike, default=TaskLike, covariant=True)
 
 
-class HarnessLike(Protocol[ItsConversation, ItsSubmission, ItsTask]):
+class HarnessLike(OnCall, Protocol[ItsConversation, ItsSubmission, ItsTask]):
     async def conversation(
         self,
         name: str | None = None,

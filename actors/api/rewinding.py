@@ -25,7 +25,7 @@ def rewind(tx: Draft, conversation_id: str, last_kept: str | None) -> tuple[str,
     if (agent := stored_agent(tx, old.id)) != stored_agent(tx, new.id):
         store_agent(tx, new.id, agent)
     new.usage, new.usage_below = old.usage, old.usage_below
-    old.name, old.usage, old.usage_below = None, EMPTY, EMPTY
+    old.name, old.usage, old.usage_below, old.unanswered = None, EMPTY, EMPTY, ()
     tx.put(keys.memo(new.id, "rewind", ""), {"value": [*earlier_branches(tx, old.id), old.id]})
     return new.id, name
 

@@ -13,21 +13,10 @@ from ..errors import DefinitionError, NotFound
 from ..ledger.draft import Draft
 from ..ledger.ledger import Ledger
 from ..ledger.paging import pages, records
+from ..views.filters import Filter
+from ..views.rosters import ScheduleInfo
 from . import inputs
 from .handles import Handle, TaskHandle, commit_from
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class ScheduleInfo:
-    name: str
-    when: str | float
-    """Its cron expression, or its interval in seconds."""
-    zone: str
-    paused: bool
-    due: float
-    """When it next rings, unless it is paused."""
-    round_id: str | None
-    """The task of its latest round."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +24,7 @@ class ScheduleHandle(Handle):
     """A schedule, whose `id` is its name."""
 
     async def info(self) -> ScheduleInfo:
-        return await self._engine.ledger.read(lambda tx: _info(self._task(tx)))
+        return await self._engine.ledger.read(lambda tx: _info(tx, self._task(tx)))
 
     async def pause(self) -> None:
         """Rounds that fall due are skipped until `resume()`, across restarts too."""
@@ -83,9 +72,12 @@ async def stored_schedules(ledger: Ledger) -> dict[str, str | None]:
     return {key: row and row["value"] async for page in rows for key, row in page}
 
 
-async def list_schedules(ledger: Ledger) -> AsyncIterator[ScheduleInfo]:
+async def list_schedules(engine: Engine, wanted: Filter) -> AsyncIterator[ScheduleInfo]:
+    ledger = engine.ledger
     for task in await records(ledger, [keys.task(each) for each in (await stored_schedules(ledger)).values() if each]):
-        yield _info(task)
+        info = await ledger.read(partial(_info, task=task))
+        if wanted.status in (None, info.status) and info.cursor > (wanted.after or ""):
+            yield info
 
 
 def start_round_of(engine: Engine, tx: Draft, task: TaskRecord, due: float) -> str:
@@ -97,8 +89,10 @@ def start_round_of(engine: Engine, tx: Draft, task: TaskRecord, due: float) -> s
     return started.id
 
 
-def _info(task: TaskRecord) -> ScheduleInfo:
+def _info(tx: Draft, task: TaskRecord) -> ScheduleInfo:
     given, state = task.input, task.state
+    latest = tx.get_unless_damaged(keys.task(state["round"])) if state.get("round") else None
+    failed = latest is not None and latest.outcome is not None and latest.ending == "failed"
     return ScheduleInfo(
         name=given["name"],
         when=given["when"],
@@ -106,4 +100,6 @@ def _info(task: TaskRecord) -> ScheduleInfo:
         paused=state.get("paused", False),
         due=state["due"],
         round_id=state.get("round"),
+        status="paused" if state.get("paused") else "failed" if failed else "active",
+        cursor=keys.segment(given["name"]),
     )

@@ -163,5 +163,7 @@ class _Pruning:
 def _rows_below(tx: Draft, key: str) -> Sequence[str]:
     if keys.family(key) == "task":
         task_id = keys.last_part(key)
-        return [*tx.scan(keys.task_fields(task_id)), *tx.scan(keys.memos(task_id)), *tx.scan(keys.documents(task_id))]
+        prefixes = keys.task_fields(task_id), keys.memos(task_id), keys.documents(task_id)
+        listed = task.indexes() if (task := tx.get(key)) else ()
+        return [*listed, *(row for prefix in prefixes for row in tx.scan(prefix))]
     return list(tx.scan(keys.revisions_of(key))) if keys.family(key) == "document" else ()

@@ -120,7 +120,7 @@ class Sweeper:
         await self._delete_all(keys.memos(conversation_id))
         await self._cut_documents(members("document", "t"), _NO_COMMIT)
         await self._release_all(members("hold", "t"))
-        await self._delete_all(members("task", "t"))
+        await self._delete_tasks(members("task", "t"))
         await self._delete_all(members("field", "t"))
         reach = await self._reach(conversation_id)
         seq = await self._ledger.read(lambda tx: tx.entry(reach).seq) if reach else _NO_COMMIT
@@ -160,6 +160,15 @@ class Sweeper:
                 await self._delete([*gone, key])
                 return
             await self._commit(partial(_write, writes=writes))
+
+    async def _delete_tasks(self, prefix: str) -> None:
+        async for page in self._pages(prefix):
+            doomed = [row for key, task in page for row in (key, *(task.indexes() if task else ()))]
+            if page[0][1] is None:  # It is damaged, and cannot say where the history lists it.
+                task_id = keys.last_part(page[0][0])
+                listed = self._pages(keys.ENDED)
+                doomed += [key async for rows in listed for key, _ in rows if keys.last_part(key) == task_id]
+            await self._delete(doomed)
 
     async def _delete_all(self, prefix: str, after: str = "") -> None:
         async for page in self._pages(prefix, after):

@@ -75,6 +75,22 @@ async def with_attachments(ledger: Ledger, entry: Entry) -> Entry:
         return replace(entry, text=f"{entry.text}\n{LEFT_OUT}".lstrip(), data=rest)
 
 
+async def back_to_cut(newest_first: AsyncGenerator[Entry, None]) -> list[Entry]:
+    """As many of these as a model sees, which a reset or a summary ends."""
+    entries: list[Entry] = []
+    summarized = ""
+    async with aclosing(newest_first):
+        async for entry in newest_first:
+            if entry.id <= summarized:
+                break
+            entries.append(entry)
+            if entry.kind == "reset":
+                break
+            if entry.kind == "compaction":
+                summarized = max(summarized, entry.data["through"])
+    return entries
+
+
 def _just_before(entry_id: str) -> str:
     return entry_id[:-1] + chr(ord(entry_id[-1]) - 1)
 
@@ -126,20 +142,9 @@ class ContextCache:
         # Where the cut lies is known, unless a fork has inherited it.
         after = max(seen, _just_before(record.floor) if record.floor else "")
         expected = 1 if record.fork and not after else _PAGE_ROWS
-        entries: list[Entry] = []
-        summarized = ""
-        async with aclosing(
+        return await back_to_cut(
             read_entries(self._ledger, conversation_id, after=after, reverse=True, expected=expected)
-        ) as newest_first:
-            async for entry in newest_first:
-                if entry.id <= summarized:
-                    break
-                entries.append(entry)
-                if entry.kind == "reset":
-                    break
-                if entry.kind == "compaction":
-                    summarized = max(summarized, entry.data["through"])
-        return entries
+        )
 
     def _follow(self, commit: Publication) -> None:
         for event in commit.events:

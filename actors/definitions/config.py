@@ -61,6 +61,7 @@ class Config:
     restart_limit: int
     on_report: Callable[[Report], object] | None
     shown_errors: tuple[type[BaseException], ...]
+    usage_by: tuple[str, ...] | None
     clock: Clock
     cache_bytes: int
 

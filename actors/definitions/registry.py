@@ -1,7 +1,9 @@
 """The installed extensions, and what an agent's names come to under them."""
 
+import hashlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Final
 
 from ...storage import Json
@@ -13,13 +15,13 @@ from .agents import Agent
 from .answers import instructions_for
 from .checks import checked_name, listed
 from .extension import HOOKS, Extension, Hook, Tool
-from .model import ToolSpec, keeping_forms
+from .model import Request, ToolSpec, keeping_forms
 from .schedules import Schedule
 
 _CODES_KEPT: Final = 256
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class AgentCode:
     """An agent's code at one moment. An attempt keeps it, so replacing an extension leaves running calls alone."""
 
@@ -36,6 +38,25 @@ class AgentCode:
     guards: Collection[str]
     """The labels of the mandatory extensions' `before_tool` hooks."""
     tool_wrappers: Sequence[tuple[str, Hook]]
+
+    @cached_property
+    def setup(self) -> tuple[str, Mapping[str, Json]]:
+        """What its requests have besides the transcript, with a digest of that."""
+        data = {
+            "tools": [spec_data(each) for each in self.specs],
+            "sections": list(self.sections),
+            "settings": settings_of(self.agent),
+        }
+        return hashlib.blake2b(pack(data), digest_size=8).hexdigest(), data
+
+
+def settings_of(source: Agent | Request) -> dict[str, Json]:
+    names = ("thinking", "max_tokens", "temperature", "parallel_calls")
+    return {name: value for name in names if (value := getattr(source, name)) is not None}
+
+
+def spec_data(spec: ToolSpec) -> dict[str, Json]:
+    return {"name": spec.name, "description": spec.description, "parameters": spec.parameters}
 
 
 class Registry:

@@ -1,7 +1,7 @@
 """Reads that span conversations. They go a page at a time, and report a damaged row rather than stop at it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from typing import Any, Final
 
 from ...storage import StorageCorrupt, keys
@@ -9,6 +9,7 @@ from ...storage.records import decode
 from .ledger import Ledger
 
 PAGE: Final = 200
+_FIRST_PAGE: Final = 8
 
 
 async def page(ledger: Ledger, prefix: str, after: str | None, *, reverse: bool = False) -> list[tuple[str, Any]]:
@@ -28,6 +29,21 @@ async def pages(
             return
         after = rows[-1][0]
         await asyncio.sleep(0)  # A back end may answer without ever yielding to the loop.
+
+
+async def rows_between(
+    ledger: Ledger, start: str, stop: str, *, reverse: bool = False
+) -> AsyncGenerator[tuple[str, Any], None]:
+    """Each key and value of a range. Pages grow, so a caller who stops early pays for little more than it took."""
+    size = _FIRST_PAGE
+    while rows := await _rows(ledger, start, stop, size, reverse):
+        for row in rows:
+            yield row
+        if len(rows) < size:
+            return
+        start, stop = (start, rows[-1][0]) if reverse else (rows[-1][0] + " ", stop)
+        size = min(4 * size, PAGE)
+        await asyncio.sleep(0)
 
 
 async def indexed(

@@ -10,15 +10,16 @@ from ...storage.records import TaskRecord
 from ...storage.values import EMPTY, FrozenDict, clean_text, freeze
 from ..conversations.context import CHARACTERS_PER_TOKEN, estimate_tokens, text_tokens
 from ..conversations.inbox import is_stale
-from ..conversations.records import add_usage, append_entry, usage_data
+from ..conversations.records import append_entry
 from ..conversations.states import COMPACTION, Summarizing, new_compaction
 from ..definitions.agents import models_in
 from ..definitions.extension import Block, Compacting
-from ..definitions.model import Deferred, Message, ModelError, Request, Usage
+from ..definitions.model import Deferred, Message, ModelError, Request
 from ..engine import Attempt, Decision, Engine, TaskKind
 from ..ledger.draft import Draft
 from ..tasks.lifecycle import Claim
 from ..tasks.waits import sleep
+from .exchanges import Exchange
 from .fallback import Choice, choose_model, falls_back
 from .hooks import HookFailed, ask_hook, why_no_model
 from .request import (
@@ -119,7 +120,7 @@ class Compactions(TaskKind):
                 if isinstance(answer, Block):
                     return self._needless
                 if answer and answer.strip():
-                    return self._place(answer, state.through, Usage())
+                    return self._place(answer, state.through)
             if allowance.exhausted:
                 return self._fail(allowance.exhausted)
         # What the summary's own model can read may be more, or less, than what the conversation must fit.
@@ -127,32 +128,31 @@ class Compactions(TaskKind):
         window = choice.window if own_model and choice.window else _least(given["window"], choice.window)
         # Hooks get the messages one by one, as in any other request, and before any is cut.
         request = await rewrite_request(attempt, _request_for(attempt, state, choice, older))
-        request = replace(_as_one_message(request, window, state.shortened), deferred=handle)
+        exchange = Exchange(attempt, replace(_as_one_message(request, window, state.shortened), deferred=handle))
         try:
-            reply, asked = await send(attempt, allowance, state, choice, request, lambda channel, text: None)
+            reply = await send(attempt, allowance, state, choice, exchange, lambda channel, text: None)
         except ModelError as error:
-            return charged(error.usage, self._request_failed(state, choice, error))
+            return charged(exchange, error.usage, self._request_failed(state, choice, error))
         if isinstance(reply, Deferred):
-            defer(state, choice, reply, asked)
+            defer(state, choice, reply, exchange.model)
             return self._pause(state, reply.poll_after)
         try:
             reply = await rewrite_response(attempt, reply)
         except HookFailed as error:
-            return charged(reply.usage, self._fail(error))
+            return charged(exchange, reply.usage, self._fail(error))
         if reply.text.strip() and not reply.truncated:
-            return self._place(reply.text, state.through, reply.usage)
+            return charged(exchange, reply.usage, self._place(reply.text, state.through))
         state.cut_off, state.deferred = state.cut_off + reply.truncated, ()
         useless = ModelError(
             f"The model's summary was {'cut off' if reply.truncated else 'empty'}.",
             retryable=state.cut_off <= MAX_CUT_OFF,
         )
-        return charged(reply.usage, self._request_failed(state, choice, useless))
+        return charged(exchange, reply.usage, self._request_failed(state, choice, useless))
 
-    def _place(self, summary: str, through: str, usage: Usage) -> Decision:
+    def _place(self, summary: str, through: str) -> Decision:
         text, data = freeze(summary, "The summary"), FrozenDict(through=through)
 
         def decide(tx: Draft, task: TaskRecord) -> None:
-            add_usage(tx, task.conversation, usage_data(usage))
             conversation = tx.conversation(task.conversation)
             queues = not _awaits_summary(tx, conversation.run) if conversation.run else bool(conversation.inbox)
             if queues:

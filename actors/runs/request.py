@@ -9,7 +9,7 @@ from ...storage import Json
 from ...storage.records import TaskRecord
 from ...storage.values import EMPTY, FrozenDict, clean_text, freeze
 from ..conversations.context import CHARACTERS_PER_TOKEN, ModelContext, render_prompt, text_tokens
-from ..conversations.records import add_usage, ancestors, append_entry, stored_agent, sum_usage, usage_data
+from ..conversations.records import ancestors, append_entry, stored_agent, sum_usage, usage_data
 from ..conversations.states import COMPACTION, Requesting, Run
 from ..definitions.answers import unmarked
 from ..definitions.config import Config
@@ -17,6 +17,7 @@ from ..definitions.model import Deferred, Emit, Message, ModelError, Request, Re
 from ..engine import Attempt, Decision, keys_to_start
 from ..ledger.draft import Draft
 from ..supervision.task_actor import CANCEL_GRACE
+from .exchanges import Exchange
 from .fallback import Choice
 from .hooks import ask_hook, hook_context, require_extensions, wrapped
 from .shedding import shed
@@ -171,15 +172,15 @@ async def rewrite_response(attempt: Attempt, response: Response) -> Response:
 
 
 async def send(
-    attempt: Attempt, allowance: Allowance, so_far: Requesting, choice: Choice, request: Request, emit: Emit
-) -> tuple[Response | Deferred, str]:
-    """The reply, and the "provider/model" that gave it. Raises only `ModelError`, unless the attempt was cut off."""
+    attempt: Attempt, allowance: Allowance, so_far: Requesting, choice: Choice, exchange: Exchange, emit: Emit
+) -> Response | Deferred:
+    """Leaves in the exchange what was really sent. Raises only `ModelError`, unless the attempt was cut off."""
     providers = attempt.engine.config.providers
-    asked = polled = so_far.deferred_by or choice.model
+    polled, request = so_far.deferred_by or choice.model, exchange.request
 
     async def generate(request: Request) -> Response | Deferred:
-        nonlocal asked
-        asked = f"{request.provider}/{request.model}"
+        exchange.request = request
+        asked = exchange.model
         if (provider := providers.get(request.provider)) is None:
             raise UnknownModel(f"A hook chose the model {asked}, and the harness has no provider of that name.")
         if request.deferred is not None and asked != polled:
@@ -189,7 +190,8 @@ async def send(
                 f"A cost budget applies, and no price is known for {asked}, so it could never be used up. Give the "
                 "provider the model's price, or make it a budget of tokens. Then call retry()."
             )
-        replying = provider.generate(_for_its_model(attempt, request), emit)
+        exchange.request = _for_its_model(attempt, request)
+        replying = provider.generate(exchange.request, emit)
         if (limit := attempt.engine.config.retry.timeout) is None:
             return await replying
         try:
@@ -202,7 +204,7 @@ async def send(
         request = replace(request, provider=name, model=model)
     elif not request.provider:  # A hook made a request of its own.
         request = replace(request, provider=choice.model.partition("/")[0], metadata=attempt.conversation.metadata)
-    asked = f"{request.provider}/{request.model}"
+    exchange.request, exchange.sent = request, None if request.deferred else attempt.engine.config.clock.now()
     try:
         if wrappers := attempt.code.hooks["wrap_request"]:
             ctx = hook_context(attempt, "wrap_request")
@@ -212,11 +214,11 @@ async def send(
     except ModelError:
         raise
     except Exception as error:
-        shown = attempt.reported("hook", f"request to {asked}", error)
+        shown = attempt.reported("hook", f"request to {exchange.model}", error)
         raise ModelError(f"The provider {request.provider}, or a wrapper, raised {shown}") from error
     if not isinstance(reply, (Response, Deferred)):
         raise ModelError(f"The provider {request.provider}, or a wrapper, gave {type(reply).__name__} for a Response.")
-    return reply, asked
+    return reply
 
 
 def defer(so_far: Requesting, choice: Choice, reply: Deferred, asked: str) -> None:
@@ -231,13 +233,13 @@ def retry_wait(config: Config, so_far: Requesting, error: ModelError) -> float |
     return None
 
 
-def charged(usage: Usage, decision: Decision) -> Decision:
+def charged(exchange: Exchange, usage: Usage, decision: Decision) -> Decision:
     """A response that is of no use was still paid for."""
     if not (spent := usage_data(usage)):
         return decision
 
     def decide(tx: Draft, task: TaskRecord) -> None:
-        add_usage(tx, task.conversation, spent)
+        exchange.attempt.engine.meter.spend(tx, task, exchange.model, spent)
         decision(tx, task)
 
     return decide

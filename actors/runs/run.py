@@ -16,15 +16,16 @@ from ...storage.values import EMPTY, FrozenDict, clean_text, freeze
 from ..conversations.context import ModelContext
 from ..conversations.events import RunEnded
 from ..conversations.progress import clear_streamed, streamed
-from ..conversations.records import add_usage, append_entry, usage_data
+from ..conversations.records import append_entry, usage_data
 from ..conversations.states import RUN, Asking, Calling, Run
 from ..definitions.answers import problems_with
-from ..definitions.model import Deferred, ModelError, Request, Response, UnknownModel
+from ..definitions.model import Deferred, ModelError, Request, Response, UnknownModel, Usage
 from ..engine import Attempt, Decision, TaskKind
 from ..ledger.draft import Draft
 from ..tasks.lifecycle import Claim
 from ..tasks.waits import sleep
 from .compaction import COMPACTED, start_automatic_compaction
+from .exchanges import Exchange
 from .fallback import Choice, choose_model, falls_back
 from .hooks import HookFailed, ask_hook, why_no_model
 from .request import (
@@ -58,7 +59,7 @@ class Runs(TaskKind):
         return () if task.abort else self.engine.run_claims(task.id)
 
     def needs(self, task: TaskRecord) -> Sequence[str]:
-        return [keys.submission(each) for each in Run.of(task).inputs]
+        return [*map(keys.submission, Run.of(task).inputs), *self.engine.meter.needs(task)]
 
     async def run(self, attempt: Attempt) -> Decision:
         run = Run.of(attempt.task)
@@ -86,31 +87,31 @@ class Runs(TaskKind):
         choice = choose_model(attempt, asking, run.answered_by)
         deferred = asking.handle_for(choice.model)
         request = build_request(attempt, choice, context, run, deferred)
-        partial = PartialAnswer(attempt)
+        exchange, partial = Exchange(attempt, request, context), PartialAnswer(attempt)
         if attempt.code.hooks["after_response"]:  # No text is shown before the hooks have passed it.
             partial.close()
         try:
             if deferred is None and (waiting := await self._make_room(attempt, run, asking, request, choice.window)):
                 return waiting
-            rewritten = await rewrite_request(attempt, request)
-            reply, asked = await send(attempt, allowance, asking, choice, rewritten, partial.emit)
+            exchange.request = await rewrite_request(attempt, request)
+            reply = await send(attempt, allowance, asking, choice, exchange, partial.emit)
         except ModelError as error:
-            return charged(error.usage, self._request_failed(run, asking, choice, request, error))
+            return self._request_failed(run, asking, choice, exchange, error)
         finally:
             partial.close()
+        spent = reply.usage if isinstance(reply, Response) else Usage()
         try:
             if isinstance(reply, Deferred):
-                defer(asking, choice, reply, asked)
+                defer(asking, choice, reply, exchange.model)
                 return self._pause(run, reply.poll_after)
             answered = replace(run, answered_by=choice.place) if choice.place != run.answered_by else run
-            return await self._responded(attempt, answered, await rewrite_response(attempt, reply), asked)
+            return await self._responded(attempt, answered, await rewrite_response(attempt, reply), exchange)
         except HookFailed as error:
-            failed = self._hook_failed(error)
+            return charged(exchange, spent, self._hook_failed(error))
         except RepertoryError as error:
             attempt.reraise_if_stopped(error)
-            unfit = ModelError(f"The response cannot be stored: {error}")
-            failed = self._request_failed(run, asking, choice, request, unfit)
-        return charged(reply.usage, failed) if isinstance(reply, Response) else failed
+            unfit = ModelError(f"The response cannot be stored: {error}", usage=spent)
+            return self._request_failed(run, asking, choice, exchange, unfit)
 
     async def _make_room(
         self, attempt: Attempt, run: Run, asking: Asking, request: Request, window: int | None
@@ -139,9 +140,9 @@ class Runs(TaskKind):
         return decide
 
     def _request_failed(
-        self, run: Run, asking: Asking, choice: Choice, request: Request, error: ModelError
+        self, run: Run, asking: Asking, choice: Choice, exchange: Exchange, error: ModelError
     ) -> Decision:
-        config, message = self.engine.config, clean_text(str(error)[:10_000])
+        config, request, message = self.engine.config, exchange.built, clean_text(str(error)[:10_000])
         cannot_be_asked = isinstance(error, UnknownModel | Unpriced)
         if error.overflow and config.compaction.automatic and not asking.overflowed:
             then = self._await_summary(run, replace(asking, deferred=()), "overflow", request.estimated_tokens)
@@ -160,12 +161,16 @@ class Runs(TaskKind):
 
         def decide(tx: Draft, task: TaskRecord) -> None:
             clear_streamed(tx, task)
-            append_entry(tx, task.conversation, "assistant", message, "model_error", FrozenDict(model=choice.model))
+            exchange.record(tx, task, message, "model_error", data)
             then(tx, task)
 
-        return decide
+        data: dict[str, Json] = {"model": exchange.model}
+        if spent := usage_data(error.usage):
+            data["usage"] = spent
+        return charged(exchange, error.usage, decide)
 
-    async def _responded(self, attempt: Attempt, before: Run, response: Response, model: str) -> Decision:
+    async def _responded(self, attempt: Attempt, before: Run, response: Response, exchange: Exchange) -> Decision:
+        model = exchange.model
         text, usage = freeze(response.text, "The answer"), usage_data(response.usage, turns=1)
         data: dict[str, Json] = {"model": model, "usage": usage}
         data |= {flag: True for flag in ("truncated", "paused", "keep") if getattr(response, flag)}
@@ -180,10 +185,10 @@ class Runs(TaskKind):
 
         def record(tx: Draft, task: TaskRecord, **more: Json) -> tuple[Run, str]:
             clear_streamed(tx, task)
-            add_usage(tx, task.conversation, usage)
+            self.engine.meter.spend(tx, task, data["model"], usage)
             task.input = {"extensions": attempt.code.extensions}
             run = replace(before, turns=before.turns + 1, phase=Asking())
-            return run, append_entry(tx, task.conversation, "assistant", text, None, FrozenDict(data, **more)).id
+            return run, exchange.record(tx, task, text, None, data | more)
 
         if response.calls:
             return start_round(attempt, response, record)
@@ -240,6 +245,7 @@ class Runs(TaskKind):
             conversation.stopped = reason and FrozenDict(run_id=task.id, reason=reason, detail=(task.error or "")[:500])
         for submission_id in inputs:
             inbox.settle(tx, tx.edit_submission(submission_id), answer, reason, task.error)
+        self.engine.meter.count_run(tx, task)
         tx.events.append(RunEnded(conversation.id, task.id, reason))
         if not conversation.inbox:
             return

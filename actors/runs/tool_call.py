@@ -197,6 +197,7 @@ class ToolCalls(TaskKind):
             output = "" if self.engine.code_of(tx, task.conversation).hooks["after_tool"] else _output_of(tx, task)
             result = result_data(failure(code, f"The tool {task.input['name']} failed. {task.error}", output))
         clear_streamed(tx, task)
+        task.call = task.input["id"], task.input["name"]
         if is_nested(task):
             task.result = hold_attachments(tx, task.id, result)
         else:

@@ -1,7 +1,6 @@
 """The actor of one attempt at a task. It runs the task's code as an effect, and sends the decision to the Ledger."""
 
 import asyncio
-import traceback
 from dataclasses import dataclass
 from functools import partial
 from typing import Final
@@ -10,9 +9,8 @@ from thespian.actors import ActorAddress, ActorExitRequest, WakeupMessage
 
 from ...storage import keys
 from ...storage.records import TaskRecord
-from ...storage.values import clean_text
 from ..definitions.config import Report
-from ..engine import Attempt, Blocked, Decision, EffectLost, current_attempt
+from ..engine import Attempt, Blocked, Decision, EffectLost, current_attempt, traceback_of
 from ..errors import describe
 from ..ledger.draft import Draft
 from ..ledger.messages import Commit, CommitFailed
@@ -22,8 +20,6 @@ from .recovery import Crashed
 
 CANCEL_GRACE: Final = 5.0
 """Seconds that cancelled code gets for its `finally` blocks before the task goes on without it."""
-
-_LONGEST_TRACEBACK: Final = 50_000
 
 
 class Cancel:
@@ -94,7 +90,7 @@ class TaskActor(KernelActor):
         if isinstance(error, asyncio.CancelledError):
             shown = whole = "Its code raised CancelledError, though nothing aborted the task."
         config.report(Report("faulted", f"Task {self._id} ({kind}) faulted: {whole}", self._id, error))
-        trace = clean_text("".join(traceback.format_exception(error))[-_LONGEST_TRACEBACK:])
+        trace = traceback_of(error)
 
         def fault(tx: Draft, task: TaskRecord) -> None:
             task.traceback = trace
@@ -105,7 +101,9 @@ class TaskActor(KernelActor):
 
 def _decide(attempt: Attempt, decision: Decision, tx: Draft) -> None:
     if attempt.is_current(tx):
-        decision(tx, tx.edit_task(attempt.task.id))
+        task = tx.edit_task(attempt.task.id)
+        task.traceback = attempt.traceback or task.traceback
+        decision(tx, task)
 
 
 async def _run(attempt: Attempt) -> Decision:

@@ -30,6 +30,8 @@ class Tree:
     def create(self, tx: Draft, task: TaskRecord) -> TaskRecord:
         """Adds a task. A pending one starts in the same commit if nothing stands in its way."""
         tx.add_task(task)
+        if task.started is None:
+            task.started = tx.now
         if task.owner is not None:
             tx.edit_task(task.owner).live += 1
         elif not task.background:
@@ -134,7 +136,15 @@ class Tree:
             clear_journal(tx, task)
             ended = TaskRecord(task.id, task.kind, task.status, owner=task.owner, background=task.background)
             ended.outcome, ended.result, ended.error, ended.ended = task.outcome, task.result, task.error, tx.now
+            ended.started, ended.usage, ended.call, ended.traceback = (
+                task.started,
+                task.usage,
+                task.call,
+                task.traceback,
+            )
             tx.add_task(ended)
+        if task.is_listed and (conversation := tx.get_unless_damaged(keys.conversation(task.conversation))):
+            ended.tags = tags_of(conversation, task)
         if task.sleepers:
             self.wake_sleepers(tx, task)
         tx.topics.append(task.id)
@@ -248,6 +258,11 @@ class Tree:
             owner = tx.edit_task(conversation.owner)
             owner.live -= 1
             self._begin_abort_handler(tx, owner)
+
+
+def tags_of(conversation: ConversationRecord, task: TaskRecord) -> Mapping[str, Json]:
+    """The metadata that the task acts under."""
+    return {**conversation.metadata, **task.metadata} if task.metadata else conversation.metadata
 
 
 def clear_journal(tx: Draft, task: TaskRecord) -> None:

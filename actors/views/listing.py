@@ -143,6 +143,8 @@ def parent_of(task: TaskRecord, conversation_owner: str | None) -> str | None:
 
 
 def label_of(task: TaskRecord) -> str:
+    if task.input is None:  # As that of one which has ended is.
+        return task.kind.removeprefix("repertory.")
     if task.kind == MESSAGE:
         return f"{task.input['actor']}.{task.input['handler'] or 'delete'} of {task.input['key']!r}"
     if task.kind == SCHEDULE:
