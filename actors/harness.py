@@ -5,7 +5,7 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Mapping, Sequence
 from datetime import datetime
 from types import TracebackType
-from typing import Any, Final, Generic, NamedTuple, NoReturn, Self, TypeAlias
+from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeAlias
 
 from typing_extensions import TypeVar
 
@@ -51,7 +51,7 @@ from .opening import Opening, close_all
 from .system.clock import Clock, SystemClock
 from .views import listing
 from .views.document import DocumentView
-from .views.filters import Filter, Subject
+from .views.filters import Filter
 from .views.frames import Frame
 from .views.health import Health, health_of
 from .views.history import list_work
@@ -70,14 +70,6 @@ Value = TypeVar("Value", default=Any)
 Event: TypeAlias = (
     Entry | Streamed | ToolStarted | RunStarted | RunEnded | ConversationCreated | ConversationDeleted | DocumentChanged
 )
-
-_LISTINGS: Final[Mapping[Subject, Callable[[Engine, Filter], AsyncIterator[Any]]]] = {
-    "runs": list_work,
-    "tasks": list_work,
-    "actors": list_actors,
-    "dead_letters": list_dead_letters,
-    "schedules": list_schedules,
-}
 
 
 class Harness(HarnessLike[Conversation, Submission, TaskHandle], Generic[Deps]):
@@ -404,7 +396,14 @@ class Harness(HarnessLike[Conversation, Submission, TaskHandle], Generic[Deps]):
         return self._config.clock.now()
 
     def _list(self, wanted: Filter) -> AsyncIterator[Any]:
-        return _LISTINGS[wanted.subject](self._engine(), wanted)
+        match wanted.subject:
+            case "actors":
+                return list_actors(self._engine(), wanted)
+            case "dead_letters":
+                return list_dead_letters(self._engine(), wanted)
+            case "schedules":
+                return list_schedules(self._engine(), wanted)
+        return list_work(self._engine(), wanted)
 
     async def _act(self, order: Order, ids: Sequence[str]) -> Acted:
         return await act(self._engine(), order, ids)

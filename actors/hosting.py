@@ -11,7 +11,10 @@ from ..storage.records import decode
 from .api.conversation import Conversation
 from .api.histories import checked_history
 from .api.inputs import Content, WhenBusy, agent_data, input_content
+from .api.on_call import OnCall
+from .api.operating import GONE
 from .api.protocols import ROOT
+from .api.selections import MOST_AT_ONCE, Acted, Order, act_on_all, narrowed
 from .conversations.attachments import attachments_data, files_in, images_in
 from .conversations.records import AGENT, ancestors, in_transcript, lineage, stored_agent
 from .conversations.states import TOOL_CALL
@@ -27,10 +30,14 @@ from .runs.invocation import Invoker
 from .tasks.waits import SignalResult
 from .views import finding
 from .views.conversation import WINDOW
+from .views.filters import Filter, Subject
 from .views.finding import activity_cursor
 from .views.infos import ConversationInfo
 from .views.listing import tasks_under
 from .views.projection import as_data
+from .views.summaries import RunInfo
+from .views.timeline import find_run
+from .views.usage import Sums, UsageQuery
 from .views.watch import Pause
 from .workers.process_groups import ParentPipe, die_with_parent, kill_group
 
@@ -45,13 +52,21 @@ else:
 
 
 __all__ = [  # The client takes the same arguments as the local handles, and checks them alike.
+    "GONE",
+    "MOST_AT_ONCE",
     "ROOT",
     "WINDOW",
     "Content",
+    "Filter",
     "HasId",
+    "OnCall",
+    "Order",
     "ParentPipe",
     "Pause",
     "SignalResult",
+    "Subject",
+    "Sums",
+    "UsageQuery",
     "WhenBusy",
     "WorkerService",
     "activity_cursor",
@@ -68,6 +83,7 @@ __all__ = [  # The client takes the same arguments as the local handles, and che
     "images_in",
     "input_content",
     "kill_group",
+    "narrowed",
     "require_number",
 ]  # fmt: skip
 
@@ -158,6 +174,23 @@ async def submissions_by_entry(chat: Conversation) -> dict[str, tuple[str, str |
             found |= {each.entry: (each.id, each.request_id) for each in records if each.entry}
             start = page[-1][0] + " "
     return found
+
+
+def now_of(harness: Harness[Any]) -> float:
+    return harness._now()
+
+
+def history(host: OnCall, wanted: Filter) -> AsyncIterator[Any]:
+    """Any of the listings, by a filter that is data."""
+    return host._list(wanted)
+
+
+async def act_on(host: OnCall, order: Order, ids: Sequence[str]) -> Acted:
+    return await act_on_all(host._act, order, ids)
+
+
+async def run_info(harness: Harness[Any], run_id: str) -> RunInfo:
+    return (await find_run(harness._engine(), checked_id(run_id, "t")))[1]
 
 
 def partition_harness(app: Harness[Any], storage: Storage, partition: int) -> Harness[Any]:

@@ -1,6 +1,9 @@
 """What the server and the client agree on. It needs none of the server's dependencies."""
 
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime, timedelta
 from typing import Any, Final
 
 from pydantic import BaseModel, ConfigDict
@@ -8,6 +11,7 @@ from pydantic import BaseModel, ConfigDict
 from ..actors import (
     ConversationEvent,
     Entry,
+    InvalidInput,
     Json,
     LimitExceeded,
     Message,
@@ -42,6 +46,7 @@ EVENTS: Final[Mapping[str, type[Any]]] = {
     "entry": Entry,
     "run_ended": RunEnded,
 }
+_UNITS: Final = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _EVENT_NAMES: Final = {kind: name for name, kind in EVENTS.items()}
 
 
@@ -72,3 +77,19 @@ class TooManyWatchers(LimitExceeded):
 def event_parts(event: ConversationEvent) -> tuple[str, Mapping[str, Json]]:
     """An event's name and its fields."""
     return _EVENT_NAMES[type(event)], as_data(event)
+
+
+def moment_in(text: str) -> timedelta | float:
+    """A time as a query or a command gives it. One with no zone is in this machine's."""
+    text = text.strip()
+    with suppress(ValueError, OverflowError):
+        if age := re.fullmatch(r"([0-9.]+) ?([smhdw])", text):
+            return timedelta(**{_UNITS[age[2]]: float(age[1])})
+        if re.fullmatch(r"[0-9.]+", text):
+            return float(text)
+        # In a query that was typed by hand, the plus of a zone arrives as a space.
+        return datetime.fromisoformat(re.sub(r"(:\d\d(?:\.\d+)?) (\d\d:\d\d)$", r"\1+\2", text)).timestamp()
+    raise InvalidInput(
+        f"{text!r:.80} is no time. Write an age such as 30m, 2h or 7d, a date such as 2026-03-01 or "
+        "2026-03-01T09:30Z, or seconds since the epoch."
+    )

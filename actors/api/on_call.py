@@ -44,7 +44,7 @@ class OnCall(Protocol):
         `since` and `until` go by a run's end, or by its start while it is live. A `timedelta` is that long ago.
         """
         given = {"status": status, "reason": reason, "since": since, "until": until, "metadata": metadata}
-        wanted = Filter.of("runs", self._now(), after, conversation=conversation, **given)
+        wanted = Filter.of("runs", self._now(), given | {"conversation": conversation, "after": after})
         return WorkSelection(wanted, self._list, self._act)
 
     def tasks(
@@ -62,7 +62,7 @@ class OnCall(Protocol):
         """As `runs`, for the app's tasks, for compactions, and for the calls and messages that faulted."""
         given = {"status": status, "reason": reason, "since": since, "until": until, "metadata": metadata}
         name = kind.name if isinstance(kind, Task) else kind
-        wanted = Filter.of("tasks", self._now(), after, conversation=conversation, kind=name, **given)
+        wanted = Filter.of("tasks", self._now(), given | {"conversation": conversation, "kind": name, "after": after})
         return WorkSelection(wanted, self._list, self._act)
 
     def actors(
@@ -73,7 +73,8 @@ class OnCall(Protocol):
         after: ActorInfo | str | None = None,
     ) -> Selection[ActorInfo]:
         """The actors that exist, by class and key."""
-        wanted = Filter.of("actors", self._now(), after, actor=getattr(actor, "_name", actor), status=status)
+        given = {"actor": getattr(actor, "_name", actor), "status": status, "after": after}
+        wanted = Filter.of("actors", self._now(), given)
         return Selection(wanted, self._list, self._act)
 
     def dead_letters(
@@ -90,14 +91,17 @@ class OnCall(Protocol):
     ) -> DeadLetterSelection:
         """The told messages whose handlers failed, oldest first, to iterate over, `resend()` or `drop()`."""
         given = {"key": key, "handler": handler, "reason": reason, "since": since, "until": until, "metadata": metadata}
-        wanted = Filter.of("dead_letters", self._now(), after, actor=getattr(actor, "_name", actor), **given)
+        wanted = Filter.of(
+            "dead_letters", self._now(), given | {"actor": getattr(actor, "_name", actor), "after": after}
+        )
         return DeadLetterSelection(wanted, self._list, self._act)
 
     def schedules(
         self, *, status: Literal["active", "paused", "failed"] | None = None, after: ScheduleInfo | str | None = None
     ) -> Selection[ScheduleInfo]:
         """The stored schedules, by name. One has "failed" if its latest round did."""
-        return Selection(Filter.of("schedules", self._now(), after, status=status), self._list, self._act)
+        wanted = Filter.of("schedules", self._now(), {"status": status, "after": after})
+        return Selection(wanted, self._list, self._act)
 
     async def retry(self, run: HasId | str, *, request_id: str | None = None) -> Acted:
         """Asks the model again in one failed or aborted run's conversation, unless that has gone on since."""

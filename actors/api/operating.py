@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from functools import partial
+from typing import Final
 
 from ...storage import StorageCorrupt, keys
 from ...storage.records import RUN, SCHEDULE, ConversationRecord, TaskRecord
@@ -13,7 +14,7 @@ from ..ledger.paging import records
 from ..views.summaries import why_no_retry
 from .selections import Acted, Order
 
-GONE = "There is no such thing. The id is wrong, or it was deleted or pruned."
+GONE: Final = "There is no such thing. The id is wrong, or it was deleted or pruned."
 
 
 async def act(engine: Engine, order: Order, ids: Sequence[str]) -> Acted:

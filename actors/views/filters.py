@@ -67,17 +67,19 @@ class Filter:
     after: str | None = None
 
     @classmethod
-    def of(cls, subject: Subject, now: float, after: object = None, **given: Any) -> "Filter":
+    def of(cls, subject: Subject, now: float, given: Mapping[str, Any]) -> "Filter":
         """Checks a caller's arguments. `now` is for times that are given as an age."""
         checked: dict[str, Any] = {}
         for name, value in given.items():
+            if name == "after":
+                continue
             if name not in FILTERS[subject]:
                 raise InvalidInput(
                     f"{name!r:.80} is no filter of {subject.replace('_', ' ')}. Use {', '.join(FILTERS[subject])}."
                 )
             if value is not None:
                 checked[name] = _checked(subject, name, value, now)
-        after = getattr(after, "cursor", after)
+        after = getattr(given.get("after"), "cursor", given.get("after"))
         if after is not None and not (
             isinstance(after, str) and len(after) < 500 and _CURSORS[subject].fullmatch(after)
         ):

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Final
 
 from ...storage import Json, keys
 from ...storage.records import COMPACTION, MESSAGE, RUN, SCHEDULE, TOOL_CALL, ConversationRecord, TaskRecord
@@ -17,6 +17,8 @@ from ..tasks.tree import tags_of
 from .filters import Status
 from .infos import task_info
 from .listing import activity_of, label_of, tasks_under
+
+_GONE_ON: Final = "It was retried, or its conversation has gone on since."
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -141,17 +143,15 @@ async def why_no_retry(ledger: Ledger, task: TaskRecord, home: ConversationRecor
 async def _why_run_stays(ledger: Ledger, run: TaskRecord, home: ConversationRecord) -> str | None:
     if home.owner is not None:
         return "It is a subagent's, whose caller was told of the failure."
+    if home.run is not None or run.reason == "reset":
+        return _GONE_ON
+    if run.started is None:  # Format 1 did not note which run stopped a conversation.
+        async with aclosing(task async for task in newest_tasks(ledger, home.id) if task.kind == RUN) as runs:
+            return None if (await anext(runs, run)).id == run.id else _GONE_ON
+    if home.stopped is None or home.stopped["run_id"] != run.id:
+        return _GONE_ON
     inputs = await records(ledger, [keys.submission(each) for each in home.unanswered])
-    open_still = run.reason != "reset" and (inputs or run.started is None) and all(it.lane != "write" for it in inputs)
-    if home.run is None and open_still:
-        async with aclosing(newest_tasks(ledger, home.id)) as later:
-            async for task in later:
-                if task.kind == RUN:
-                    return None if task.id == run.id else _GONE_ON
-    return _GONE_ON
-
-
-_GONE_ON = "It was retried, or its conversation has gone on since."
+    return None if inputs and all(each.lane != "write" for each in inputs) else _GONE_ON
 
 
 async def newest_tasks(

@@ -4,7 +4,7 @@ import json
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Final
 
 from ...storage import Json, keys
 from ..conversations.metering import DAY, HOUR, period
@@ -16,7 +16,7 @@ from ..ledger.ledger import Ledger
 from ..ledger.paging import rows_between
 from .filters import has_metadata, seconds_at
 
-_METADATA = "metadata."
+_METADATA: Final = "metadata."
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

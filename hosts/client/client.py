@@ -24,9 +24,10 @@ from ..wire import LARGEST_PAGE, PORT
 from .connection import ServerConnection, parse, segment
 from .conversation import RemoteConversation, document_path, find_or_create, read_document
 from .handles import RemoteSubmission, RemoteTask
+from .on_call import RemoteOnCall
 
 
-class Client(HarnessLike[RemoteConversation, RemoteSubmission, RemoteTask], ApprovalRelay):
+class Client(RemoteOnCall, HarnessLike[RemoteConversation, RemoteSubmission, RemoteTask], ApprovalRelay):
     """Reaches a served harness. Making one does no I/O. See `Harness` for what each method does.
 
     Args:

@@ -3,7 +3,7 @@
 import uuid
 from dataclasses import dataclass, field
 
-from ...actors import Answer, Json, SubmissionLike, TaskInfo, TaskLike
+from ...actors import Answer, InvalidInput, Json, SubmissionLike, TaskInfo, TaskLike
 from ...actors.hosting import SignalResult
 from ...storage.values import freeze_exact
 from .connection import ServerConnection, parse
@@ -53,3 +53,14 @@ class RemoteTask(RemoteHandle, TaskLike):
         body = {"name": name, "value": freeze_exact(value, "The signal's value"), "request_id": or_new(request_id)}
         result: SignalResult = (await self._server.call("POST", f"/v1/tasks/{self.id}/signals", body))["result"]
         return result
+
+    async def retry(self) -> None:
+        acted = await self._server.call(
+            "POST", "/v1/tasks/history/retry", {"ids": [self.id], "request_id": or_new(None)}
+        )
+        if acted["skipped"] and (await self.info()).outcome is not None:
+            raise InvalidInput(f"Task {self.id} was not retried. {acted['skipped'][self.id]}")
+
+    async def traceback(self) -> str | None:
+        found: str | None = (await self._server.call("GET", f"/v1/tasks/{self.id}/traceback"))["traceback"]
+        return found

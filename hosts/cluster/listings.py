@@ -2,7 +2,7 @@
 
 import asyncio
 import heapq
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, Final
 
 from ...actors import InvalidInput
@@ -36,7 +36,7 @@ async def in_turn(fetch: Fetch, partitions: int, after: str | None, limit: int) 
 async def conversations(fetch: Fetch, partitions: int, after: str | None, limit: int, *, reverse: bool) -> Page:
     """Merged by the time of creation. The cursor holds the last id that was passed in each partition."""
     passed = _positions(after, partitions)
-    pages = await _all([fetch(each, {"after": passed[each]} if passed[each] else {}) for each in range(partitions)])
+    pages = await all_of([fetch(each, {"after": passed[each]} if passed[each] else {}) for each in range(partitions)])
     left = [len(page["items"]) for page in pages]
     items: list[Page] = []
     for item in heapq.merge(*(page["items"] for page in pages), key=lambda item: item["created"], reverse=reverse):
@@ -55,16 +55,24 @@ async def conversations(fetch: Fetch, partitions: int, after: str | None, limit:
 
 async def by_activity(fetch: Fetch, partitions: int, after: str | None, limit: int) -> Page:
     """One cursor is a place in every partition."""
-    pages = await _all([fetch(each, {} if after is None else {"after": after}) for each in range(partitions)])
-    found = {activity_cursor(item["active"], item["id"]): item for page in pages for item in page["items"]}
-    horizon = max(page["next"] or "" for page in pages)  # Beyond it, some partition has not been read.
-    known = sorted((cursor for cursor in found if cursor >= horizon), reverse=True)
-    following = known[limit - 1] if len(known) > limit else horizon or None
+    pages = await all_of([fetch(each, {} if after is None else {"after": after}) for each in range(partitions)])
+    return merged(pages, limit, lambda item: activity_cursor(item["active"], item["id"]), reverse=True)
+
+
+def merged(pages: Sequence[Page], limit: int, cursor_of: Callable[[Page], str], *, reverse: bool) -> Page:
+    """For listings in which one cursor is a place in every partition."""
+    found = {cursor_of(item): item for page in pages for item in page["items"]}
+    # Beyond it, some partition has not been read.
+    horizon = (max if reverse else min)((page["next"] for page in pages if page["next"]), default=None)
+    known = sorted(found, reverse=reverse)
+    if horizon is not None:
+        known = [cursor for cursor in known if (cursor >= horizon if reverse else cursor <= horizon)]
+    following = known[limit - 1] if len(known) > limit else horizon
     return {"items": [found[cursor] for cursor in known[:limit]], "next": following}
 
 
 async def summed_approvals(fetches: Iterable[Awaitable[Page]]) -> Page:
-    counts = await _all(list(fetches))
+    counts = await all_of(list(fetches))
     return {
         "count": sum(each["count"] for each in counts),
         "more": any(each["more"] for each in counts),
@@ -80,7 +88,7 @@ def _positions(after: str | None, partitions: int) -> list[str]:
     return [known.get(partition, "") for partition in range(partitions)]
 
 
-async def _all(fetches: list[Awaitable[Page]]) -> list[Page]:
+async def all_of(fetches: list[Awaitable[Page]]) -> list[Page]:
     tasks = list(map(asyncio.ensure_future, fetches))
     try:
         return await asyncio.gather(*tasks)

@@ -29,6 +29,7 @@ from ..server.request_checks import route_of
 from ..server.waiting import unwanted
 from . import listings
 from .forwarding import PARTITION_HEADER
+from .on_call import JOINS
 from .ownership import Ownership
 from .routing import MISDIRECTED, Router
 
@@ -127,6 +128,14 @@ class Member(Server):
         """Returns a response if it has sent none."""
         route, query = route_of(call.scope), QueryParams(call.scope["query_string"])
         match call.scope["method"], *route.split("/")[1:]:
+            case method, *_ if join := JOINS.get((method, route)):
+                if (name := query.get("conversation") or _conversation_in(call.body)) is None:
+                    parts = await listings.all_of([self._fetch(each, call) for each in range(self.partitions)])
+                    limit = _PAGING.validate_python((query.get("limit", 100), False))[0]
+                    return Response(json.dumps(join(parts, limit)), media_type="application/json")
+                partition = await self._home(name)
+            case _, "v1", "schedules", *_:
+                partition = 0
             case "GET", "v1", "conversations" if "parent" in query:
                 partition = await self._home(query["parent"])
             case ("GET", "v1", "conversations" | "tasks" | "approvals") | ("GET", "v1", "tasks", "watch") if (
@@ -162,7 +171,7 @@ class Member(Server):
                 partition = await self._home(name_of(call.caller, chat_id_in(call.body, protocol)))
             case _, "v1", "ui", _, chat_id, _:
                 partition = await self._home(name_of(call.caller, unquote(chat_id)))
-            case _, "v1", "submissions" | "tasks" | "approvals", some_id, *_:
+            case _, "v1", "submissions" | "tasks" | "approvals" | "runs", some_id, *_:
                 partition = self._of_id(some_id) or 0  # Any partition can say that there is no such thing.
             case _:
                 await self._answer(self.harness, call, send)
@@ -263,6 +272,14 @@ def _name_in(body: bytes, model: type[NewConversation]) -> str | None:
     try:
         return checked_name(model.model_validate(json.loads(body)).name, "A name")
     except (ValueError, RecursionError, RepertoryError):
+        return None
+
+
+def _conversation_in(body: bytes) -> str | None:
+    """That of a filter. None also for a body that is wrong, which any partition can explain."""
+    try:
+        return checked_name(json.loads(body)["filter"]["conversation"], "A name")
+    except (ValueError, LookupError, TypeError, RecursionError, RepertoryError):
         return None
 
 

@@ -12,6 +12,7 @@ from pydantic import AfterValidator
 
 from ...actors import Conversation, ConversationInfo, Harness, InvalidInput, Json, NotFound, Submission, TaskHandle
 from ...actors.hosting import checked_metadata
+from ...storage import keys
 from ..wire import Forbidden
 from .callers import RIGHTS, Action, Attempt, Authorize, Caller, Right, ask_hook
 from .streams import Check, Streams
@@ -33,17 +34,31 @@ class Access:
         attempt = Attempt(self.caller, action, conversation, name)
         return self.authorize is None or bool(await ask_hook(self.authorize, attempt))
 
-    async def require(self, action: Action, chat: Conversation | None = None, name: str | None = None) -> None:
+    async def oversees(self) -> bool:
+        """Whether the caller is an operator, who may read the whole store."""
+        return "oversee" in self.caller.rights and await self.may("read", None)
+
+    def require_standing(self, action: Action) -> None:
+        """What the token must allow, whichever conversation it is about."""
         if self.caller.read_only and action != "read":
             raise Forbidden(f"This token is read-only, and may not {action}.")
         if action in RIGHTS:
             self.require_right(action, action)
-        elif action == "read" and chat is None:
+
+    async def require(self, action: Action, chat: Conversation | None = None, name: str | None = None) -> None:
+        self.require_standing(action)
+        if action == "read" and chat is None:
             self.require_right("oversee", "read the whole store")
         if self.authorize is None and "oversee" in self.caller.rights:
             return
         if not await self.may(action, await chat.info() if chat else None, name):
-            where = "this conversation" if chat else "the whole store" if action == "read" else "a new conversation"
+            where = (
+                "this conversation"
+                if chat
+                else "a new conversation"
+                if name or action == "create"
+                else "the whole store"
+            )
             raise Forbidden(f'The app does not allow {self.caller.name} the action "{action}" on {where}.')
 
     def require_right(self, right: Right, purpose: str) -> None:
@@ -113,8 +128,16 @@ class Access:
 
     async def task(self, task_id: str, action: Action = "read") -> TaskHandle:
         found = await self.harness.task(task_id)
-        await self.conversation(found.conversation_id, action)
+        await self.require_on(found.conversation_id, action)
         return found
+
+    async def require_on(self, conversation_id: str | None, action: Action) -> None:
+        """Work that is in no conversation is for those who oversee the store."""
+        if conversation_id is None or keys.is_home(conversation_id):
+            await self.require("read")
+            await self.require(action)
+        else:
+            await self.conversation(conversation_id, action)
 
     async def submission_metadata(self, metadata: Mapping[str, Json], chat: Conversation | None) -> Mapping[str, Json]:
         """The metadata of a submission, given that of its request."""

@@ -4,13 +4,14 @@ import re
 import sys
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Final
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.datastructures import Headers, MutableHeaders
@@ -22,7 +23,8 @@ from starlette.types import Message, Receive, Scope, Send
 from ...actors import Harness, InvalidInput, NotFound
 from ...actors.hosting import require_number
 from ..reopening import keep_open
-from . import conversations, errors, finding, histories, markdown, views, work
+from ..wire import Forbidden, Unauthorized
+from . import conversations, errors, finding, histories, markdown, on_call, views, work
 from .access import Access, RequestAccess
 from .bodies import Error
 from .callers import Authenticate, Authorize, Caller, Tokens
@@ -143,24 +145,38 @@ class Server:
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         self._sites.check(headers)
-        if scope["method"] in ("GET", "HEAD") and (response := self._public(route_of(scope))) is not None:
+        if scope["method"] in ("GET", "HEAD") and (response := await self._public(route_of(scope), headers)):
             await response(scope, receive, send)
         else:
             caller = await self._tokens.caller(headers.get("authorization", ""))
             await self._dispatch(caller, scope, await read_body(scope, receive, self._max_body_bytes), send)
 
-    def _public(self, route: str) -> Response | None:
+    async def _public(self, route: str, headers: Headers) -> Response | None:
         """All that needs no token."""
         if route == "/health":
-            return self._health()
+            return await self._health(headers)
         if (match := _CONSOLE_FILE.fullmatch(route)) is None:
             return None
         if not (file := CONSOLE / (match[1] or "index.html")).is_file():
             raise NotFound(f"The console has no file {file.name}.")
         return FileResponse(file)
 
-    def _health(self) -> Response:
-        return JSONResponse({"status": "ok"}) if self._is_healthy() else JSONResponse({"status": "unavailable"}, 503)
+    async def _health(self, headers: Headers) -> Response:
+        """Failed work leaves the status at 200, or a load balancer would take a sound host away for it."""
+        if not self._is_healthy():
+            return JSONResponse({"status": "unavailable"}, 503)
+        work, body = await self._metrics.vitals.read(), dict[str, Any](status="ok")
+        if work.attention:
+            body["attention"] = work.attention
+        if (work.attention or work.approvals) and await self._is_operator(headers.get("authorization", "")):
+            body["work"] = asdict(work)
+        return JSONResponse(body)
+
+    async def _is_operator(self, authorization: str) -> bool:
+        identify = partial(self._tokens.caller, authorization)
+        with suppress(Unauthorized, Forbidden, errors.HookFailed):
+            return await Access(self.harness, await identify(), identify, self._authorize, self._streams).oversees()
+        return False
 
     def _build_api(self) -> FastAPI:
         api = FastAPI(
@@ -177,17 +193,18 @@ class Server:
             ),
         )
         api.add_middleware(errors.answering_errors, self.harness)
-        for module in (conversations, finding, histories, markdown, views, work, chats, vercel, ag_ui):
+        for module in (conversations, finding, histories, markdown, on_call, views, work, chats, vercel, ag_ui):
             api.include_router(module.router)
 
         @api.get("/health")
-        async def health() -> Response:
-            """200 while the harness is open, and otherwise 503. It needs no token."""
-            return self._health()
+        async def health(request: Request) -> Response:
+            """200 while the harness is open, and otherwise 503. It needs no token. `attention` names any trouble."""
+            return await self._health(request.headers)
 
         @api.get("/metrics", response_class=PlainTextResponse)
         async def metrics(access: RequestAccess) -> Response:
             await access.require("read")
+            await self._metrics.vitals.read()
             return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
         return api

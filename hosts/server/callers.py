@@ -36,9 +36,12 @@ Action: TypeAlias = Literal[
     "signal",
     "delete",
     "erase",
+    "operate",
 ]
 
-Right: TypeAlias = Literal["approve", "configure", "delete", "erase", "signal", "abort_task", "annotate", "oversee"]
+Right: TypeAlias = Literal[
+    "approve", "configure", "delete", "erase", "signal", "abort_task", "annotate", "oversee", "operate"
+]
 RIGHTS: Final[tuple[Right, ...]] = get_args(Right)
 
 

@@ -1,13 +1,24 @@
 """Prometheus metrics. No label holds a conversation's name or anything else that a caller chooses."""
 
+from functools import partial
 from typing import Any, Final
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from ...actors import Entry, Event, Harness, RunEnded, RunStarted
+from ...actors.hosting import now_of
 from .streams import Streams
+from .vitals import Vitals
 
 _TOKEN_KINDS: Final = ("input", "output", "cache_read", "cache_write")
+_VITALS: Final = {
+    "failed_runs": "Runs that failed in the last 24 hours, and can still be retried.",
+    "failed_tasks": "Tasks with no owner that failed in the last 24 hours, and have not been retried.",
+    "blocked": "Tasks that wait for missing code, and conversations that damage has stopped.",
+    "stalled": "Conversations with inputs queued behind a run that failed or was aborted.",
+    "dead_letters": "Told messages whose handlers failed.",
+    "approvals": "Calls that wait for a person.",
+}
 
 
 class Metrics:
@@ -29,6 +40,17 @@ class Metrics:
         self._calls = Counter("tool_calls", "Tool results: ok, or their error.", ["result"], **ours)
         self._tokens = Counter("tokens", "Tokens of the models' responses.", ["kind"], **ours)
         self._cost = Counter("cost_dollars", "Cost of the models' responses, where it is known.", **ours)
+        self.vitals = Vitals(self.harnesses)
+        for name, meaning in _VITALS.items():
+            Gauge(name, meaning, **ours).set_function(partial(self._vital, name))
+        Gauge("oldest_approval_seconds", "How long the oldest approval has waited.", **ours).set_function(self._waited)
+
+    def _vital(self, name: str) -> float:
+        return float(getattr(self.vitals.latest, name))
+
+    def _waited(self) -> float:
+        since = self.vitals.latest.oldest_approval
+        return 0 if since is None else max(0, now_of(self.harnesses[0]) - since)
 
     def follow(self, harness: Harness[Any]) -> None:
         self.harnesses.append(harness)

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import replace
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Depends, Request
 
 from ...actors import Inspection, InvalidInput, NotFound, TaskInfo, TaskNode
 from ...extensions.approvals import Approval, Approvals, Decision, Receipt
@@ -12,6 +12,7 @@ from . import bodies
 from .access import Access, Name, RequestAccess
 from .bodies import Limit, Page, Seconds, SubmissionState, state_of
 from .callers import Caller
+from .queries import only_known_parameters
 from .waiting import while_wanted
 
 router = APIRouter(prefix="/v1", tags=["work"])
@@ -37,14 +38,14 @@ async def withdraw(access: RequestAccess, id: str) -> dict[str, bool]:
     return {"withdrawn": await (await access.submission(id, "withdraw")).withdraw()}
 
 
-@router.get("/tasks")
+@router.get("/tasks", dependencies=[Depends(only_known_parameters)])
 async def inspect_store(access: RequestAccess, after: str | None = None, limit: Limit = 100) -> Page[TaskNode]:
     """Pass `next` as `after`."""
     await access.require("read")
     return _in_tree_order(await access.harness.inspect(after=after, limit=limit))
 
 
-@router.get("/conversations/{name}/tasks")
+@router.get("/conversations/{name}/tasks", dependencies=[Depends(only_known_parameters)])
 async def inspect_conversation(
     access: RequestAccess, name: Name, after: str | None = None, limit: Limit = 100
 ) -> Page[TaskNode]:

@@ -55,8 +55,9 @@ async def names(client, **query):
 async def test_no_route_reaches_another_tenant(guards, stranger):
     async with tenants(guarded_harness(), **guards) as (served, users):
         found = await statuses(served, await every_request(served, **ACME), bearer(stranger))
+        has_tenant = USERS[stranger].metadata or "tokens" not in guards  # Without one, no usage is its own.
         assert {name: status for name, status in found.items() if status != 403} == dict.fromkeys(
-            OF_NO_CONVERSATION, 200
+            OF_NO_CONVERSATION - (set() if has_tenant else {"read_usage"}), 200
         )
         client = getattr(users, stranger)
         mine = await client.conversation("mine")
@@ -102,6 +103,9 @@ async def test_in_its_own_conversation_a_caller_needs_a_right_for_all_but_talkin
             "import_messages",
             *("answer_approval", "configure", "delete_conversation", "signal", "abort_task", "metrics"),
             *("inspect_store", "watch_all_tasks", "read_harness_document", "watch_harness_document"),
+            *("read_sent_request", "read_traceback", "retry_tasks", "abort_tasks", "read_health", "list_actors"),
+            *("list_dead_letters", "resend_dead_letters", "drop_dead_letters", "list_schedules", "read_schedule"),
+            *("pause_schedule", "resume_schedule", "ring_schedule"),
         }
 
 

@@ -1,11 +1,13 @@
 """A request for every route that the server describes, so that no new route escapes the tests of its guards."""
 
-from repertory.actors import tool
+from repertory.actors import Extension, Schedule, task, tool
 from repertory.extensions import Approvals
 from support.agents import make_harness
 
 OF_NO_CONVERSATION = {"health", "read_caller", "list_conversations", "find_or_create_conversation", "list_approvals"}
 OF_NO_CONVERSATION |= {"list_activity", "search_store", "count_approvals", "render_markdown"}
+OF_NO_CONVERSATION |= {"list_runs", "list_tasks", "read_usage"}
+ON_MANY = {"retry_runs", "abort_runs", "retry_tasks", "abort_tasks", "resend_dead_letters", "drop_dead_letters"}
 BODIES = {
     "submit": {"content": "x"},
     "render_markdown": {"texts": ["x"]},
@@ -27,8 +29,14 @@ def pay() -> str:
     return "paid"
 
 
+@task
+async def tidy_up(ctx) -> None:
+    """Does nothing."""
+
+
 def guarded_harness():
-    return make_harness(tools=[pay], extensions=[Approvals([pay])])
+    nightly = Extension("nightly", tasks=[tidy_up], schedules=[Schedule("nightly", "0 3 1 1 *", tidy_up)])
+    return make_harness(tools=[pay], extensions=[Approvals([pay]), nightly])
 
 
 async def every_request(served, prompt="pay", **metadata):
@@ -39,20 +47,26 @@ async def every_request(served, prompt="pay", **metadata):
         async for frame in watch:
             if any(call["sleep"] for call in frame.view["tools"]):
                 break
-    requests = []
+    requests, run_id = [], (await chat.info()).run_id
+    response_id = next(each["id"] for each in frame.view["entries"] if each["kind"] == "assistant")
     for route, methods in (await served.http.get("/openapi.json")).json()["paths"].items():
         member = submission.id if route.startswith("/v1/submissions") else frame.view["tools"][0]["id"]
         if route.startswith("/v1/ui"):
             if metadata:  # To another tenant, a chat's id means a chat of its own. See tests/front_ends.
                 continue
             member = "theirs"
-        url = (
-            route.format(name="theirs", id=member, document="plan", entry=frame.view["entries"][0]["id"])
-            + "?query=x&request_id=1"
+        name = "nightly" if route.startswith("/v1/schedules") else "theirs"
+        entry, member = (
+            (response_id, run_id) if route.startswith("/v1/runs") else (frame.view["entries"][0]["id"], member)
         )
+        url = route.format(name=name, id=member, document="plan", entry=entry)
         for method, operation in methods.items():
             body = BODIES.get(operation["operationId"], {})
-            requests.append((operation["operationId"], {"method": method, "url": url, "json": body}))
+            if operation["operationId"] in ON_MANY:
+                body = {"ids": [member], "dry_run": True}
+            known = {each["name"] for each in operation.get("parameters", ())}
+            query = {name: value for name, value in {"query": "x", "request_id": "1"}.items() if name in known}
+            requests.append((operation["operationId"], {"method": method, "url": url, "params": query, "json": body}))
     assert len(requests) > 35
     return requests
 
