@@ -155,7 +155,7 @@ class ServerConnection:
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"The wait ended after {timeout:g} s. The work goes on; wait again for it.")
 
-    async def items(self, kind: type[Value], path: str, cursor: str, **query: Any) -> AsyncGenerator[Value, None]:
+    async def items(self, kind: type[Value], path: str, cursor: str, /, **query: Any) -> AsyncGenerator[Value, None]:
         """All of a listing. `cursor` is the parameter that takes a page's `next`."""
         while True:
             page = await self.call("GET", path, **query)

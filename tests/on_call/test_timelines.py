@@ -95,7 +95,7 @@ async def test_each_request_is_shown_as_the_provider_got_it_after_summaries_and_
     seen = []
 
     def reply(request):
-        if request.tools:  # A summary's has none.
+        if "You write the summary" not in request.system:
             seen.append(request)
         return calls_named_tools(request)
 
