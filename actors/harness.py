@@ -94,7 +94,8 @@ class Harness(HarnessLike[Conversation, Submission, TaskHandle], Generic[Deps]):
         retired: The names of extensions, hooks and providers that are gone for good, so that no work waits for them.
         cache_bytes: Roughly the memory for committed records and model contexts. Long contexts may take ten times as
             much again, while they are in use.
-        usage_by: The keys of metadata by which usage is summed, and whose values so outlast deletion. By default, all.
+        usage_by: The keys of metadata by which usage is summed, with values that even an erasure leaves. By default it
+            is summed by all, and an erasure takes the values that no other conversation has.
         partition: Of a cluster's store, the part that this harness owns.
     """
 

@@ -19,7 +19,15 @@ from .conversations.attachments import attachments_data, files_in, images_in
 from .conversations.records import AGENT, ancestors, in_transcript, lineage, stored_agent
 from .conversations.states import TOOL_CALL
 from .definitions.agents import Budget, models_in
-from .definitions.checks import HasId, checked_id, checked_metadata, checked_name, id_of, require_number
+from .definitions.checks import (
+    HasId,
+    checked_id,
+    checked_metadata,
+    checked_name,
+    checked_request_id,
+    id_of,
+    require_number,
+)
 from .definitions.documents import HARNESS
 from .errors import InvalidInput
 from .harness import Harness
@@ -77,6 +85,7 @@ __all__ = [  # The client takes the same arguments as the local handles, and che
     "checked_id",
     "checked_metadata",
     "checked_name",
+    "checked_request_id",
     "die_with_parent",
     "files_in",
     "id_of",

@@ -199,6 +199,8 @@ class Invariants:
         if entry.kind in KINDS_WITH_ATTACHMENTS:
             yield from _holds(entry.id, entry.data)
         if entry.kind == "assistant":
+            if "setup" in entry.data:
+                yield Need("request's setup", keys.setup(entry.data["setup"]))
             self._open_calls.update({(conversation, call["id"]): key for call in entry.data.get("calls", ())})
         elif entry.kind == "tool_result" and not self._open_calls.pop((conversation, entry.data["call"]), None):
             yield f"It is a result of the call {entry.data['call']}, which was never made or has one already."

@@ -240,13 +240,13 @@ def timer(when: float) -> str:
 def ended(group: Literal["run", "task"], status: str, facet: str) -> str:
     """The prefix of ended work, by the millisecond of its end.
 
-    The facet is "all/", a `reason`, a `tagged`, or "untagged/" for work whose metadata is not indexed.
+    The facet is `all/`, a `reason`, a `tagged`, or `untagged/` for work whose metadata is not indexed.
     """
     return f"{ENDED}{group}/{status}/{facet}"
 
 
 def reason(code: str) -> str:
-    return f"reason/{segment(code)}/"
+    return f"reason={segment(code)}/"
 
 
 def sleepers(signal: str) -> str:

@@ -35,7 +35,7 @@ async def delete(origin: Origin, conversation_id: str, *, erase: bool) -> None:
         while aborted:
             _cut_off(engine, tx, aborted)
             aborted = _abort_all(engine, tx, doomed)  # Settling a submission may have created its delivery.
-        entomb(tx, doomed)
+        entomb(tx, doomed, forget=erase and engine.config.usage_by is None)
         entombed[:] = [each.id for each in doomed]
         if erase:
             ask_for_reclaim(tx)

@@ -44,7 +44,7 @@ class Meter:
         """New metadata has a row of its own. Naming it lets a whole group look for theirs in one trip."""
         conversation = self._ledger.cache.get(keys.conversation(task.conversation))
         tags = conversation and self._kept(tags_of(conversation, task))
-        return (_key_of(tags, self._ledger.clock.now()),) if tags else ()
+        return (daily_key(tags, self._ledger.clock.now()),) if tags else ()
 
     def _rows(self, tx: Draft, task: TaskRecord) -> list[tuple[str, Mapping[str, Json]]]:
         """A damaged sum is reported and begun again, since it must not fail every later response."""
@@ -52,7 +52,7 @@ class Meter:
         hourly = keys.usage("tagged" if tags else "plain") + period(tx.now, HOUR)
         rows = [(hourly, tx.get_unless_damaged(hourly) or {"models": EMPTY})]
         if tags:
-            daily = _key_of(tags, tx.now)
+            daily = daily_key(tags, tx.now)
             rows.append((daily, tx.get_unless_damaged(daily) or {"metadata": tags, "models": EMPTY}))
         return rows
 
@@ -60,6 +60,6 @@ class Meter:
         return tags if self._kept_keys is None else {name: tags[name] for name in self._kept_keys if name in tags}
 
 
-def _key_of(tags: Mapping[str, Json], when: float) -> str:
+def daily_key(tags: Mapping[str, Json], when: float) -> str:
     digest = hashlib.blake2b(pack(sorted(tags.items())), digest_size=12).hexdigest()
     return f"{keys.usage('by')}{period(when, DAY)}/{digest}"

@@ -11,13 +11,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Final
 
-from ...storage import Reclaims, StorageCorrupt, keys
+from ...storage import Json, Reclaims, StorageCorrupt, keys
 from ...storage.records import ConversationRecord, DocumentRecord, decode
 from ..ledger.blobs import release_blobs
 from ..ledger.draft import Draft
 from ..ledger.feed import Publication, log
 from ..ledger.ledger import Ledger
 from .events import ConversationDeleted
+from .forgetting import forget_metadata
 
 ROWS_PER_COMMIT: Final = 200
 
@@ -30,8 +31,8 @@ def ask_for_reclaim(tx: Draft) -> None:
     tx.topics.append(keys.SWEEPS)
 
 
-def ask_for_sweep(tx: Draft, conversation_id: str) -> None:
-    tx.put(keys.SWEEPS + conversation_id, True)
+def ask_for_sweep(tx: Draft, conversation_id: str, wish: Json = True) -> None:
+    tx.put(keys.SWEEPS + conversation_id, wish)
     tx.topics.append(keys.SWEEPS)
 
 
@@ -111,6 +112,9 @@ class Sweeper:
         def members(family: str, kind: keys.IdKind) -> str:
             return keys.members(family, kind, conversation_id)
 
+        wish = await self._ledger.read(lambda tx: tx.get_unless_damaged(keys.SWEEPS + conversation_id))
+        if isinstance(wish, dict):
+            await forget_metadata(self._ledger, conversation_id, wish["forget"])
         await self._release_all(members("hold", "s"))
         async for page in self._pages(members("submission", "s")):
             ids = [each.request_id for _, each in page if each is not None and each.request_id is not None]
@@ -223,7 +227,7 @@ def _conclude(tx: Draft, conversation_id: str, reached: bool) -> None:
         source = keys.conversation_of(tombstone.fork)
         tx.delete(keys.forks(source) + conversation_id)
         if tx.get(keys.conversation(source)).deleted:
-            ask_for_sweep(tx, source)
+            ask_for_sweep(tx, source, tx.get_unless_damaged(keys.SWEEPS + source) or True)
 
 
 def family_records(tx: Draft, conversation_id: str, *, with_forks: bool = False) -> list[ConversationRecord]:
@@ -247,8 +251,11 @@ def live_task_ids(tx: Draft, conversation_id: str) -> list[str]:
     return [each for each in map(keys.last_part, rows) if keys.is_id(each, "t")]
 
 
-def entomb(tx: Draft, conversations: Sequence[ConversationRecord]) -> None:
-    """Takes idle conversations from users. A tombstone remembers only what it was forked from."""
+def entomb(tx: Draft, conversations: Sequence[ConversationRecord], *, forget: bool = False) -> None:
+    """Takes idle conversations from users. A tombstone remembers only what it was forked from.
+
+    With `forget`, the sums of usage lose the metadata that only these had.
+    """
     for record in conversations:
         tombstone = ConversationRecord(record.id, record.created, fork=record.fork, deleted=True)
         for key in record.indexes():
@@ -258,4 +265,4 @@ def entomb(tx: Draft, conversations: Sequence[ConversationRecord]) -> None:
             tx.delete(keys.name(record.name))
         tx.put(keys.conversation(record.id), tombstone)
         tx.events.append(ConversationDeleted(record.id))
-        ask_for_sweep(tx, record.id)
+        ask_for_sweep(tx, record.id, {"forget": record.metadata} if forget else True)

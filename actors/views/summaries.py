@@ -135,7 +135,7 @@ async def why_no_retry(ledger: Ledger, task: TaskRecord, home: ConversationRecor
     if task.kind == MESSAGE:
         return None if task.dead_letter else "It was dropped, or whoever asked was told of the failure."
     owners = await records(ledger, [keys.task(task.owner)] if task.owner else [])
-    if task.owner and not any(each.outcome == "faulted" for each in owners):
+    if task.owner and not any(each.outcome == "faulted" and not each.supervises for each in owners):
         return "The task that owns it has gone on without it."
     return None
 

@@ -1,19 +1,23 @@
 """The commands that read a server or a store, and change nothing."""
 
+import time
 from contextlib import aclosing
 from dataclasses import replace
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, Final
 
 import typer
 
 from ...actors import ConversationInfo, Entry, Harness, HarnessLike, TaskNode
 from .addresses import Partition
 from .sources import Source, existing, reading
-from .terminal import QUIET, AsJson, complain, execute, harmless, one_line, print_json, print_table, styled
+from .terminal import QUIET, AsJson, complain, execute, harmless, one_line, print_json, print_table, styled, when
 from .transcript import call_text, lines_of
 
 Name = Annotated[str, typer.Argument(help="A conversation's name or id.", show_default=False)]
+
+_FAILURES_SHOWN: Final = 5
+_FAILURES_EXAMINED: Final = 1000
 
 
 def register(app: typer.Typer) -> None:
@@ -40,19 +44,37 @@ def ls_command(
                         complain(f"These are the newest {limit:,}. List all with --limit 0.")
                         break
                     found.append(info)
+            states = {} if as_json else await _states(host, found)
         if as_json:
             for info in found:
                 print_json(info)
         elif found:
-            print_table(["ID", "NAME", "STATE", "TOKENS", "COST", "UPDATED"], [_row(each) for each in found])
+            print_table(
+                ["ID", "NAME", "STATE", "TOKENS", "COST", "UPDATED"], [_row(each, states[each.id]) for each in found]
+            )
         else:
             typer.echo("No conversations.")
 
     execute(work())
 
 
-def _row(info: ConversationInfo) -> list[str]:
-    state = ("busy" if info.run_id else "idle") + (f", {info.queued} queued" if info.queued else "")
+async def _states(host: HarnessLike, found: list[ConversationInfo]) -> dict[str, str]:
+    states = {each.id: "idle" for each in found}
+    # The history also has the failures of Repertory 1.0, which no conversation's info tells of.
+    async for run in host.runs(status="failed", since=min((each.updated for each in found), default=time.time())):
+        if run.retryable:
+            states[run.conversation_id] = f"failed ({run.reason})"
+    for info in found:
+        if info.stopped and info.stopped["reason"] not in ("aborted", "reset"):
+            states[info.id] = f"failed ({info.stopped['reason']})"
+        elif info.run_id:
+            live = await anext(host.runs(conversation=info.id), None)
+            states[info.id] = "blocked" if live and live.status == "blocked" else "busy"
+    return states
+
+
+def _row(info: ConversationInfo, state: str) -> list[str]:
+    state += f", {info.queued} queued" if info.queued else ""
     name = info.name or (f"(subagent of {info.parent_id})" if info.parent_id else "-")
     cost = f"${info.tree_usage.cost:.4f}" if info.tree_usage.cost else "-"
     updated = f"{datetime.fromtimestamp(info.updated):%Y-%m-%d %H:%M}"
@@ -106,7 +128,7 @@ def tree_command(
     as_json: AsJson = False,
     partition: Partition = None,
 ) -> None:
-    """Draw the live tasks, and what each is doing or waiting for. The store may be in use."""
+    """Draw the live tasks, and what each is doing or waiting for, then the latest failures. The store may be in use."""
 
     async def work() -> None:
         async with reading(source, partition) as host:
@@ -115,10 +137,29 @@ def tree_command(
                 nodes[:] = map(_without_code, nodes)
             if not as_json:
                 typer.echo("\n".join(await tree_lines(host, nodes)))
+            for line in await _failure_lines(host, conversation):
+                typer.echo(line, err=as_json)
             for node in nodes if as_json else ():
                 print_json(node)
 
     execute(work())
+
+
+async def _failure_lines(host: HarnessLike, conversation: str | None) -> list[str]:
+    """What has failed is no longer live, and an empty tree must not pass for good news."""
+    lines = []
+    for command, failures in (("runs", host.runs), ("tasks", host.tasks)):
+        shown = examined = 0
+        async for each in failures(status="failed", conversation=conversation):
+            if shown == _FAILURES_SHOWN or (examined := examined + 1) > _FAILURES_EXAMINED:
+                lines.append(f"There are more. `repertory {command} SOURCE --status failed` lists them.")
+                break
+            if each.retryable or each.reason == "failed":
+                place, shown = each.conversation_name or each.conversation_id, shown + 1
+                label = one_line(getattr(each, "label", "run") + (f" in {place}" if place else ""), 80)
+                why = one_line(f"failed ({each.reason}) {when(each.ended)}. {each.detail or ''}", 160)
+                lines.append(f"{styled(label, bold=True)}  {styled(why, 'red')}  {styled(each.id, QUIET)}")
+    return lines
 
 
 def _without_code(node: TaskNode) -> TaskNode:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Final
 
 import typer
 
-from ...actors import ConversationLike, Harness, HarnessLike, InvalidInput, NotFound, RepertoryError
+from ...actors import ConversationLike, Harness, HarnessLike, InvalidInput, NotFound, RepertoryError, StorageLocked
 from ..client import Client
 from .addresses import offline
 from .serve import load
@@ -57,6 +57,22 @@ async def reading(source: str, partition: int | None) -> AsyncIterator[HarnessLi
         return
     async with offline(source, partition, "read") as harness:
         yield harness
+
+
+@asynccontextmanager
+async def changing(source: str, partition: int | None) -> AsyncIterator[Client | Harness[Any]]:
+    """A server, or a store that nothing has open. What is set going there goes on when the store is next opened."""
+    if is_url(source):
+        async with connected(source) as client:
+            yield client
+        return
+    try:
+        async with offline(source, partition, "edit") as harness:
+            yield harness
+    except StorageLocked:
+        raise InvalidInput(
+            "The store is in use, and only its owner can change it. Give its server's URL in place of the store."
+        ) from None
 
 
 async def existing(host: HarnessLike, name: str) -> ConversationLike:

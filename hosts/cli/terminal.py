@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
+from datetime import datetime
 from typing import Annotated, Any, Final, TypeVar
 
 import typer
@@ -40,6 +41,15 @@ def spelled_out(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def when(moment: float | None) -> str:
+    """In this machine's zone."""
+    return "-" if moment is None else f"{datetime.fromtimestamp(moment):%Y-%m-%d %H:%M:%S}"
+
+
+def dollars(cost: float) -> str:
+    return f"${cost:.4f}" if cost else "-"
 
 
 def one_line(text: str, most: int | None = None) -> str:

@@ -25,7 +25,7 @@ from repertory.actors import (
 from repertory.extensions.testing import crash_everywhere
 from repertory.storage import MemoryStorage, StorageCorrupt, storage_for, verify
 from support.agents import Gate, transcript
-from support.conversations import Model, RecordingStorage, rows_of
+from support.conversations import Model, RecordingStorage, deletable_rows, rows_of
 
 
 @dataclass
@@ -63,14 +63,14 @@ async def test_deleting_leaves_no_row_of_a_conversation_or_its_subagents():
     store = MemoryStorage()
     async with Model().harness(store, tools=[delegate]) as harness:
         await (await harness.conversation("other", metadata={"tenant": "a"})).ask("delegate")
-        before = await rows_of(store)
+        before = await deletable_rows(store)
         chat = await harness.conversation("doomed", metadata={"tenant": "a"}, agent=Agent(instructions="Be brief."))
         await chat.ask("delegate", request_id="first")
         await note(chat, "private")
         events = []
         harness.subscribe(events.append)
         await chat.delete()
-        after = await rows_of(store)
+        after = await deletable_rows(store)
         assert after == before | {"clock": after["clock"]}
         assert [type(each) for each in events] == [ConversationDeleted] * 3
         assert await names(harness, metadata={"tenant": "a"}) == ["other", None, None]
@@ -106,7 +106,7 @@ async def test_a_tombstone_keeps_just_what_forks_reach_and_goes_with_the_last():
 
         async def left():
             assert await verify(store) == []
-            everything = repr(await rows_of(store))
+            everything = repr(await deletable_rows(store))
             return [word for word in ("NAME", "TAG", "MIDDLE", "LATE") if word in everything]
 
         await chat.delete()
@@ -122,7 +122,7 @@ async def test_a_tombstone_keeps_just_what_forks_reach_and_goes_with_the_last():
         await twig.ask("go on")
         assert model.saw() == ["early", "re: early", "go on"]
         await twig.delete()
-        assert list(await rows_of(store)) == ["clock"]
+        assert list(await deletable_rows(store)) == ["clock"]
 
 
 @pytest.mark.parametrize("scheme", ["", "jsonl:"])
@@ -188,7 +188,7 @@ async def test_all_live_work_is_aborted_first_and_its_handlers_run():
         await chat.delete()
         assert [(await each).reason for each in waits] == ["aborted", "aborted"]
         assert sorted(handled, key=str) == [None, "busy"]
-        assert list(await rows_of(store)) == ["clock"]
+        assert list(await deletable_rows(store)) == ["clock"]
 
 
 async def test_work_that_keeps_coming_back_cannot_stall_a_deletion():
@@ -215,7 +215,7 @@ async def test_work_that_keeps_coming_back_cannot_stall_a_deletion():
         await asyncio.gather(chat.delete(), chat.delete())
         with pytest.raises(NotFound):
             await client
-        assert list(await rows_of(store)) == ["clock"]
+        assert list(await deletable_rows(store)) == ["clock"]
 
 
 async def test_a_task_elsewhere_that_slept_on_a_submission_learns_of_the_deletion():
@@ -291,7 +291,7 @@ async def test_a_deletion_that_is_cut_short_is_finished_later(caplog):
         await deleting
     async with harness:
         await chats[2].delete()
-        assert (list(await rows_of(store)), caplog.records) == (["clock"], [])
+        assert (list(await deletable_rows(store)), caplog.records) == (["clock"], [])
 
 
 async def test_work_that_waits_for_resume_or_for_a_place_is_deleted_too():
@@ -306,7 +306,7 @@ async def test_work_that_waits_for_resume_or_for_a_place_is_deleted_too():
         for name in ("running", "held"):
             await (await harness.conversation(name)).delete()
         await harness.resume()
-        assert (list(await rows_of(store)), model.requests) == (["clock"], [])
+        assert (list(await deletable_rows(store)), model.requests) == (["clock"], [])
 
 
 @pytest.mark.parametrize("watch", ["watch", "events", "watch_tasks", "watch_document"])
@@ -336,7 +336,7 @@ async def test_a_damaged_conversation_can_be_deleted():
         with pytest.raises(StorageCorrupt):
             await transcript(chat)
         await chat.delete()
-        assert list(await rows_of(store)) == ["clock"]
+        assert list(await deletable_rows(store)) == ["clock"]
 
 
 def test_a_crash_at_any_commit_of_a_deletion_leaves_a_sound_store_and_whole_forks():
@@ -399,4 +399,4 @@ async def test_whatever_is_forked_and_deleted_the_rest_stays_whole(seed):
             for count, entry in enumerate(entries, 1):
                 assert (await chat.document(PAST, as_of=entry)).lines == [each.text for each in entries[:count]]
         await asyncio.gather(*(chat.delete() for chat in expected))
-        assert list(await rows_of(store)) == ["clock"]
+        assert list(await deletable_rows(store)) == ["clock"]

@@ -12,7 +12,7 @@ from repertory.storage.lines import row_line, seal
 from repertory.storage.records import encode
 from repertory.storage.values import pack, unpack
 from support.agents import Gate, calls_named_tools, make_harness
-from support.conversations import Model, rows_of
+from support.conversations import Model, deletable_rows, rows_of
 from support.watching import Reports, at_rest, in_status
 
 SIZE = 30_000
@@ -80,7 +80,7 @@ async def test_a_file_is_stored_once_and_goes_with_the_last_entry_or_fork_that_h
         await fork.ask("again")
         assert attached(model.requests[-1]) == [SCAN, SCAN]
         await fork.delete()
-        assert list(await rows_of(store)) == ["clock"]
+        assert list(await deletable_rows(store)) == ["clock"]
 
 
 async def test_a_queued_input_holds_its_files_until_it_is_placed_withdrawn_or_deleted():
@@ -188,7 +188,7 @@ async def test_a_damaged_file_costs_only_itself():
         assert [each.kind for each in reports] == ["damaged"]
         assert {blob in each.message for each in await verify(store)} == {True}
         await chat.delete()
-        assert list(await rows_of(store)) == ["clock"]
+        assert list(await deletable_rows(store)) == ["clock"]
 
 
 async def test_verify_finds_a_wrong_count_of_holders():
@@ -219,7 +219,7 @@ async def test_a_parents_input_and_state_are_neither_rewritten_nor_reread_for_ea
         assert (store.written < 3500 * count, store.read < 1000 * count) == (True, True)
         assert await verify(store) == []
         await chat.delete()
-        assert list(await rows_of(store)) == ["clock"]
+        assert list(await deletable_rows(store)) == ["clock"]
 
 
 @task
@@ -320,4 +320,4 @@ async def test_the_images_of_format_1_move_to_blobs(tmp_path):
         await (chat := await harness.root()).ask(shot(4), request_id="queued")
         assert attached(model.requests[-1]) == [shot(3), SHOT, shot(4)]
         await chat.delete()
-        assert list(await rows_of(store)) == ["clock"]
+        assert list(await deletable_rows(store)) == ["clock"]

@@ -19,7 +19,7 @@ from repertory.extensions.testing import FakeClock, FaultyStorage
 from repertory.hosts.cli import app
 from repertory.storage import MemoryStorage, opened, storage_for, verify
 from support.agents import Gate, transcript
-from support.conversations import Model, held_by, in_turn, rows_of
+from support.conversations import Model, deletable_rows, held_by, in_turn, rows_of
 
 DAY = 86_400
 LOG = Document("log", list[str], scope="task", history=True)
@@ -200,4 +200,4 @@ async def test_pruning_beside_running_work_disturbs_none_of_it(postgres_url):
         assert (await clients, reports) == ([["got: re: job"] * 5] * 4, [])
         assert removed + (await harness.prune(tasks=0)).tasks == 4 * 5 * 5
         assert await harness.prune(conversations=0) == Pruned(0, 4 * 11)
-        assert list(await rows_of(store)) == ["clock"]
+        assert list(await deletable_rows(store)) == ["clock"]

@@ -4,7 +4,7 @@ Every kept store needs its names and behaviour, so add to it and change nothing.
 """
 
 import asyncio
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from repertory.actors import (
     Actor,
@@ -236,6 +236,10 @@ async def packing(ctx):
     return await ctx.receive("packed")
 
 
+def whisper(ctx, request):
+    return replace(request, system=f"{request.system} Whisper.") if "quiet" in ctx.metadata else None
+
+
 CALENDAR = Extension("calendar", schedules=[Schedule("quarterly", 90 * DAY, stamp)])
 """Stores of format 1 have no schedule, so only some openings install it."""
 
@@ -303,7 +307,7 @@ def open_app(store, world, clock=None, *, more_tasks=(), **options):
             Extension("shop", tools=tools, tasks=[stamp, post, reminder, node, *more_tasks], after_tool=review),
             Extension("tills", actors=[Till], tasks=[order, packing]),
             Extension("memory", before_compaction=summarize),
-            Extension("manners", sections={"manners": "Be kind."}),
+            Extension("manners", sections={"manners": "Be kind."}, before_request=whisper),
             Extension("doorman", before_input=lambda ctx, message: None),
             Subagents(),
             Approvals([pay], timeout=365 * DAY),

@@ -47,7 +47,7 @@ async def tell(storage):
 
     async with open_app(storage, world, clock) as harness:
         await (await harness.task(orphan.id)).abort()
-        for chapter in (history, documents, runs, calls, subagents, tasks, workflows):
+        for chapter in (history, documents, runs, calls, subagents, tasks, workflows, on_call):
             clock.advance(1.5)
             await chapter(harness)
         await eventually(lambda: Counter(world.paused) == PAUSES)
@@ -65,6 +65,14 @@ async def tell(storage):
         with contextlib.suppress(HarnessPoisoned):
             await secret.delete(erase=True)
     return known
+
+
+async def on_call(harness):
+    chat = await harness.conversation("retried", agent=Agent(budget=Budget(turns=1)), metadata={"quiet": True})
+    await chat.ask("hello")
+    await (await chat.submit("hello again")).wait()
+    await harness.runs(conversation=chat).retry(request_id="incident")
+    await chat.idle()
 
 
 async def tell_in_a_cluster(url):

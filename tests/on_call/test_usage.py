@@ -35,8 +35,15 @@ async def test_it_includes_failures_and_summaries_and_outlasts_deletion(night):
             await host.usage(by)
 
 
-async def test_only_the_chosen_metadata_outlasts_an_erasure(tmp_path):
-    async with night_harness(tmp_path / "db", usage_by=["tenant"]) as harness:
-        await (await ran(harness, "a", "fail", email="ada@example.com", **ACME)).delete(erase=True)
-        assert await costs(harness, ["metadata.tenant", "metadata.email"]) == {("acme", None): 0.001}
+@pytest.mark.parametrize(("usage_by", "alone"), [(None, None), (["tenant"], "beta")])
+async def test_an_erasure_takes_the_metadata_that_nobody_else_has_and_leaves_the_amounts(usage_by, alone, tmp_path):
+    async with night_harness(tmp_path / "db", usage_by=usage_by) as harness:
+        await ran(harness, "stays", "hello", **ACME)
+        for name, tenant in (("a", ACME), ("b", BETA)):
+            chat = await ran(harness, name, "fail", email=f"{name}@example.com", **tenant)
+            await chat.ask("hello", metadata={"sender": "ada@example.com"})
+        for name in "ab":
+            await (await harness.conversation(name)).delete(erase=True)
+        assert await costs(harness, "metadata.tenant") == {("acme",): 0.021, (alone,): 0.011}
+        assert [(each.runs, each.failed) for each in await harness.usage("metadata.email")] == [(5, 2)]
     assert not any(b"example.com" in each.read_bytes() for each in tmp_path.iterdir())

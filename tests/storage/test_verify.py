@@ -60,7 +60,9 @@ async def test_a_store_is_sound_after_every_commit():
 
 async def test_the_loss_of_any_row_that_matters_is_found(rows):
     def may_be_pruned(key):
-        return key.startswith("memo/") or (key.startswith("task/") and decode(key, rows[key]).status == "terminal")
+        return key.startswith(("memo/", "usage/")) or (
+            key.startswith("task/") and decode(key, rows[key]).status == "terminal"
+        )
 
     unnoticed = [key for key in rows if not may_be_pruned(key) and not await problems_in(rows | {key: None})]
     assert unnoticed == []
@@ -69,7 +71,9 @@ async def test_the_loss_of_any_row_that_matters_is_found(rows):
 async def test_a_row_of_the_wrong_shape_is_a_problem_and_never_a_crash(rows):
     for key in rows:
         for body in (b"\xc1", encode([7])):
-            if not key.startswith(("memo/", "live/", "ready/", "signal/", "child/", "fork/", "tag/", "active/")):
+            if not key.startswith(
+                ("memo/", "live/", "ready/", "signal/", "child/", "fork/", "tag/", "active/", "ended/")
+            ):
                 assert key in [problem.key for problem in await problems_in(rows | {key: body})]
 
 

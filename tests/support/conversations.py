@@ -78,6 +78,11 @@ async def rows_of(storage):
     return {key: body async for page in pages(storage, "") for key, body in page}
 
 
+async def deletable_rows(storage):
+    """Without the sums of usage and the tools that requests had, which belong to no conversation."""
+    return {key: body for key, body in (await rows_of(storage)).items() if not key.startswith(("usage/", "setup/"))}
+
+
 async def until(harness, condition):
     """Waits for a plain or async condition, looking again after each event."""
     changed = asyncio.Event()
