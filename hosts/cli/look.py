@@ -9,6 +9,7 @@ from typing import Annotated, Final
 import typer
 
 from ...actors import ConversationInfo, Entry, Harness, HarnessLike, TaskNode
+from ...storage import keys
 from .addresses import Partition
 from .sources import Source, existing, reading
 from .terminal import QUIET, AsJson, complain, execute, harmless, one_line, print_json, print_table, styled, when
@@ -185,7 +186,7 @@ async def tree_lines(host: HarnessLike, nodes: list[TaskNode]) -> list[str]:
             indents[task.id] += below
         is_call = task.kind == "repertory.tool" and task.input
         label = call_text(task.input["name"], task.input["arguments"]) if is_call else node.label
-        if homes.get(node.parent_id or "") != task.conversation_id:
+        if homes.get(node.parent_id or "") != task.conversation_id and not keys.is_home(task.conversation_id):
             chat = await host.conversation(task.conversation_id, create=False)
             label += f" in {chat.name or chat.id}"
         label, activity = styled(one_line(label, 80), bold=True), one_line(node.activity)

@@ -94,7 +94,10 @@ async def test_the_failures_of_a_format_1_store_are_found(repertory, tmp_path):
     kept = Path(__file__).parents[1] / "formats/v1"
     rows = [json.loads(line) for line in (kept / "export.jsonl").read_text().splitlines()]
     tasks = [each["value"] for each in rows if each.get("key", "").startswith("task/")]
-    runs = [each for each in tasks if each["kind"] == "repertory.run" and each["status"] == "terminal"]
+    chats = [each["value"] for each in rows if each.get("key", "").startswith("conversation/")]
+    kept_ids = tuple(f"t{each['id'][1:]}_" for each in chats if not each.get("deleted"))
+    ended = [each for each in tasks if each["status"] == "terminal" and each["id"].startswith(kept_ids)]
+    runs = [each for each in ended if each["kind"] == "repertory.run"]
     expected = {
         each["id"] for each in runs if each["outcome"] in ("failed", "faulted") and each.get("result") != "reset"
     }
@@ -106,7 +109,6 @@ async def test_the_failures_of_a_format_1_store_are_found(repertory, tmp_path):
     for each in runs:
         await repertory("timeline", "old/store.sqlite", each["id"])
     [usage] = objects(await repertory("usage", "old/store.sqlite", "--json"))
-    chats = [each["value"] for each in rows if each.get("key", "").startswith("conversation/")]
     assert (usage["group"], usage["usage"]["turns"]) == (
         {"day": None},
         sum(it.get("usage", {}).get("turns", 0) for it in chats),
