@@ -5,9 +5,11 @@ import pytest
 import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
+from support.browsing import go
 from support.porter import porter
 from support.servers import TOKEN, serving
 
+TIMEOUT = int(os.environ.get("CT", 60_000))
 QUIET = [
     "--disable-gpu",
     "--disable-quic",
@@ -19,35 +21,40 @@ QUIET = [
 ]
 
 
-@pytest_asyncio.fixture(scope="module", loop_scope="module")
+@pytest_asyncio.fixture(scope="session", loop_scope="session")
 async def browser():
     path = shutil.which("chromium") or shutil.which("chromium-browser")
     if path is None:
         (pytest.fail if os.environ.get("REPERTORY_REQUIRE_SERVICES") == "1" else pytest.skip)("No chromium on PATH.")
-    expect.set_options(timeout=60_000)
+    expect.set_options(timeout=TIMEOUT)
     async with async_playwright() as playwright:
         launched = await playwright.chromium.launch(executable_path=path, args=QUIET)
         yield launched
         await launched.close()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def contexts():
     """By `bypass_csp`. One takes long to start, and tests share nothing through it, since each has its own port."""
     return {}
 
 
-@pytest_asyncio.fixture(loop_scope="module")
+@pytest_asyncio.fixture(loop_scope="session")
 async def visit(browser, contexts):
     """Opens a page. The test fails if one throws, breaks the content policy, or asks for anything from elsewhere."""
     pages, faults = [], []
 
     async def open_page(url, name=None, token=TOKEN, *, bypass_csp=False, viewport=None):
         if bypass_csp not in contexts:
-            contexts[bypass_csp] = await browser.new_context(bypass_csp=bypass_csp)
+            contexts[bypass_csp] = await browser.new_context(
+                bypass_csp=bypass_csp,
+                locale="en-US",
+                reduced_motion="reduce",
+                permissions=["clipboard-read", "clipboard-write"],
+            )
             await contexts[bypass_csp].new_page()  # Its window would close with its last page.
         pages.append(page := await contexts[bypass_csp].new_page())
-        page.set_default_timeout(60_000)
+        page.set_default_timeout(TIMEOUT)
         if viewport:
             await page.set_viewport_size(viewport)
         page.on("pageerror", faults.append)
@@ -56,7 +63,7 @@ async def visit(browser, contexts):
         await page.goto(f"{url}/#token={token}" if token else f"{url}/")
         if name is not None:
             await expect(page.locator("#app")).to_be_visible()
-            await page.get_by_role("link", name=name).click()
+            await go(page, name)
             await expect(page.locator("#title")).to_have_text(name)
         return page
 
@@ -66,7 +73,7 @@ async def visit(browser, contexts):
     assert faults == []
 
 
-@pytest_asyncio.fixture(loop_scope="module")
+@pytest_asyncio.fixture(loop_scope="session")
 async def served(tmp_path):
     async with serving(porter(tmp_path, "memory:", close_grace=0)) as server:
         yield server

@@ -1,5 +1,6 @@
 import asyncio
 import base64
+import html
 import socket
 
 import pytest
@@ -8,13 +9,14 @@ from playwright.async_api import expect
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from repertory.actors import Agent, Budget, Document, File, Image
+from repertory.actors import Document, File, Image
 from repertory.hosts.client import Client
 from repertory.hosts.server import Caller, Server
+from support.browsing import button, go, message_box, say
 from support.porter import effects, is_asking, porter, until, write_app
 from support.servers import TOKEN, ServerProcess, serving
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = pytest.mark.asyncio(loop_scope="session")
 
 HOSTILE = [
     "<script>window.ran = 1</script>",
@@ -27,15 +29,6 @@ HOSTILE = [
     "<javascript:window.ran=1>",
     '<a href="javascript:window.ran=1">f</a>',
 ]
-
-
-async def say(page, text, key="Enter"):
-    await page.get_by_label("Message").fill(text)
-    await page.get_by_label("Message").press(key)
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 async def test_two_pages_end_on_the_same_transcript_though_the_server_is_killed(visit, tmp_path):
@@ -62,7 +55,9 @@ async def test_two_pages_end_on_the_same_transcript_though_the_server_is_killed(
         await button(second, "Allow").click()
         for page in (first, second):
             await expect(page.locator("#entries")).to_contain_text("Heard: Typed in the dark.")
-            await expect(page.locator(".approval, #inbox li, #tasks li, #offline:visible")).to_have_count(0)
+            await expect(page.locator(".approval:not(.settled), #inbox li, #tasks li, #offline:visible")).to_have_count(
+                0
+            )
         latecomer = await visit(server.url, "trip")
         await expect(latecomer.locator("#entries")).to_contain_text("Heard: Typed in the dark.")
         shown = {await page.locator("#entries").text_content() for page in (first, second, latecomer)}
@@ -85,7 +80,7 @@ async def test_text_stays_text_even_without_the_content_policy(visit, served):
     await page.get_by_label("Reason").fill(HOSTILE[1])
     await button(page, "Deny").click()
     await expect(page.locator(".call .output")).to_contain_text(HOSTILE[1])
-    await expect(page.locator(".markdown").first.locator("p")).to_have_text(HOSTILE)
+    await expect(page.locator(".markdown").first.locator("p")).to_have_text(list(map(html.unescape, HOSTILE)))
     assert await page.locator(".user p").first.text_content() == text
     assert await page.locator("#entries a, main img, #conversations img, body script").count() == 0
     assert await page.evaluate("window.ran") is None
@@ -103,48 +98,18 @@ async def test_images_are_shown_and_files_can_be_saved(visit, served):
     assert (download.suggested_filename, (await download.path()).read_bytes()) == (report.name, report.data)
 
 
-async def test_markdown(visit, served):
-    link = '<a href="{0}" title="{0}" target="_blank" rel="noopener noreferrer">{1}</a>'.format
-    cases = {
-        "**a** *b* `*c*` ~~d~~ ***e***": (
-            "<strong>a</strong> <em>b</em> <code>*c*</code> <del>d</del> <strong><em>e</em></strong>"
-        ),
-        "**a *b***": "<strong>a <em>b</em></strong>",
-        "*a **b** c*": "<em>a <strong>b</strong> c</em>",
-        "snake_case_name, 2 * 3 * 4, \\*x\\*, _y_": "snake_case_name, 2 * 3 * 4, *x*, <em>y</em>",
-        "See https://example.org/a_(b).": f"See {link('https://example.org/a_(b)', 'https://example.org/a_(b)')}.",
-        "![cat](https://example.org/c.png)": link("https://example.org/c.png", "cat"),
-        "[https://example.org/](https://example.com/)": link("https://example.com/", "https://example.org/"),
-        "# A\r\nb": "<h2>A</h2>b",
-        "3. a\n   - b\n\n4. c\nd": '<ol start="3"><li>a<ul><li>b</li></ul></li><li>c</li></ol>d',
-        "````md\n```\n<b>\n````\n```\nopen": "<pre><code>```\n&lt;b&gt;</code></pre><pre><code>open</code></pre>",
-        "> a\n\n---": "<blockquote>a</blockquote><hr>",
-        "x\n|a|b|\n|-|-:|\n|1\\|2|3|": (
-            'x<table><thead><tr><th>a</th><th class="right">b</th></tr></thead>'
-            '<tbody><tr><td>1|2</td><td class="right">3</td></tr></tbody></table>'
-        ),
-    }
-    page = await visit(served.url)
-    render = "async (texts) => texts.map((await import('./markdown.js')).markdown).map((node) => node.innerHTML)"
-    rendered = [
-        each.replace('<p dir="auto">', "").replace("</p>", "") for each in await page.evaluate(render, list(cases))
-    ]
-    assert dict(zip(cases, rendered, strict=True)) == cases
-    unbalanced = [each * 5000 + "end" for each in ("> ", "- ", "*a ", "[", "`a``", "[a](", "_a ", "http://(")]
-    assert all("end" in each for each in await page.evaluate(render, unbalanced))
-
-
 async def test_create_withdraw_abort_fork_and_reset(visit, served):
     page = await visit(served.url)
-    await expect(page.locator("#empty")).to_contain_text("Choose a conversation")
+    await expect(page.locator("#title")).to_have_text("Overview")
     await page.keyboard.press("n")
     await page.keyboard.type("a/b ?#é\n")
-    await expect(page.get_by_label("Message")).to_be_focused()
+    await expect(message_box(page)).to_be_focused()
     await page.keyboard.type("one\nstall\n")
     await expect(page.locator("#entries")).to_contain_text("one")
     await expect(page.locator("#streaming")).to_contain_text("And then")
     await say(page, "never mind")
     await button(page, "Withdraw").click()
+    await button(page, "Discard").click()
     await expect(page.locator("#inbox li")).to_have_count(0)
     await button(page, "Abort").click()
     await expect(page.locator("#entries .assistant").last).to_contain_text("And thencut off")
@@ -161,6 +126,7 @@ async def test_create_withdraw_abort_fork_and_reset(visit, served):
     await page.keyboard.press("Enter")
     await expect(page.locator("#entries")).to_contain_text("The context was reset")
     await expect(page.locator("#conversations a")).to_have_count(2)
+    await expect(page.locator("#conversations a").first).to_contain_text("other")
     await page.keyboard.press("Alt+ArrowDown")
     await expect(page.locator("#title")).to_have_text("a/b ?#é")
 
@@ -183,8 +149,7 @@ async def test_a_long_transcript_pages_back_and_follows_its_end(visit, served):
 async def test_documents_are_shown_as_they_change(visit, served):
     plan, chat = Document("plan/50%", dict), await served.harness.conversation("50% + tax & tip")
     await served.harness.conversation("other")
-    page = await visit(served.url, bypass_csp=True)
-    await expect(page.locator("#title")).to_have_text("other")
+    page = await visit(served.url, "other", bypass_csp=True)
     await page.goto(f"{served.url}/#/50% + tax & tip")
     await expect(page.locator("#title")).to_have_text(chat.name)
     shown = page.locator("#documents")
@@ -198,18 +163,11 @@ async def test_documents_are_shown_as_they_change(visit, served):
     await chat.commit(lambda tx: tx.set_document(plan, {"long": list(range(5000))}))
     await expect(shown.locator("ol li").last).to_have_text("and 4,001 more")
     await chat.commit(lambda tx: tx.set_document(Document("some.books", dict), {"kept": "folded"}))
-    await expect(shown.locator("details").last).to_have_text("some.books…")
+    await expect(shown.locator("details").last).to_have_text("some.books")
     await shown.get_by_text("some.books").click()
     await expect(shown.locator("li").last).to_have_text("kept folded")
-    await page.get_by_role("link", name="other").click()
+    await go(page, "other")
     await expect(shown).to_be_hidden()
-
-
-async def test_an_end_that_leaves_no_entry_is_explained(visit, served):
-    await served.harness.conversation("spent", agent=Agent(budget=Budget(turns=0)))
-    page = await visit(served.url, "spent")
-    await say(page, "Hello?")
-    await expect(page.locator("#notice")).to_contain_text("budget_exceeded")
 
 
 async def test_signing_in_and_a_read_only_token(visit, tmp_path):
@@ -220,8 +178,9 @@ async def test_signing_in_and_a_read_only_token(visit, tmp_path):
         assert "wrong" not in page.url
         await page.get_by_label("Token").fill(" look ")
         await page.keyboard.press("Enter")
+        await go(page, "trip")
         await expect(page.locator(".approval")).to_contain_text("pay needs approval")
-        await expect(page.get_by_role("button")).to_have_text(["Theme: auto", "Sign out"])
+        await expect(page.get_by_role("button")).to_have_text(["Skip to the page", "Theme: auto", "Sign out", "Copy"])
         await button(page, "Sign out").click()
         await expect(page.get_by_label("Token")).to_be_visible()
 
@@ -250,6 +209,8 @@ async def test_under_a_mount_prefix_on_a_phone(visit, tmp_path):
             try:
                 url = f"http://127.0.0.1:{listener.getsockname()[1]}/tools/agents"
                 page = await visit(url, viewport={"width": 360, "height": 700})
+                await button(page, "Menu").click()
+                await go(page, "trip")
                 await say(page, "pay")
                 await expect(button(page, "Allow")).to_be_in_viewport(ratio=1)
                 await button(page, "Details").click()

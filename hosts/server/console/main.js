@@ -1,242 +1,110 @@
-// Signing in, the address bar, the keyboard, and keeping the panels fresh.
+// Signing in, the frame around each page, and the keyboard.
 
-import { call, session } from "./api.js";
-import { findByName, OpenConversation } from "./conversation.js";
-import { drawDocuments } from "./documents.js";
-import { $, ask, linkTo, notify, reported, setText } from "./dom.js";
-import { drawApprovals, drawConversations, drawFigures, drawInbox, drawTasks } from "./panels.js";
-import { Transcript } from "./transcript.js";
+import { create } from "./chat/commands.js";
+import { conversationPage, stream } from "./chat/conversation.js";
+import { resumeSending } from "./chat/outbox.js";
+import { call } from "./core/api.js";
+import { closeDialog, dialog, hasDialog } from "./core/dialog.js";
+import { $, h } from "./core/dom.js";
+import { drawNow, redraw, show } from "./core/frame.js";
+import { outage, refresh, SELDOM, use } from "./core/live.js";
+import { notice } from "./core/notice.js";
+import { here } from "./core/places.js";
+import { may, me, recognize, refusal, refuse, signIn, token } from "./core/session.js";
+import { pending } from "./core/widgets.js";
+import { stepThroughConversations } from "./finder.js";
+import { PAGES } from "./pages/index.js";
+import { sidebar } from "./sidebar.js";
 
-const POLL = 2000;
-const BREATH = 250;
+let drawer = null;
+let shown = null;
 
-let current = null;
-let listed = [];
-let approvals = [];
-let pages = 1;
-let refreshing = false;
-let stale = false;
+const logo = () => h("img", { src: "icon.svg", alt: "", width: 44, height: 44 });
 
-/** Unlike `decodeURIComponent`, it takes a percent sign that starts no escape for itself. */
-const unescaped = (text) => new URLSearchParams(`=${text.replace(/[+&]/g, encodeURIComponent)}`).get("");
-
-async function start() {
-  const given = /^#token=(.*)/.exec(location.hash);
-  if (given) {
-    history.replaceState(null, "", location.pathname);
-    session.token = unescaped(given[1]);
-  }
-  if (!session.token) return showSignIn("");
-  if (/[^ -~]/.test(session.token)) return session.onRefused(new Error("A token has only ASCII characters."));
-  try {
-    const me = await call("me");
-    document.body.classList.toggle("read-only", me.read_only);
-    document.body.dataset.rights = me.read_only ? "" : me.rights.join(" ");
-    setText($("caller"), me.read_only ? `${me.name} (read-only)` : me.name);
-  } catch (error) {
-    return showSignIn(error.message);
-  }
-  $("sign-in").hidden = true;
-  $("app").hidden = false;
-  await refresh();
-  const newest = listed.find((each) => !each.parent_id);
-  if (newest && !location.hash.startsWith("#/")) history.replaceState(null, "", linkTo(newest.id));
-  await route();
+function signInForm() {
+  const onsubmit = (event) => (event.preventDefault(), signIn($("token").value.trim()));
+  return h(
+    "form#sign-in", { onsubmit }, logo(), h("h1", {}, "Repertory"),
+    h("p.muted", {}, "Enter the server's token. It is ", h("code", {}, "REPERTORY_TOKEN"), ", or was printed when the server started."),
+    h("input#token", { "type": "password", "aria-label": "Token", "placeholder": "Token", "autocomplete": "off", "required": true, "mounted": (node) => node.focus() }),
+    h("button.primary", {}, "Sign in"),
+    h("p#sign-in-error.bad", { role: "alert" }, refusal),
+  );
 }
 
-function showSignIn(problem) {
-  leave();
-  $("dialog").close();
-  $("app").hidden = true;
-  $("sign-in").hidden = false;
-  setText($("sign-in-error"), problem);
-  $("token").focus();
+async function identify() {
+  const first = !me;
+  recognize(await call("me"));
+  if (first) resumeSending();
 }
 
-function leave() {
-  current?.close();
-  current = null;
-  Transcript.clear();
-  for (const id of ["composer", "actions", "state", "parent", "offline"]) $(id).hidden = true;
-  for (const id of ["title", "empty"]) setText($(id), "");
-  drawInbox([], []);
-  drawTasks([]);
-  drawApprovals([]);
-  drawFigures(null);
-  drawDocuments(null, []);
-  notify("");
-  showDrawer(null);
-}
-
-const route = reported(async () => {
-  const hash = location.hash;
-  leave();
-  if (!/^#\/./.test(hash)) return setText($("empty"), "Choose a conversation, or start one with New.");
-  const name = unescaped(hash.slice(2));
-  const found = await findByName(name);
-  if (location.hash !== hash || current) return;
-  if (!found) return setText($("empty"), `There is no conversation ${name}.`);
-  current = new OpenConversation(found.id, refresh);
-  pinned = true;
-});
-
-/** The panels are polled, and again after each change in the open conversation, so that a page holds one stream. */
-async function refresh() {
-  stale = true;
-  if (refreshing || $("app").hidden || document.hidden) return;
-  [refreshing, stale] = [true, false];
-  const open = current;
-  try {
-    const ofOpen = (listing) => open && call(`${open.path}/${listing}?limit=1000`).catch(unlessGone);
-    const [all, waiting, tasks, asking] = await Promise.all([list(), call("approvals?limit=1000"), ofOpen("tasks"), ofOpen("approvals")]);
-    [listed, approvals] = [all, waiting.items];
-    drawConversations(listed, approvals, current?.id);
-    if (open && open === current) {
-      drawTasks(tasks, open.id, refresh);
-      drawApprovals(asking.items, open.id, refresh);
-      await open.explainSilence();
-    }
-  } catch (error) {
-    if (!error.passing) notify(error.message);
-  } finally {
-    setTimeout(() => {
-      refreshing = false;
-      if (stale) refresh();
-    }, BREATH);
-  }
-}
-
-function unlessGone(error) {
-  if (error.status !== 404) throw error;
-  return { items: [] };
-}
-
-async function list() {
-  const found = [];
-  let next = "";
-  for (let page = 0; page < pages && next !== null; page++) {
-    const answer = await call(`conversations?reverse=true${next && `&after=${next}`}`);
-    found.push(...answer.items);
-    next = answer.next;
-  }
-  $("older").hidden = next === null;
-  return found;
-}
-
-function create() {
-  const explanation = "Programs can reach it by its name. A name that is taken opens that conversation.";
-  ask({ title: "New conversation", explanation, label: "Name (optional)", verb: "Create" }, async (name) => {
-    location.hash = linkTo((await call("conversations", { name: name || null })).id);
-  });
+/** A page gives its `title` and `body`, and may give what stands `above` it, a `heading`, `actions` and an `aside`. */
+function app() {
+  const caller = use("me", { every: SELDOM, load: identify });
+  if (!me) return h("div#sign-in", {}, logo(), pending(caller));
+  const place = here();
+  const draw = place.page === "conversation" ? conversationPage : Object.hasOwn(PAGES, place.page) && PAGES[place.page].draw;
+  const page = draw ? draw(place) : { title: "No such page", body: h("p#empty", {}, "Choose a page or a conversation on the left.") };
+  const away = stream?.away ?? outage();
+  const opener = (name, label, text) => h(`button#show-${name}.quiet`, { "aria-label": label, "aria-expanded": drawer === name, "onclick": () => showDrawer(name) }, text);
+  shown = `${place.page}/${place.id}`;
+  document.title = `${page.title} · Repertory`;
+  return [
+    h(
+      "div#app", { "data-drawer": drawer, "class": page.aside && "with-aside" },
+      h("button#skip", { onclick: () => $("title").focus() }, "Skip to the page"),
+      sidebar(place.page),
+      h(
+        "main", {},
+        h(
+          "header", {}, opener("sidebar", "Menu", "☰"), page.above && h("span#above", {}, page.above, " /"),
+          h("h1#title", { tabindex: -1, dir: "auto" }, page.title), page.heading,
+          h("div#actions", {}, page.actions), page.aside && opener("details", "Details", "Details"),
+        ),
+        away && h("p#offline", { role: "status" }, `${away.message} What is shown may be out of date. Trying again…`),
+        page.body,
+      ),
+      page.aside,
+      h("div#shade", { onclick: () => showDrawer(null) }),
+    ),
+    dialog(),
+    notice(),
+  ];
 }
 
 function showDrawer(name) {
-  $("app").dataset.drawer = name ?? "";
-  for (const each of ["sidebar", "details"]) $(`show-${each}`).ariaExpanded = each === name;
+  const opener = $(`show-${drawer}`);
+  drawer = name;
+  drawNow();
+  (name ? $(name) : opener)?.focus();
 }
 
-function setTheme(theme) {
-  document.documentElement.dataset.theme = theme;
-  localStorage.setItem("repertory.theme", theme);
-  setText($("theme"), `Theme: ${theme}`);
-}
+const KEYS = {
+  "n": () => may() && create(),
+  "m": () => $("message")?.focus(),
+  "/": () => ($("search").checkVisibility() || showDrawer("sidebar"), $("search").focus()),
+};
+const ALT_KEYS = { ArrowDown: () => stepThroughConversations(1), ArrowUp: () => stepThroughConversations(-1) };
 
-// The transcript follows its end, until the reader scrolls up.
-let pinned = true;
-let lastTop = 0;
-$("scroller").onscroll = ({ target }) => {
-  if (target.scrollHeight - target.scrollTop - target.clientHeight < 40) pinned = true;
-  else if (target.scrollTop < lastTop) pinned = false;
-  lastTop = target.scrollTop;
-};
-$("scroller").onclick = ({ target }) => {
-  if (target.closest("summary, #earlier")) pinned = false;
-};
-const keepPinned = new ResizeObserver(() => {
-  const scroller = $("scroller");
-  if (pinned) scroller.scrollTop = scroller.scrollHeight;
-  pinned ||= scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 1;
+addEventListener("keydown", (event) => {
+  if (!me || hasDialog() || event.ctrlKey || event.metaKey || event.isComposing) return;
+  if (event.key === "Escape") return drawer ? showDrawer(null) : document.activeElement.blur();
+  const action = event.altKey ? ALT_KEYS[event.key] : !event.target.matches("input, textarea, select") && KEYS[event.key];
+  if (!action) return;
+  event.preventDefault();
+  action();
 });
-for (const node of [$("scroller"), $("scroller").firstElementChild]) keepPinned.observe(node);
+addEventListener("click", ({ target }) => drawer && target.closest("a") && showDrawer(null));
+addEventListener("hashchange", () => {
+  if (location.hash.startsWith("#token=")) return location.reload();
+  const before = shown;
+  if (hasDialog()) closeDialog();
+  drawer = null;
+  drawNow();
+  if (shown !== before && document.activeElement !== $("message")) $("title")?.focus();
+});
+document.addEventListener("visibilitychange", () => refresh());
+setInterval(redraw, 1000); // Times pass.
 
-session.onRefused = (error) => {
-  session.token = null;
-  showSignIn(error.message);
-};
-$("sign-in").onsubmit = (event) => {
-  event.preventDefault();
-  session.token = $("token").value.trim();
-  $("token").value = "";
-  start();
-};
-$("sign-out").onclick = () => {
-  session.token = null;
-  location.reload();
-};
-$("composer").onsubmit = (event) => {
-  event.preventDefault();
-  current.send("steer");
-};
-$("message").onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  current.send(event.altKey ? "follow_up" : "steer");
-};
-$("filter").oninput = () => drawConversations(listed, approvals, current?.id);
-$("filter").onkeydown = ({ key, target }) => {
-  if (key !== "Enter" || !target.value.trim()) return;
-  const exact = listed.some((each) => each.name === target.value.trim());
-  location.hash = (!exact && $("conversations").querySelector("a")?.hash) || linkTo(target.value.trim());
-  target.value = "";
-  target.blur();
-};
-const clicks = {
-  "new": create,
-  "later": () => current.send("follow_up"),
-  "abort": () => current.abort(),
-  "retry": () => current.retry(),
-  "fork": () => current.fork(),
-  "compact": () => current.compact(),
-  "reset": () => current.reset(),
-  "earlier": () => current.showEarlier(),
-  "older": () => refresh(pages++),
-  "show-sidebar": () => showDrawer("sidebar"),
-  "show-details": () => showDrawer("details"),
-  "shade": () => showDrawer(null),
-  "theme": () => setTheme({ auto: "dark", dark: "light", light: "auto" }[document.documentElement.dataset.theme]),
-};
-for (const [id, action] of Object.entries(clicks)) $(id).onclick = action;
-$("notice").lastChild.onclick = () => notify("");
-
-function step(by) {
-  const links = [...$("conversations").querySelectorAll("a")];
-  links[links.findIndex((each) => each.ariaCurrent) + by]?.click();
-}
-
-document.onkeydown = (event) => {
-  if ($("app").hidden || $("dialog").open || event.ctrlKey || event.metaKey || event.isComposing) return;
-  if (event.key === "Escape") {
-    showDrawer(null);
-    return document.activeElement.blur();
-  }
-  const typing = event.target.matches("input, textarea");
-  const keys = event.altKey
-    ? { ArrowDown: () => step(1), ArrowUp: () => step(-1) }
-    : !typing && {
-        "n": () => document.body.classList.contains("read-only") || create(),
-        "m": () => $("message").focus(),
-        "/": () => (showDrawer("sidebar"), $("filter").focus()),
-      };
-  if (!keys[event.key]) return;
-  event.preventDefault();
-  keys[event.key]();
-};
-document.onvisibilitychange = () => {
-  current?.follow();
-  refresh();
-};
-window.onhashchange = () => (location.hash.startsWith("#token=") ? start() : $("app").hidden || route());
-
-setTheme(localStorage.getItem("repertory.theme") ?? "auto");
-setInterval(refresh, POLL);
-start();
+if (/[^ -~]/.test(token ?? "")) refuse("A token has only ASCII characters.");
+else show(token ? app : signInForm);

@@ -1,19 +1,9 @@
 // The server's routes. URLs are relative, so the console works wherever the app is mounted.
 
-const TOKEN = `repertory.token ${location.pathname}`;
-const PATIENCE = 60_000;
-const SILENCE = 45_000; // Three missed heartbeats.
+import { refuse, token } from "./session.js";
 
-export const session = {
-  get token() {
-    return sessionStorage.getItem(TOKEN);
-  },
-  set token(value) {
-    if (value) sessionStorage.setItem(TOKEN, value);
-    else sessionStorage.removeItem(TOKEN);
-  },
-  onRefused() {},
-};
+export const PATIENCE = 60_000;
+const SILENCE = 45_000; // Three missed heartbeats.
 
 /** The status is 0 if there was no answer. */
 export class ApiError extends Error {
@@ -24,7 +14,7 @@ export class ApiError extends Error {
   }
 }
 
-const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
+export const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
 export const requestId = () => crypto.getRandomValues(new BigUint64Array(2)).join("-");
 
@@ -34,14 +24,20 @@ export function parse(text) {
   return JSON.parse(text, (key, value, { source }) => (/^-?\d{16,}$/.test(source) ? JSON.rawJSON(source) : value));
 }
 
+/** A path with those of the parameters that have a value. A list repeats its name. */
+export function withQuery(path, parameters) {
+  const pairs = Object.entries(parameters).flatMap(([name, value]) => [value].flat().filter(Boolean).map((each) => [name, each]));
+  return pairs.length ? `${path}${path.includes("?") ? "&" : "?"}${new URLSearchParams(pairs)}` : path;
+}
+
 async function request(path, body, signal) {
-  const headers = { Authorization: `Bearer ${session.token}` };
+  const headers = { Authorization: `Bearer ${token}` };
   const post = body && { method: "POST", body: JSON.stringify(body) };
   const response = await fetch(`v1/${path}`, { headers, signal, ...post }).catch(unreachable);
   if (response.ok) return response;
   const problem = await response.json().catch(() => null);
   const error = new ApiError(response.status, problem?.error?.message ?? `The server answered ${response.status}.`);
-  if (response.status === 401) session.onRefused(error);
+  if (response.status === 401) refuse(error.message);
   throw error;
 }
 
@@ -56,8 +52,7 @@ export async function call(path, body) {
 }
 
 /** A call that is safe to repeat, and so rides out a restart of the server. */
-export async function insist(path, body) {
-  const deadline = Date.now() + PATIENCE;
+export async function insist(path, body, deadline = Date.now() + PATIENCE) {
   for (;;) {
     try {
       return await call(path, body);

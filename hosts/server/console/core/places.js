@@ -1,0 +1,16 @@
+// The address bar. `#/NAME` is a conversation, and `#runs/ID?status=failed` one of the other pages.
+
+import { withQuery } from "./api.js";
+import { unescaped } from "./session.js";
+
+export const linkTo = (conversation) => `#/${encodeURIComponent(conversation)}`;
+export const pageLink = (page, parameters = {}) => withQuery(`#${page}`, parameters);
+
+export function here() {
+  if (/^#\/./.test(location.hash)) return { page: "conversation", id: unescaped(location.hash.slice(2)), parameters: {} };
+  const [, page, id, query] = /^#?([^/?]*)\/?([^?]*)\??(.*)/s.exec(location.hash);
+  return { page: page || "overview", id: unescaped(id), parameters: Object.fromEntries(new URLSearchParams(query)) };
+}
+
+/** The present page, with some of its parameters changed. */
+export const withParameters = (changed) => pageLink(here().page, { ...here().parameters, ...changed });
