@@ -142,6 +142,7 @@ class Tree:
                 task.call,
                 task.traceback,
             )
+            ended.failures = task.failures
             tx.add_task(ended)
         if task.is_listed and (conversation := tx.get_unless_damaged(keys.conversation(task.conversation))):
             ended.tags = tags_of(conversation, task)

@@ -73,7 +73,9 @@ async def timeline_of(engine: Engine, run_id: str) -> Timeline:
         if (step := steps.get(own or "")) is not None:
             if step.ended is None:
                 step = replace(step, status=status, ended=task.ended, text=detail or "")
-            steps[step.id] = replace(step, traceback=task.traceback, data={**step.data, "task_id": task.id})
+            steps[step.id] = replace(
+                step, traceback=task.traceback, data={**step.data, "task_id": task.id, "retries": task.failures}
+            )
             if (held := steps.get(task.id)) is not None and held.ended is None and task.ended is not None:
                 steps[task.id] = replace(held, status="aborted", ended=task.ended, text="")
         elif task.kind != TOOL_CALL or task.owner != run.id:  # Format 1 did not record which call a task was.

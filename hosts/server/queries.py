@@ -85,6 +85,8 @@ class Targets(Body):
     def _has_one(self) -> Self:
         if (self.ids is None) == (self.filter is None):
             raise ValueError("give either ids or a filter")
+        if None in (self.filter or {}).values():
+            raise ValueError("a filter that is null would match everything, so leave it out if that is meant")
         return self
 
 

@@ -1,10 +1,14 @@
 """Retrying, resending and aborting: one or all, with a dry run, and once."""
 
 import asyncio
+import contextlib
+import itertools
 
 import pytest
 
-from repertory.actors import Extension, HandlerFailed, task
+from repertory.actors import Extension, HandlerFailed, HarnessPoisoned, task
+from repertory.extensions.testing import FaultyStorage
+from repertory.storage import MemoryStorage, verify
 from support.agents import transcript
 from support.night import ACME, BETA, Printer, linger, listed, night_harness, ran, ship
 from support.watching import sleepers
@@ -108,3 +112,21 @@ async def test_health_counts_failed_and_stalled_work_until_it_is_mended(night):
     night.world.mended = True
     await night.host.runs().retry()
     assert ((await queued.wait()).text, (await night.host.health()).attention) == ("re: and then", [])
+
+
+async def test_a_retry_and_its_usage_count_once_whichever_commit_a_crash_hits():
+    for lost in (1, 2):  # The retry's, and the answer's.
+        store = FaultyStorage(MemoryStorage())
+        async with (harness := night_harness(store)):
+            await ran(harness, "a", "fail")
+            harness.deps.mended, commits = True, itertools.count(1)
+            store.fail("ack_lost", when=lambda batch: next(commits) == lost)  # noqa: B023
+            with contextlib.suppress(HarnessPoisoned):
+                await harness.runs().retry(request_id="once")
+                await (await harness.conversation("a")).idle()
+        async with harness:
+            await harness.runs().retry(request_id="once")
+            await harness.run_until_idle()
+            [total] = await harness.usage()
+            assert (await listed(harness.runs(), "status"), total.runs, total.usage.turns) == (["done", "failed"], 2, 1)
+            assert await verify(store) == []

@@ -4,10 +4,22 @@ from dataclasses import replace
 
 import pytest
 
-from repertory.actors import Agent, Call, Extension, Image, Message, ModelError, NotFound, RetryPolicy, ToolSpec, Usage
+from repertory.actors import (
+    Agent,
+    Call,
+    Extension,
+    Image,
+    Message,
+    ModelError,
+    NotFound,
+    RetryPolicy,
+    ToolSpec,
+    Usage,
+    tool,
+)
 from repertory.extensions import Approvals, Scripted, Subagents
 from repertory.extensions.testing import FakeClock
-from support.agents import calls_named_tools
+from support.agents import calls_named_tools, make_harness
 from support.night import SECRET, listed, night_harness, ran
 from support.watching import sleepers
 from support.workflows import run_through
@@ -134,3 +146,18 @@ async def test_a_request_that_hooks_changed_too_much_says_that_it_is_not_exact()
         timeline = await harness.timeline(await anext(harness.runs()))
         request = await harness.sent_request(timeline.run, timeline.steps[1])
         assert (request.exact, [each["text"] for each in request.messages]) == (False, ["hello"])
+
+
+async def test_a_call_says_how_often_it_was_retried():
+    errors = [ConnectionError(), ConnectionError()]
+
+    @tool(replay="safe", retry=RetryPolicy(delay=0))
+    async def look() -> str:
+        if errors:
+            raise errors.pop()
+        return "found"
+
+    async with make_harness(tools=[look]) as harness:
+        await ran(harness, "a", "look")
+        call = (await harness.timeline(await anext(harness.runs()))).steps[2]
+        assert (call.status, call.data["retries"]) == ("done", 2)
