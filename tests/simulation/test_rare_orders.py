@@ -46,7 +46,8 @@ async def test_recovery_survives_a_rejection_that_lets_the_culprit_end_before_it
 
     @task
     async def child(ctx):
-        await (await ctx.start(nap)).wait()
+        await (chat := await ctx.conversation()).start(nap)
+        await chat.idle()  # A wait for the task itself would park it.
 
     @task
     async def culprit(ctx):
