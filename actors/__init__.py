@@ -16,7 +16,7 @@ from .api.actors import ActorHandle
 from .api.contexts import Context, TaskContext, ToolContext
 from .api.conversation import Conversation
 from .api.handles import Submission, TaskHandle
-from .api.protocols import ConversationLike, HarnessLike, SubmissionLike, TaskLike
+from .api.protocols import ActorLike, ConversationLike, HarnessLike, SubmissionLike, TaskLike
 from .api.schedules import ScheduleHandle
 from .api.screening import InputContext
 from .api.selections import Acted
@@ -95,6 +95,7 @@ __all__ = [
     "Actor",
     "ActorHandle",
     "ActorInfo",
+    "ActorLike",
     "Agent",
     "Answer",
     "Block",

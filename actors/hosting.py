@@ -28,6 +28,7 @@ from .definitions.checks import (
     id_of,
     require_number,
 )
+from .definitions.cluster import Partitions, Placement
 from .definitions.documents import HARNESS
 from .errors import InvalidInput
 from .harness import Harness
@@ -35,6 +36,7 @@ from .ledger.documents import read_document, read_document_as_of
 from .ledger.draft import Draft
 from .opening import close_all
 from .runs.invocation import Invoker
+from .runs.relays import answer_partition
 from .tasks.waits import SignalResult
 from .views import finding
 from .views.conversation import WINDOW
@@ -46,7 +48,7 @@ from .views.projection import as_data
 from .views.summaries import RunInfo
 from .views.timeline import find_run
 from .views.usage import Sums, UsageQuery
-from .views.watch import Pause
+from .views.watch import Pause, pausing
 from .workers.process_groups import ParentPipe, die_with_parent, kill_group
 
 if TYPE_CHECKING:
@@ -70,7 +72,9 @@ __all__ = [  # The client takes the same arguments as the local handles, and che
     "OnCall",
     "Order",
     "ParentPipe",
+    "Partitions",
     "Pause",
+    "Placement",
     "SignalResult",
     "Subject",
     "Sums",
@@ -93,6 +97,7 @@ __all__ = [  # The client takes the same arguments as the local handles, and che
     "input_content",
     "kill_group",
     "narrowed",
+    "pausing",
     "require_number",
 ]  # fmt: skip
 
@@ -202,11 +207,16 @@ async def run_info(harness: Harness[Any], run_id: str) -> RunInfo:
     return (await find_run(harness._engine(), checked_id(run_id, "t")))[1]
 
 
-def partition_harness(app: Harness[Any], storage: Storage, partition: int) -> Harness[Any]:
+def partition_harness(app: Harness[Any], storage: Storage, partition: int, others: Partitions) -> Harness[Any]:
     """A harness for one partition of a cluster, with the app's code and subscribers. Open it inside `divided`."""
     harness: Harness[Any] = Harness(storage, close_grace=app._close_grace)
-    harness._app, harness._config = app, replace(app._config, storage=storage, partition=partition)
+    harness._app, harness._config = app, replace(app._config, storage=storage, partition=partition, partitions=others)
     return harness
+
+
+async def answer_peer(harness: Harness[Any], request: Json) -> Json:
+    """What this partition says to a request that another made with `Partitions.call`."""
+    return await answer_partition(harness._engine(), request)
 
 
 @asynccontextmanager

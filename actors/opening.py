@@ -24,6 +24,7 @@ from .ledger.feed import Publication, log
 from .ledger.messages import Commit, Drain
 from .runs.compaction import Compactions
 from .runs.handlers import Handlers
+from .runs.relays import Asks, Relays
 from .runs.run import Runs
 from .runs.schedules import Schedules
 from .runs.tool_call import ToolCalls
@@ -32,6 +33,7 @@ from .supervision.recovery import reconcile
 from .supervision.root import Close, Resume, RootSupervisor, Unblocked
 from .system.base import AsyncioBase
 from .tasks.messages import mend_home
+from .tasks.placing import store_placement, stored_placement
 
 _LOOP_ENDED: Final = (
     "The harness stopped when its event loop's tasks were cancelled, as they are at the end of asyncio.run(). "
@@ -57,10 +59,8 @@ class Opening:
         ledger = self._ledger = engine.ledger
         self._reconciled = False
         self._calls, self._schedules = ToolCalls(engine), Schedules(engine)
-        engine.kinds |= {
-            kind.name: kind
-            for kind in (Runs(engine), self._calls, Compactions(engine), Handlers(engine), self._schedules)
-        }
+        kinds = Runs(engine), self._calls, Compactions(engine), Handlers(engine), Relays(engine), Asks(engine)
+        engine.kinds |= {kind.name: kind for kind in (*kinds, self._schedules)}
         ledger.system = ActorSystem(AsyncioBase(ledger.poison, self._refuse), transientUnique=True)
         ledger.address = ledger.system.createActor(partial(LedgerActor, ledger))
         ledger.feed.listeners[AGENT] = self._follow_agents
@@ -85,6 +85,9 @@ class Opening:
                 reader = await self._snapshot.enter_async_context(snapshot_of(reader))
             await require_complete(reader)
             await self._ledger.load(reader)
+            if config.partitions is not None:
+                await self._ledger.commit(partial(store_placement, config.partitions.placement))
+            self.engine.tree.placement = await self._ledger.read(stored_placement)
             for extension in config.registry.extensions.values():
                 self._add_tasks(extension)
             if config.mode != "read":

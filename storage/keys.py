@@ -68,6 +68,11 @@ def actor_id(kind: str, key: str | None) -> str:
     return f"a.{segment(kind)}.{'' if key is None else segment(key)}"
 
 
+def pinned_actors(partition: int | None) -> str:
+    """The prefix of the classes that had actors here before the store was a cluster's. Theirs all stay here."""
+    return f"{memos(home_id(partition))}pinned/"
+
+
 def member_id(kind: IdKind, conversation: str, number: int) -> str:
     """The id of an entry, submission or task of `conversation`."""
     return f"{kind}{conversation[1:]}_{ordinal(number)}"

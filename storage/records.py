@@ -316,6 +316,10 @@ COMPACTION: Final = "repertory.compaction"
 MESSAGE: Final = "repertory.message"
 """The kind of task that a message to an actor is."""
 SCHEDULE: Final = "repertory.schedule"
+RELAY: Final = "repertory.relay"
+"""Carries messages to another partition."""
+ASK: Final = "repertory.ask"
+"""Waits for a reply from another partition."""
 
 
 @dataclass(slots=True)

@@ -1,28 +1,33 @@
 """The handle of one of the users' actors."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import nullcontext
+from contextlib import aclosing, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import Any, Generic, TypeAlias
+from typing import Any, TypeAlias
 
 from typing_extensions import TypeVar
 
-from ...storage import Json, keys
+from ...storage import Json, RepertoryError, keys
+from ...storage.records import ASK
 from ..definitions.actors import Actor
 from ..definitions.checks import checked_metadata, checked_name, checked_request_id, require_number, seconds_in
+from ..definitions.documents import Document
 from ..definitions.registry import Registry
 from ..engine import Attempt
-from ..errors import DefinitionError, HandlerFailed, NotFound
+from ..errors import DefinitionError, NotFound
 from ..ledger.draft import Draft
 from ..tasks.circles import InlineWait
-from ..tasks.messages import DELETE, Letter, send
+from ..tasks.crossings import ending_in, send_across
+from ..tasks.messages import DELETE, Letter, receipt_key, reply_pruned, send
 from ..views.document import DocumentView
 from ..views.frames import Frame
-from ..views.watch import Watch, frames_of
+from ..views.watch import Watch, frames_of, pausing
+from .far_states import far_frames
 from .handles import Handle, Origin, TaskHandle, calling_attempt, commit_from, commit_once, journal_of
 from .once import digest
+from .protocols import ActorLike
 
 State = TypeVar("State", default=Any)
 Reply = TypeVar("Reply")
@@ -34,7 +39,7 @@ current_outbox: ContextVar[list[Send] | None] = ContextVar("repertory_outbox", d
 
 
 @dataclass(frozen=True, slots=True)
-class ActorHandle(Handle, Generic[State]):
+class ActorHandle(Handle, ActorLike[State]):
     """One actor, by its class and key. Making a handle does no I/O, and the actor exists from its first message."""
 
     key: str
@@ -81,16 +86,29 @@ class ActorHandle(Handle, Generic[State]):
 
     async def state(self) -> State:
         """A private copy of its state as last committed. It does not queue behind messages."""
-        state: State = await self._engine.ledger.read(lambda tx: self._class._document._read(tx, self.id))
-        return state
+        document: Document[State] = self._class._document
+        if (partition := self._elsewhere) is None:
+            return await self._engine.ledger.read(lambda tx: document._read(tx, self.id))
+        async with aclosing(far_frames(self._engine, partition, self._class, self.key)) as frames:
+            return document._codec.load((await anext(frames)).view)
 
     def watch(self) -> Watch[Frame]:
         """Its state as JSON data, and then each change."""
+        if (partition := self._elsewhere) is not None:
+            return Watch(pausing(far_frames(self._engine, partition, self._class, self.key)))
         return frames_of(DocumentView(self._engine, self._class._document, None, actor_id=self.id))
 
-    async def delete(self) -> None:
+    async def delete(self, *, request_id: str | None = None) -> None:
         """After the messages that are queued, deletes its state, request ids, delayed messages and conversations."""
-        await self._reply_to(Letter(self._class._name, self.key, DELETE, {}, told=False), None, None, None)
+        await self._reply_to(Letter(self._class._name, self.key, DELETE, {}, told=False), request_id, None, None)
+
+    @property
+    def _elsewhere(self) -> int | None:
+        """Its partition, if that is another than this one."""
+        if (placement := (engine := self._engine).tree.placement) is None:
+            return None
+        partition = placement.partition_of(self._class._name, self.key)
+        return None if partition == engine.ledger.partition else partition
 
     async def _reply_to(
         self, letter: Letter, request_id: str | None, timeout: float | None, metadata: Mapping[str, Json] | None
@@ -110,14 +128,17 @@ class ActorHandle(Handle, Generic[State]):
             try:
                 ended = await TaskHandle(self._origin, task_id).wait(timeout)
             except NotFound:
-                raise NotFound(f"The message {task_id} was handled, and its reply has since been pruned.") from None
-        if ended.outcome == "completed":
-            return ended.result
-        what = f"{letter.actor}.{letter.handler or 'delete'} of {letter.key!r}"
-        error = HandlerFailed(f"{what} failed with {ended.error}" if ended.error else f"{what} was aborted.", task_id)
-        if (journal := journal_of(caller)) is not None and (line := journal.line_with(task_id)) is not None:
-            journal.blame(error, line)
-        raise error
+                raise reply_pruned(task_id) from None
+        try:
+            if ended.kind == ASK and ended.outcome == "completed":
+                ended = replace(ended, **ending_in(ended.result))
+            if ended.outcome != "completed":
+                raise letter.failure(ended.id, ended.error)
+        except RepertoryError as error:
+            if (journal := journal_of(caller)) is not None and (line := journal.line_with(task_id)) is not None:
+                journal.blame(error, line)
+            raise
+        return ended.result
 
     def _sending(
         self, letter: Letter, request_id: str | None, metadata: Mapping[str, Json] | None, delay: float | None
@@ -127,15 +148,20 @@ class ActorHandle(Handle, Generic[State]):
             tags = {**origin.conversation.metadata, **origin.task.metadata, **tags}
         checked = checked_request_id(request_id)
         request = None if checked is None else (checked, digest([letter.handler, letter.arguments]))
+        if (partition := self._elsewhere) is not None:
+            return lambda tx: send_across(tree, tx, partition, letter, tags, delay, request)
         return lambda tx: send(tree, tx, letter, tags, delay, request)
 
     async def _commit(self, letter: Letter, change: Send, request_id: str | None) -> str:
+        target = f"{letter.actor}.{letter.handler} of {letter.key!r}"
+        if self._elsewhere is not None:  # The request id is known only there, so a rerun must know what it has sent.
+            target += "" if request_id is None else f" as {digest([request_id, letter.arguments])}"
+            return await commit_once(self._origin, change, target, [letter.arguments])
         needs = [keys.ACTORS + self.id, keys.document(self.id, self._class._name)]
         if request_id is not None:
-            needs.append(keys.memo(self.id, "request", request_id))
+            needs.append(receipt_key(self._engine.ledger.partition, letter, request_id))
         if request_id is not None or self._sender is None:
             return await commit_from(self._origin, change, needs=needs, new_work=True)
-        target = f"{letter.actor}.{letter.handler} of {letter.key!r}"
         return await commit_once(self._origin, change, target, [letter.arguments], needs=needs)
 
 

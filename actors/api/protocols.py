@@ -3,7 +3,8 @@
 To add a method to both, declare it here. If it needs only the others, write it here too.
 """
 
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from datetime import timedelta
 from typing import Any, Final, Protocol
 
 from typing_extensions import TypeVar
@@ -24,6 +25,7 @@ from .inputs import Content, WhenBusy
 from .on_call import OnCall
 
 Value = TypeVar("Value")
+State = TypeVar("State", default=Any, covariant=True)
 
 ROOT: Final = "root"
 
@@ -47,6 +49,34 @@ class TaskLike(_InConversation, Protocol):
     async def signal(self, name: str, value: Json = None, *, request_id: str | None = None) -> SignalResult: ...
     async def retry(self) -> None: ...
     async def traceback(self) -> str | None: ...
+
+
+class ActorLike(Protocol[State]):
+    @property
+    def key(self) -> str: ...
+    async def ask(
+        self,
+        handler: Callable[..., Awaitable[Value]] | Callable[..., Value] | str,
+        /,
+        *args: Any,
+        request_id: str | None = None,
+        timeout: float | None = None,
+        metadata: Mapping[str, Json] | None = None,
+        **kwargs: Any,
+    ) -> Value: ...
+    async def tell(
+        self,
+        handler: Callable[..., Any] | str,
+        /,
+        *args: Any,
+        request_id: str | None = None,
+        delay: float | timedelta | None = None,
+        metadata: Mapping[str, Json] | None = None,
+        **kwargs: Any,
+    ) -> None: ...
+    async def state(self) -> State: ...
+    def watch(self) -> Watch[Frame]: ...
+    async def delete(self, *, request_id: str | None = None) -> None: ...
 
 
 class ConversationLike(HasId, Protocol):

@@ -11,6 +11,7 @@ from ..ledger.feed import log
 from ..system.clock import Clock
 from .agents import CompactionPolicy
 from .checks import require_number, require_plain_function, require_type
+from .cluster import Partitions
 from .environment import EnvironmentFactory
 from .model import Provider
 from .registry import Registry
@@ -49,6 +50,8 @@ class Config:
     partition: int | None
     mode: Literal["run", "edit", "read"] = "run"
     """To "edit" is to commit with no supervisor, so no task is recovered or run. To "read" is to see one snapshot."""
+    partitions: Partitions | None = None
+    """Set by the member of a cluster that opens this partition."""
     registry: Registry
     providers: Mapping[str, Provider]
     deps: Callable[[], Any]

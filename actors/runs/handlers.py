@@ -14,6 +14,7 @@ from ..engine import Attempt, Blocked, Decision
 from ..errors import DefinitionError
 from ..ledger.draft import Draft
 from ..system.effects import call_user_code
+from ..tasks.crossings import answer_askers
 from ..tasks.messages import DELETE, Letter, dequeue, enqueue, is_for_deleted_actor
 from .functions import FunctionKind
 
@@ -91,4 +92,5 @@ class Handlers(FunctionKind):
 
     def decided(self, tx: Draft, task: TaskRecord) -> None:
         task.dead_letter = task.outcome == "faulted" and task.input["told"]
+        answer_askers(self.tree, tx, task)
         dequeue(self.tree, tx, task)

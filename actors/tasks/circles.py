@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from ...storage import Json, keys
-from ...storage.records import MESSAGE
+from ...storage.records import MESSAGE, TaskRecord
 from ..errors import SelfWait
 from ..ledger.draft import Draft
 
@@ -45,10 +45,7 @@ class WaitGraph:
         if task_id not in self.reached(tx, awaited, endless_only=True):
             return
         if awaited[0] == "t" and (message := tx.task(awaited)).kind == MESSAGE:
-            raise SelfWait(
-                f"This would wait for {message.input['actor']} {message.input['key']!r}, which handles one message at "
-                "a time and is itself waiting for this. In one place of the circle, use tell() in place of ask()."
-            )
+            raise circle_through(message)
         raise SelfWait(
             f"Task {task_id} would wait for {awaited} of the conversation {home.name or home.id}, which is itself "
             "waiting for this one. That work goes on. Let one of them go on without waiting, or give it a timeout."
@@ -74,6 +71,13 @@ class WaitGraph:
         elif node[0] == "t":
             awaited += [each for each in record.awaited_work if not endless_only or is_endless(record.sleep, each)]
         return awaited
+
+
+def circle_through(message: TaskRecord) -> SelfWait:
+    return SelfWait(
+        f"This would wait for {message.input['actor']} {message.input['key']!r}, which handles one message at "
+        "a time and is itself waiting for this. In one place of the circle, use tell() in place of ask()."
+    )
 
 
 def is_endless(sleep: Mapping[str, Json], awaited: str) -> bool:

@@ -1,8 +1,10 @@
 """The stored side of users' actors. Each message is a task, and an actor's mailbox lets one of them run at a time.
 
-A message's phase is "delayed" until it is due, "queued" while others are ahead of it, and then None.
+A message's phase is "delayed" until it is due, "queued" while others are ahead of it, and then None. One that
+another partition sent and this one could not admit is "refused".
 """
 
+import hashlib
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +12,7 @@ from typing import Final
 
 from ...storage import Json, LimitExceeded, keys
 from ...storage.records import MESSAGE, ActorRecord, ConversationRecord, TaskRecord, copy_record
-from ..errors import RequestConflict
+from ..errors import HandlerFailed, NotFound, RequestConflict
 from ..ledger.draft import Draft
 from . import mail
 from .lifecycle import move
@@ -37,6 +39,10 @@ class Letter:
     @property
     def actor_id(self) -> str:
         return keys.actor_id(self.actor, self.key)
+
+    def failure(self, task_id: str, error: str | None) -> HandlerFailed:
+        what = f"{self.actor}.{self.handler or 'delete'} of {self.key!r}"
+        return HandlerFailed(f"{what} failed with {error}" if error else f"{what} was aborted.", task_id)
 
     def to_data(self) -> dict[str, Json]:
         return {name: getattr(self, name) for name in self.__slots__}
@@ -65,7 +71,7 @@ def send(
     request: tuple[str, str] | None = None,
 ) -> str:
     """Returns the id of the message's task. `request` is a request id, and a digest of the content."""
-    receipt = request and keys.memo(letter.actor_id, "request", request[0])
+    receipt = request and receipt_key(tx.partition, letter, request[0])
     if request and receipt and (earlier := tx.get(receipt)) is not None:
         if earlier["target"] != request[1]:
             raise RequestConflict(
@@ -79,8 +85,9 @@ def send(
             f"The mailbox of {letter.actor} {letter.key!r} is full, with {MAX_QUEUED_MESSAGES:,} messages, and nothing "
             "was stored. Send it again later, or spread the work over more keys."
         )
-    task = TaskRecord(tx.new_id("t", home(tx)), MESSAGE, "pending", background=True, input=letter.to_data())
-    task.key, task.metadata = secrets.token_hex(16), metadata
+    if tree.placement is None and tx.get(pin := keys.pinned_actors(tx.partition) + keys.segment(letter.actor)) is None:
+        tx.put(pin, {"value": None})
+    task = _new_message(tx, letter, metadata)
     if delay:
         move(task, "sleep")
         task.phase, task.sleep = "delayed", {"until": tx.now + delay}
@@ -89,6 +96,30 @@ def send(
     if request and receipt:
         tx.put(receipt, {"value": task.id, "target": request[1]})
     return tree.create(tx, task).id
+
+
+def turn_away(
+    tree: Tree, tx: Draft, letter: Letter, metadata: Mapping[str, Json], request: tuple[str, str] | None, error: str
+) -> TaskRecord:
+    """Keeps a told message as a dead letter, where its sender can no longer be refused."""
+    task = tx.add_task(_new_message(tx, letter, metadata))
+    task.phase, task.attempt = "refused", 1
+    if request and tx.get_unless_damaged(receipt := receipt_key(tx.partition, letter, request[0])) is None:
+        tx.put(receipt, {"value": task.id, "target": request[1]})
+    tree.fault(tx, task, error)
+    return task
+
+
+def receipt_key(partition: int | None, letter: Letter, request_id: str) -> str:
+    """That of a deletion must outlast the actor, and so does not name it."""
+    if letter.handler != DELETE:
+        return keys.memo(letter.actor_id, "request", request_id)
+    hashed = hashlib.blake2b(f"{letter.actor_id} {request_id}".encode(), digest_size=16)
+    return keys.memo(keys.home_id(partition), "deletion", hashed.hexdigest())
+
+
+def reply_pruned(task_id: str) -> NotFound:
+    return NotFound(f"The message {task_id} was handled, and its reply has since been pruned.")
 
 
 def enqueue(tx: Draft, task: TaskRecord) -> None:
@@ -118,7 +149,7 @@ def is_for_deleted_actor(tx: Draft, task: TaskRecord) -> bool:
 
 def dequeue(tree: Tree, tx: Draft, task: TaskRecord) -> None:
     """The message has its outcome. If it was being handled, the next one is."""
-    if task.phase == "delayed":
+    if task.phase in ("delayed", "refused"):
         return
     letter = Letter(**task.input)
     actor = _edit_actor(tx, letter)
@@ -137,6 +168,12 @@ def dequeue(tree: Tree, tx: Draft, task: TaskRecord) -> None:
         actor.since = task.id
         if actor.task is None and not tx.scan(keys.memos(letter.actor_id)):
             tx.delete(keys.ACTORS + letter.actor_id)
+
+
+def _new_message(tx: Draft, letter: Letter, metadata: Mapping[str, Json]) -> TaskRecord:
+    task = TaskRecord(tx.new_id("t", home(tx)), MESSAGE, "pending", background=True, input=letter.to_data())
+    task.key, task.metadata = secrets.token_hex(16), metadata
+    return task
 
 
 def _edit_actor(tx: Draft, letter: Letter) -> ActorRecord:

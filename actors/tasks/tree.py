@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from ...storage import Json, keys
 from ...storage.records import ConversationRecord, Outcome, SubmissionRecord, TaskRecord
 from ...storage.values import EMPTY, clean_text
+from ..definitions.cluster import Placement
 from ..definitions.transitions import WaitPolicy
 from ..errors import InvalidInput
 from ..ledger.draft import Draft
@@ -24,6 +25,8 @@ class Tree:
     def __init__(self, kinds: Mapping[str, TaskRules]) -> None:
         self.kinds = kinds
         self.waits = WaitGraph()
+        self.placement: Placement | None = None
+        """In a cluster: where actors live."""
         self.starting = False
         """Whether a supervisor is there to run a task that starts."""
 

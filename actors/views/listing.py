@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from typing import Final, Self
 
 from ...storage import Json, keys
-from ...storage.records import MESSAGE, SCHEDULE, TaskRecord
+from ...storage.records import ASK, MESSAGE, RELAY, SCHEDULE, TaskRecord
 from ..conversations.records import resolve
 from ..conversations.states import TOOL_CALL
 from ..definitions.checks import HasId, require_number
@@ -147,6 +147,10 @@ def label_of(task: TaskRecord) -> str:
         return task.kind.removeprefix("repertory.")
     if task.kind == MESSAGE:
         return f"{task.input['actor']}.{task.input['handler'] or 'delete'} of {task.input['key']!r}"
+    if task.kind == ASK:
+        return f"ask {task.input['actor']}.{task.input['handler'] or 'delete'} of {task.input['key']!r}"
+    if task.kind == RELAY:
+        return f"relay to partition {task.input['partition']}"
     if task.kind == SCHEDULE:
         return f"schedule {task.input['name']}"
     return f"tool {task.input['name']}" if task.kind == TOOL_CALL else task.kind.removeprefix("repertory.")
@@ -157,6 +161,8 @@ def activity_of(task: TaskRecord, info: TaskInfo) -> str:
         return f"blocked. {info.blocked}" if info.blocked else f"pending. {info.held}"
     if task.sleep is not None and "after" in task.sleep:
         return f"waiting for the {'messages' if task.kind == MESSAGE else 'calls'} before it"
+    if task.kind == ASK and task.abort is None:
+        return f"waiting for the reply from partition {task.input['partition']}"
     if task.sleep is not None:
         ends = [f"signal {each}" for each in task.awaited_signals]
         ends += [f"{'task' if each[0] == 't' else 'submission'} {each}" for each in task.awaited_work]

@@ -1,8 +1,10 @@
 """Watches: what users iterate over."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, Self, TypeVar, cast
 
 from ...storage import Json
@@ -54,6 +56,21 @@ class Watch(Generic[Item]):
 
     async def aclose(self) -> None:
         await self._items.aclose()
+
+
+async def pausing(endless: AsyncGenerator[Item, None]) -> AsyncGenerator[Item | Pause, None]:
+    """Reads in a task of its own, which a watcher's timeout does not reach."""
+    async with aclosing(endless):
+        while True:
+            step = asyncio.ensure_future(anext(endless))
+            try:
+                while not step.done():
+                    yield Pause(partial(asyncio.wait, [step]))
+            except GeneratorExit:
+                step.cancel()
+                await asyncio.gather(step, return_exceptions=True)
+                raise
+            yield step.result()
 
 
 async def view_of(projection: Projection) -> Json:

@@ -16,6 +16,7 @@ from typing import Any, Final
 
 import cloudpickle
 
+from ..api.actors import ActorHandle
 from ..api.contexts import Context
 from ..api.conversation import Conversation
 from ..api.handles import Submission, TaskHandle
@@ -28,7 +29,7 @@ from ..views.watch import Watch
 from .link import MAX_FRAME
 
 STREAMS: Final = (Watch, AsyncGeneratorType)
-_HANDLES: Final = (Conversation, Submission, TaskHandle)
+_HANDLES: Final = (Conversation, Submission, TaskHandle, ActorHandle)
 _STAYING: Final = (Context, *_HANDLES, *STREAMS)
 _DEFINITIONS: Final = (type, Document, Task, Tool)
 _SENTINELS: Final[Mapping[int, object]] = {0: KEEP}

@@ -7,7 +7,7 @@ import ssl
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import Any, Final, TypeVar
 from urllib.parse import quote
 
@@ -17,7 +17,7 @@ from pydantic import TypeAdapter
 
 from ... import actors
 from ...actors import ConversationEvent, Frame, InvalidInput, Json, RepertoryError, Watch, apply_ops
-from ...actors.hosting import Pause, checked_name, require_number
+from ...actors.hosting import checked_name, pausing, require_number
 from ...storage.values import freeze
 from .. import wire
 
@@ -166,10 +166,10 @@ class ServerConnection:
             query[cursor] = page["next"]
 
     def frames(self, path: str, **query: Any) -> Watch[Frame]:
-        return Watch(_pausing(self._frames(path, query)))
+        return Watch(pausing(self._frames(path, query)))
 
     def events(self, path: str, **query: Any) -> Watch[ConversationEvent]:
-        return Watch(_pausing(self._events(path, query)))
+        return Watch(pausing(self._events(path, query)))
 
     async def _frames(self, path: str, query: Mapping[str, Any]) -> AsyncGenerator[Frame, None]:
         view = None
@@ -203,21 +203,6 @@ class ServerConnection:
                 raise _Away("It ended the stream")
             except (httpx.TransportError, _Away) as error:
                 await outage.pause(error)
-
-
-async def _pausing(endless: AsyncGenerator[Value, None]) -> AsyncGenerator[Value | Pause, None]:
-    """Reads in a task of its own, which a watcher's timeout does not reach."""
-    async with aclosing(endless):
-        while True:
-            step = asyncio.ensure_future(anext(endless))
-            try:
-                while not step.done():
-                    yield Pause(partial(asyncio.wait, [step]))
-            except GeneratorExit:
-                step.cancel()
-                await asyncio.gather(step, return_exceptions=True)
-                raise
-            yield step.result()
 
 
 def segment(name: str, what: str) -> str:

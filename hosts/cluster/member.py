@@ -28,10 +28,10 @@ from ..server.front_ends.chats import chat_id_in, name_of
 from ..server.request_checks import route_of
 from ..server.waiting import unwanted
 from . import listings
+from .exchange import Exchange
 from .forwarding import PARTITION_HEADER
 from .on_call import JOINS
-from .ownership import Ownership
-from .routing import MISDIRECTED, Router
+from .routing import MISDIRECTED
 
 MOST_PARTITIONS: Final = 256
 
@@ -79,8 +79,8 @@ class Member(Server):
                 "A generated token would be wrong on the other members. Set REPERTORY_TOKEN on them all."
             )
         self.partitions, self.advertise = partitions, advertise
-        self._ownership = Ownership(harness, store, partitions, lease)
-        self._router = Router(self._ownership)
+        self._exchange = Exchange(harness, store, partitions, lease)
+        self._ownership, self._router = self._exchange.ownership, self._exchange.router
         self._metrics.harnesses += self._ownership.harnesses
         self._api.get("/v1/cluster", name="read_cluster")(self._describe)
 
@@ -95,6 +95,12 @@ class Member(Server):
 
     def _is_healthy(self) -> bool:
         return self._ownership.has_lease and not self._ownership.draining
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._exchange.is_from_member(scope):
+            await self._exchange.answer(scope, receive, send)
+        else:
+            await super()._admit(scope, receive, send)
 
     async def _dispatch(self, caller: Caller, scope: Scope, receive: Receive, send: Send) -> None:
         call = _Call(caller, scope, await Request(scope, receive).body())
@@ -167,6 +173,8 @@ class Member(Server):
                     )
             case _, "v1", "conversations", name, *_:
                 partition = await self._home(unquote(name))
+            case _, "v1", "actors", actor, key, *_:
+                partition = self._ownership.placement.partition_of(unquote(actor), unquote(key))
             case "POST", "v1", "ui", protocol:
                 partition = await self._home(name_of(call.caller, chat_id_in(call.body, protocol)))
             case _, "v1", "ui", _, chat_id, _:

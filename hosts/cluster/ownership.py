@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Final
 
 from ...actors import Harness, HarnessPoisoned, RepertoryError, StorageLocked
-from ...actors.hosting import divided, partition_harness, poison, running_calls
+from ...actors.hosting import Partitions, Placement, divided, partition_harness, poison, running_calls
 from ...storage import StorageError
 from ...storage.postgres.roster import Peer, Roster, Survey
 from ...storage.postgres.store import PostgresStorage
@@ -50,14 +50,19 @@ class _Partition:
 
 
 class Ownership:
-    def __init__(self, harness: Harness[Any], store: PostgresStorage, count: int, lease: float) -> None:
+    def __init__(
+        self, harness: Harness[Any], store: PostgresStorage, count: int, lease: float, others: Partitions
+    ) -> None:
         self.roster = Roster(store, count, lease)
         self.survey = _NOBODY
+        self.placement = Placement(count, {})
         self.draining = False
         self._lease = lease
         self._app = harness
         stores = [store.sibling(number, holder=self.roster.name, timeout=store.timeout) for number in range(count)]
-        self._partitions = [_Partition(each, partition_harness(harness, each, each.partition)) for each in stores]
+        self._partitions = [
+            _Partition(each, partition_harness(harness, each, each.partition, others)) for each in stores
+        ]
         self._lease_ends = 0.0
         self._within_share = 0.0
         self._unfit_until = 0.0
@@ -111,6 +116,7 @@ class Ownership:
         while True:
             try:
                 async with self.roster.joined(url):
+                    self.placement = Placement(len(self._partitions), await self.roster.pinned_actors())
                     while True:
                         await self._tick()
                         if not joined.done():

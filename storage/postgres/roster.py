@@ -5,6 +5,7 @@ partition's holder is whoever has its advisory lock. All of a member's connectio
 ended once it is not alive. None of this guards the data: the lock and the epoch do.
 """
 
+import hashlib
 import secrets
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -50,6 +51,10 @@ SELECT pg_terminate_backend(pid) FROM pg_stat_activity
 WHERE application_name = $1 AND pid <> pg_backend_pid() AND NOT EXISTS (SELECT FROM {schema}.members WHERE name = $1)
 """
 _FIND: Final = f"SELECT partition FROM {{schema}}.rows WHERE key = $1 AND {_IS_NAME}"
+_PINNED: Final = """
+SELECT key, partition FROM unnest($1::text[]) WITH ORDINALITY AS wanted (prefix, place) JOIN {schema}.rows
+ON partition = place - 1 AND key > prefix COLLATE "C" AND key < (prefix || chr(127)) COLLATE "C"
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,11 +73,17 @@ class Survey:
     """The name of each partition's holder, which may be a writer from outside the cluster."""
 
 
+def member_name(secret: str) -> str:
+    return _MEMBER + hashlib.sha256(secret.encode()).hexdigest()[:40]
+
+
 class Roster:
     """One member's place in the cluster of `store`."""
 
     def __init__(self, store: PostgresStorage, partitions: int, lease: float) -> None:
-        self.name = _MEMBER + secrets.token_hex(8)
+        self.secret = secrets.token_urlsafe(24)
+        """Proves to the others that it is a member. The database has only its hash, which is the member's name."""
+        self.name = member_name(self.secret)
         self._unnamed, self._schema = replace(store.schema, timeout=lease), store.schema.held_by(self.name, lease)
         self._partitions, self._lease = partitions, lease
         self._by_lock = {store.schema.lock_key(partition): partition for partition in range(partitions)}
@@ -132,6 +143,18 @@ class Roster:
         """The partition of the conversation with this name."""
         found = await self._run(_FIND, keys.name(name), finding=True)
         return int(found[0][0]) if found else None
+
+    async def pinned_actors(self) -> dict[str, int]:
+        """The partition of each class that had actors before the cluster was formed."""
+        prefixes = "{" + ",".join(map(keys.pinned_actors, range(self._partitions))) + "}"
+        pinned: dict[str, int] = {}
+        for key, partition in await self._run(_PINNED, prefixes):
+            if pinned.setdefault(name := keys.last_part(key), partition) != partition:
+                raise StorageError(
+                    f"Partitions {pinned[name]} and {partition} were used apart, and each has had actors of the class "
+                    f"{name}. A cluster would find only those of one. Form it on a store with one of the two."
+                )
+        return pinned
 
     async def _form(self, link: Link) -> None:
         schema = self._schema
