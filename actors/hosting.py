@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ..storage import Entry, Json, Storage, keys
 from ..storage.records import decode
+from .api.actors import actor_name, message_to, state_data
 from .api.conversation import Conversation
 from .api.histories import checked_history
 from .api.inputs import Content, WhenBusy, agent_data, input_content
@@ -18,6 +19,7 @@ from .api.selections import MOST_AT_ONCE, Acted, Order, act_on_all, narrowed
 from .conversations.attachments import attachments_data, files_in, images_in
 from .conversations.records import AGENT, ancestors, in_transcript, lineage, stored_agent
 from .conversations.states import TOOL_CALL
+from .definitions.actors import Actor
 from .definitions.agents import Budget, models_in
 from .definitions.checks import (
     HasId,
@@ -27,6 +29,7 @@ from .definitions.checks import (
     checked_request_id,
     id_of,
     require_number,
+    seconds_in,
 )
 from .definitions.cluster import Partitions, Placement
 from .definitions.documents import HARNESS
@@ -37,6 +40,7 @@ from .ledger.draft import Draft
 from .opening import close_all
 from .runs.invocation import Invoker
 from .runs.relays import answer_partition
+from .tasks.messages import handler_failed, reply_pruned
 from .tasks.waits import SignalResult
 from .views import finding
 from .views.conversation import WINDOW
@@ -82,6 +86,7 @@ __all__ = [  # The client takes the same arguments as the local handles, and che
     "WhenBusy",
     "WorkerService",
     "activity_cursor",
+    "actor_name",
     "agent_data",
     "as_data",
     "attachments_data",
@@ -92,13 +97,18 @@ __all__ = [  # The client takes the same arguments as the local handles, and che
     "checked_request_id",
     "die_with_parent",
     "files_in",
+    "handler_failed",
     "id_of",
     "images_in",
     "input_content",
     "kill_group",
     "narrowed",
+    "message_to",
     "pausing",
+    "reply_pruned",
     "require_number",
+    "seconds_in",
+    "state_data",
 ]  # fmt: skip
 
 
@@ -122,6 +132,14 @@ def require_provider(harness: Harness[Any], *choices: str | Sequence[str] | None
                 f"The app has no provider for {model:.200}. Write provider/model, with one that it has: "
                 f"{', '.join(providers) or 'none'}."
             )
+
+
+def installed_actors(harness: Harness[Any]) -> list[type[Actor[Any]]]:
+    return list(harness._config.registry.actors.values())
+
+
+def shown_errors_of(harness: Harness[Any]) -> tuple[type[BaseException], ...]:
+    return harness._config.shown_errors
 
 
 def conceal(harness: Harness[Any], error: BaseException, reference: str) -> str:

@@ -20,7 +20,7 @@ from ..errors import DefinitionError, NotFound
 from ..ledger.draft import Draft
 from ..tasks.circles import InlineWait
 from ..tasks.crossings import ending_in, send_across
-from ..tasks.messages import DELETE, Letter, receipt_key, reply_pruned, send
+from ..tasks.messages import DELETE, Letter, handler_failed, receipt_key, reply_pruned, send
 from ..views.document import DocumentView
 from ..views.frames import Frame
 from ..views.watch import Watch, frames_of, pausing
@@ -42,7 +42,7 @@ current_outbox: ContextVar[list[Send] | None] = ContextVar("repertory_outbox", d
 class ActorHandle(Handle, ActorLike[State]):
     """One actor, by its class and key. Making a handle does no I/O, and the actor exists from its first message."""
 
-    key: str
+    key: str = field()
     _class: type[Actor[State]] = field(repr=False, compare=False)
 
     async def ask(
@@ -133,7 +133,7 @@ class ActorHandle(Handle, ActorLike[State]):
             if ended.kind == ASK and ended.outcome == "completed":
                 ended = replace(ended, **ending_in(ended.result))
             if ended.outcome != "completed":
-                raise letter.failure(ended.id, ended.error)
+                raise handler_failed(letter.actor, letter.key, letter.handler, ended.id, ended.error)
         except RepertoryError as error:
             if (journal := journal_of(caller)) is not None and (line := journal.line_with(task_id)) is not None:
                 journal.blame(error, line)
@@ -163,6 +163,35 @@ class ActorHandle(Handle, ActorLike[State]):
         if request_id is not None or self._sender is None:
             return await commit_from(self._origin, change, needs=needs, new_work=True)
         return await commit_once(self._origin, change, target, [letter.arguments], needs=needs)
+
+
+async def message_to(
+    actor: ActorHandle[Any],
+    handler: str | None,
+    arguments: Mapping[str, Json],
+    request_id: str,
+    metadata: Mapping[str, Json],
+    delay: float | None,
+) -> TaskHandle:
+    """For a server, whose arguments are data of any name. With a `delay` it is told. With no handler, it deletes."""
+    dumped = {} if handler is None else actor._class._handler(handler).dump((), arguments)
+    letter = Letter(actor._class._name, actor.key, handler or DELETE, dumped, told=delay is not None)
+    sending = actor._sending(letter, request_id, metadata, delay)
+    return TaskHandle(actor._origin, await actor._commit(letter, sending, request_id))
+
+
+async def state_data(actor: ActorHandle[Any]) -> dict[str, Json]:
+    """For a server: the state as today's code has it."""
+    document = actor._class._document
+    return {"state": document._codec.dump(await actor.state()), "version": document.version}
+
+
+def actor_name(actor: type[Actor[Any]] | str) -> str:
+    if isinstance(actor, type) and issubclass(actor, Actor) and actor is not Actor:
+        return actor._name
+    if not (isinstance(actor, str) and actor.isidentifier()):
+        raise DefinitionError(f"{actor!r:.80} is no actor. Give a subclass of Actor, or its name.")
+    return actor
 
 
 def actor_handle(origin: Origin, registry: Registry, actor: type[Actor[State]] | str, key: str) -> ActorHandle[State]:

@@ -175,11 +175,12 @@ class Context(Generic[Deps]):
         In a handler it is the actor's, and lasts from one message to the next.
         """
         chosen = inputs.agent_data(agent)
-        given = checked_metadata(metadata)
-        tags = checked_metadata({**self._attempt.conversation.metadata, **given})
-
-        task = self._attempt.task
-        actor_id = Letter(**task.input).actor_id if task.kind == MESSAGE else None
+        given, task = checked_metadata(metadata), self._attempt.task
+        letter = Letter(**task.input) if task.kind == MESSAGE else None
+        actor_id = letter.actor_id if letter else None
+        # With no metadata, it would be open to every caller who has none.
+        inherited = {"actor": f"{letter.actor}/{letter.key}"} if letter else self._attempt.conversation.metadata
+        tags = checked_metadata({**inherited, **given})
 
         def create(tx: Draft) -> str:
             above = stored_agent(tx, self.conversation_id)

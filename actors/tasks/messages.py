@@ -40,10 +40,6 @@ class Letter:
     def actor_id(self) -> str:
         return keys.actor_id(self.actor, self.key)
 
-    def failure(self, task_id: str, error: str | None) -> HandlerFailed:
-        what = f"{self.actor}.{self.handler or 'delete'} of {self.key!r}"
-        return HandlerFailed(f"{what} failed with {error}" if error else f"{what} was aborted.", task_id)
-
     def to_data(self) -> dict[str, Json]:
         return {name: getattr(self, name) for name in self.__slots__}
 
@@ -116,6 +112,11 @@ def receipt_key(partition: int | None, letter: Letter, request_id: str) -> str:
         return keys.memo(letter.actor_id, "request", request_id)
     hashed = hashlib.blake2b(f"{letter.actor_id} {request_id}".encode(), digest_size=16)
     return keys.memo(keys.home_id(partition), "deletion", hashed.hexdigest())
+
+
+def handler_failed(actor: str, key: str, handler: str, task_id: str, error: str | None) -> HandlerFailed:
+    what = f"{actor}.{handler or 'delete'} of {key!r}"
+    return HandlerFailed(f"{what} failed with {error}" if error else f"{what} was aborted.", task_id)
 
 
 def reply_pruned(task_id: str) -> NotFound:

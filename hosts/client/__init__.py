@@ -1,6 +1,7 @@
 """A served harness, reached with handles of the same shape as the local ones."""
 
 from ..wire import BodyTooLarge, Forbidden, TooManyWatchers, Unauthorized
+from .actors import RemoteActor
 from .client import Client
 from .connection import ServerUnreachable
 from .conversation import RemoteConversation
@@ -10,6 +11,7 @@ __all__ = [
     "BodyTooLarge",
     "Client",
     "Forbidden",
+    "RemoteActor",
     "RemoteConversation",
     "RemoteSubmission",
     "RemoteTask",

@@ -5,7 +5,10 @@ import os
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any, Self
 
+from typing_extensions import TypeVar
+
 from ...actors import (
+    Actor,
     Agent,
     ConversationInfo,
     Document,
@@ -17,14 +20,17 @@ from ...actors import (
     TaskNode,
     Watch,
 )
-from ...actors.hosting import HasId, checked_id, checked_metadata, id_of, require_number
+from ...actors.hosting import HasId, actor_name, checked_id, checked_metadata, checked_name, id_of, require_number
 from ...extensions.approvals import Approval, ApprovalRelay, Decision, Receipt
 from ...storage import keys
 from ..wire import LARGEST_PAGE, PORT
+from .actors import RemoteActor
 from .connection import ServerConnection, parse, segment
 from .conversation import RemoteConversation, document_path, find_or_create, read_document
 from .handles import RemoteSubmission, RemoteTask
 from .on_call import RemoteOnCall
+
+State = TypeVar("State", default=Any)
 
 
 class Client(RemoteOnCall, HarnessLike[RemoteConversation, RemoteSubmission, RemoteTask], ApprovalRelay):
@@ -105,6 +111,11 @@ class Client(RemoteOnCall, HarnessLike[RemoteConversation, RemoteSubmission, Rem
         page = Inspection(parse(TaskNode, each) for each in answer["items"])
         page.next = answer["next"]
         return page
+
+    def actor(self, actor: type[Actor[State]] | str, key: str) -> RemoteActor[State]:
+        """The handle of an actor. With its class, arguments, replies and state are typed as on a harness."""
+        typed = None if isinstance(actor, str) else actor
+        return RemoteActor(self._server, actor_name(actor), checked_name(key, "An actor's key"), typed)
 
     async def document(self, document: Document[Any] | str) -> Any:
         return await read_document(self._server, "/v1", document)

@@ -143,13 +143,17 @@ class ServerConnection:
                     ) from error
                 await outage.pause(error)
 
-    async def poll(self, path: str, is_over: Callable[[Json], object], timeout: float | None) -> Json:
-        """Asks with `wait=` until the answer `is_over`."""
+    async def poll(
+        self, path: str, is_over: Callable[[Json], object], timeout: float | None, method: str = "GET", **request: Any
+    ) -> Json:
+        """Asks with `wait=` until the answer `is_over`. A `request` that changes anything must have a request id."""
         require_number("A timeout", timeout, 0, optional=True)
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while True:
             left = max(0.0, deadline - time.monotonic())
-            state = await self.call("GET", path, wait=min(left, LONGEST_POLL), patience=min(left, self._patience))
+            state = await self.call(
+                method, path, wait=min(left, LONGEST_POLL), patience=min(left, self._patience), **request
+            )
             if is_over(state):
                 return state
             if time.monotonic() >= deadline:

@@ -198,9 +198,10 @@ def document_path(owner_path: str, document: Document[Any] | str) -> str:
 
 async def read_document(server: ServerConnection, owner_path: str, document: Document[Any] | str) -> Any:
     stored = await server.call("GET", document_path(owner_path, document))
-    value, version = stored["value"], stored["version"]
-    if not isinstance(document, Document):
-        return value
+    return document_value(document, **stored) if isinstance(document, Document) else stored["value"]
+
+
+def document_value(document: Document[Any], value: Json, version: int | None) -> Any:
     if version is None:
         return document._initial()
     if version < document.version and document._migrate is not None:

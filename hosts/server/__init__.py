@@ -7,6 +7,7 @@ if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
 
 from .app import Server
 from .callers import Action, Attempt, Caller, Right
+from .grants import Grant
 from .running import serve
 
-__all__ = ["Action", "Attempt", "Caller", "Right", "Server", "serve"]
+__all__ = ["Action", "Attempt", "Caller", "Grant", "Right", "Server", "serve"]

@@ -170,9 +170,9 @@ async def _access_of(request: Request, _: Annotated[object, Depends(HTTPBearer(a
     return access
 
 
-def _decoded(segment: str) -> str:
+def decoded(segment: str) -> str:
     return unquote(segment, errors="strict")  # Or names that differ only in such bytes would be one conversation.
 
 
 RequestAccess = Annotated[Access, Depends(_access_of)]
-Name = Annotated[str, Path(description="A name, percent-encoded, or an id."), AfterValidator(_decoded)]
+Name = Annotated[str, Path(description="A name, percent-encoded, or an id."), AfterValidator(decoded)]

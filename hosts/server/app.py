@@ -21,11 +21,12 @@ from starlette.responses import FileResponse, JSONResponse, PlainTextResponse, R
 from starlette.types import Message, Receive, Scope, Send
 
 from ...actors import Harness, InvalidInput, NotFound
-from ...actors.hosting import require_number
+from ...actors.hosting import installed_actors, require_number
 from ..reopening import keep_open
 from ..wire import Forbidden, Unauthorized
-from . import conversations, errors, finding, histories, markdown, on_call, views, work
+from . import actors, conversations, errors, finding, histories, markdown, on_call, views, work
 from .access import Access, RequestAccess
+from .actor_schemas import with_actors
 from .bodies import Error
 from .callers import Authenticate, Authorize, Caller, Tokens
 from .front_ends import ag_ui, chats, vercel
@@ -193,7 +194,7 @@ class Server:
             ),
         )
         api.add_middleware(errors.answering_errors, self.harness)
-        for module in (conversations, finding, histories, markdown, on_call, views, work, chats, vercel, ag_ui):
+        for module in (conversations, finding, histories, markdown, on_call, actors, views, work, chats, vercel, ag_ui):
             api.include_router(module.router)
 
         @api.get("/health")
@@ -207,4 +208,6 @@ class Server:
             await self._metrics.vitals.read()
             return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+        general = api.openapi
+        api.openapi = lambda: with_actors(general(), installed_actors(self.harness))  # type: ignore[method-assign]
         return api

@@ -15,6 +15,7 @@ from ...actors import ConversationInfo, InvalidInput, Json
 from ...actors.hosting import checked_metadata
 from ..wire import Forbidden, Unauthorized
 from .errors import HookFailed
+from .grants import Grant
 
 Question = TypeVar("Question")
 Result = TypeVar("Result")
@@ -37,6 +38,9 @@ Action: TypeAlias = Literal[
     "delete",
     "erase",
     "operate",
+    "message",
+    "read_state",
+    "delete_actor",
 ]
 
 Right: TypeAlias = Literal[
@@ -57,12 +61,17 @@ class Caller:
     """What tools should know of this one person, such as a role. It is stored only with its submissions."""
     rights: Annotated[Collection[Right], GetPydanticSchema(lambda _, schema: schema(tuple[Right, ...]))] = ()
     """What it may do besides talking and reading."""
+    actors: Annotated[Collection[Grant], GetPydanticSchema(lambda _, schema: schema(tuple[Grant, ...]))] = ()
+    """The actors that it reaches. By default, none."""
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and self.name):
             raise InvalidInput(f"A Caller's name is a string that is not empty, and not {self.name!r:.80}.")
         if not isinstance(self.rights, Collection) or any(each not in RIGHTS for each in self.rights):
             raise InvalidInput(f"A Caller's rights are a list of any of {', '.join(RIGHTS)}, not {self.rights!r:.80}.")
+        if not isinstance(self.actors, Collection) or not all(isinstance(each, Grant) for each in self.actors):
+            raise InvalidInput(f"A Caller's actors are a list of Grants, not {self.actors!r:.80}.")
+        object.__setattr__(self, "actors", tuple(self.actors))
         object.__setattr__(self, "rights", tuple(each for each in RIGHTS if each in self.rights))
         object.__setattr__(self, "metadata", checked_metadata(self.metadata))
         object.__setattr__(self, "identity", checked_metadata(self.identity))
@@ -90,6 +99,11 @@ class Attempt:
     """None if it is yet to be created, and for a "read" of the whole store: metrics, tasks or its own documents."""
     name: str | None = None
     """Of a conversation that is yet to be created."""
+    _: KW_ONLY
+    actor: str | None = None
+    """For "message", "read_state" and "delete_actor": the name of the actor's class. There is then no conversation."""
+    key: str | None = None
+    handler: str | None = None
 
 
 Authenticate: TypeAlias = Callable[[str], Caller | Awaitable[Caller | None] | None]

@@ -10,6 +10,7 @@ from repertory.hosts import client
 LOCAL_ONLY = {"deliver", "as_of", "grace"}
 """Parameters that the client does without."""
 KINDS = [
+    (actors.ActorLike, actors.ActorHandle, client.RemoteActor),
     (actors.HarnessLike, actors.Harness, client.Client),
     (actors.ConversationLike, actors.Conversation, client.RemoteConversation),
     (actors.SubmissionLike, actors.Submission, client.RemoteSubmission),

@@ -106,6 +106,7 @@ async def test_in_its_own_conversation_a_caller_needs_a_right_for_all_but_talkin
             *("read_sent_request", "read_traceback", "retry_tasks", "abort_tasks", "read_health", "list_actors"),
             *("list_dead_letters", "resend_dead_letters", "drop_dead_letters", "list_schedules", "read_schedule"),
             *("pause_schedule", "resume_schedule", "ring_schedule"),
+            *("ask_actor", "tell_actor", "read_actor", "watch_actor", "delete_actor"),
         }
 
 
