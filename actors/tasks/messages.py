@@ -81,7 +81,8 @@ def send(
             f"The mailbox of {letter.actor} {letter.key!r} is full, with {MAX_QUEUED_MESSAGES:,} messages, and nothing "
             "was stored. Send it again later, or spread the work over more keys."
         )
-    if tree.placement is None and tx.get(pin := keys.pinned_actors(tx.partition) + keys.segment(letter.actor)) is None:
+    pin = keys.pinned_actors(tx.partition) + keys.segment(letter.actor)
+    if tree.placement is None and tx.get_unless_damaged(pin) is None:
         tx.put(pin, {"value": None})
     task = _new_message(tx, letter, metadata)
     if delay:

@@ -7,7 +7,7 @@ from .messages import home
 
 
 def stored_placement(tx: Draft) -> Placement | None:
-    row = None if tx.partition is None else tx.get(_key(tx))
+    row = None if tx.partition is None else tx.get_unless_damaged(_key(tx))
     return row and Placement(**row["value"])
 
 

@@ -90,6 +90,7 @@ async def test_lost_answers_and_late_repeats_change_neither_the_count_nor_the_or
         await real(exchange, *earlier[turn // 2])
         if turn % 4 == 2:
             raise HarnessClosed("The answer was lost.")
+        return None
 
     monkeypatch.setattr(Exchange, "call", unreliable)
     async with pair(postgres_url) as (one, two):
