@@ -268,7 +268,7 @@ class TaskRecord:
     @property
     def is_listed(self) -> bool:
         """Whether the history has it. Calls and messages are too many, so it has only those that faulted."""
-        return self.kind not in (TOOL_CALL, MESSAGE, SCHEDULE) or self.outcome == "faulted"
+        return self.kind not in (TOOL_CALL, MESSAGE, SCHEDULE, RELAY, ASK) or self.outcome == "faulted"
 
     @property
     def reason(self) -> str | None:

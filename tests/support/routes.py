@@ -1,6 +1,6 @@
 """A request for every route that the server describes, so that no new route escapes the tests of its guards."""
 
-from repertory.actors import Extension, Schedule, task, tool
+from repertory.actors import Actor, Extension, Schedule, handler, task, tool
 from repertory.extensions import Approvals
 from support.agents import make_harness
 
@@ -34,8 +34,16 @@ async def tidy_up(ctx) -> None:
     """Does nothing."""
 
 
+class Bell(Actor):
+    @handler
+    async def ring(self, times: int = 1) -> int:
+        return times
+
+
 def guarded_harness():
-    nightly = Extension("nightly", tasks=[tidy_up], schedules=[Schedule("nightly", "0 3 1 1 *", tidy_up)])
+    nightly = Extension(
+        "nightly", actors=[Bell], tasks=[tidy_up], schedules=[Schedule("nightly", "0 3 1 1 *", tidy_up)]
+    )
     return make_harness(tools=[pay], extensions=[Approvals([pay]), nightly])
 
 
@@ -50,6 +58,8 @@ async def every_request(served, prompt="pay", **metadata):
     requests, run_id = [], (await chat.info()).run_id
     response_id = next(each["id"] for each in frame.view["entries"] if each["kind"] == "assistant")
     for route, methods in (await served.http.get("/openapi.json")).json()["paths"].items():
+        if route.startswith("/v1/actors/Bell"):  # These only describe the routes for any actor.
+            continue
         member = submission.id if route.startswith("/v1/submissions") else frame.view["tools"][0]["id"]
         if route.startswith("/v1/ui"):
             if metadata:  # To another tenant, a chat's id means a chat of its own. See tests/front_ends.
@@ -59,7 +69,7 @@ async def every_request(served, prompt="pay", **metadata):
         entry, member = (
             (response_id, run_id) if route.startswith("/v1/runs") else (frame.view["entries"][0]["id"], member)
         )
-        url = route.format(name=name, id=member, document="plan", entry=entry)
+        url = route.format(name=name, id=member, document="plan", entry=entry, actor="Bell", key="door", handler="ring")
         for method, operation in methods.items():
             body = BODIES.get(operation["operationId"], {})
             if operation["operationId"] in ON_MANY:
