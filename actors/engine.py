@@ -238,7 +238,7 @@ class Attempt:
         """Reports a failure that is to be retried. Returns the seconds to wait."""
         self.reraise_if_stopped(error)
         seconds = policy.backoff(failures)
-        notice = f"Task {self.task.id}: {what} failed with {describe(error)}, and is tried again in {seconds:.3g} s."
+        notice = f"Task {self.task.id}: {what} is tried again in {seconds:.3g} s. It failed with {describe(error)}"
         self.engine.config.report(Report("retried", notice, self.task.id, error))
         return seconds
 

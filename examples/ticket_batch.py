@@ -11,27 +11,21 @@ import asyncio
 import json
 import sys
 from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import Literal
 
 from pydantic import BaseModel
-from rich.progress import Progress
+from rich.progress import track
 
 from repertory.actors import (
     Agent,
     Budget,
-    Conversation,
-    Document,
-    Done,
     Extension,
     Fail,
     Harness,
     RepertoryError,
     Request,
-    Sleep,
     TaskContext,
-    Transaction,
+    Unanswered,
     task,
 )
 from repertory.extensions import Scripted, provider_for
@@ -45,7 +39,6 @@ class Triage(BaseModel):
 
 
 SORTER = Agent(instructions="Say which team should take this ticket, and whether it is urgent.", output=Triage)
-SORTED = Document("sorted", int)
 
 
 def load_ticket(number: int) -> str:
@@ -54,20 +47,12 @@ def load_ticket(number: int) -> str:
 
 
 @task
-async def sort_ticket(ctx: TaskContext, number: int) -> Sleep | Done | Fail:
-    if ctx.wake is None:
-        sorter = await ctx.conversation(agent=SORTER)
-        return Sleep(submission=await ctx.submit(sorter, load_ticket(number)))
-    answer = ctx.wake.value
-    if answer.status != "done":
-        return Fail(answer.reason)
-    triage = answer.parse(Triage)
-
-    def record(tx: Transaction) -> None:
-        tx.set_document(SORTED, tx.document(SORTED) + 1)
-        tx.append(kind="triage", data={"ticket": number, **triage.model_dump()})
-
-    return Done(commit=record)  # In the commit that ends the task, so no ticket is counted twice.
+async def sort_ticket(ctx: TaskContext, number: int) -> Triage | Fail:
+    sorter = await ctx.conversation(agent=SORTER)
+    try:
+        return (await sorter.ask(await ctx.step(load_ticket, number))).parse(Triage)
+    except Unanswered as error:
+        return Fail(error.reason, retryable=True)
 
 
 async def scripted(request: Request) -> str:
@@ -76,35 +61,6 @@ async def scripted(request: Request) -> str:
     ticket = request.messages[-1].text
     team = "billing" if "charged" in ticket else "technical" if "app" in ticket else "shipping"
     return json.dumps({"team": team, "urgent": "now" in ticket})
-
-
-async def results(batch: Conversation) -> dict[int, Triage]:
-    return {entry.data["ticket"]: Triage(**entry.data) async for entry in batch.entries() if entry.kind == "triage"}
-
-
-@asynccontextmanager
-async def progress_bar(batch: Conversation, total: int) -> AsyncIterator[None]:
-    async def follow() -> None:
-        async for frame in batch.watch_document(SORTED):
-            progress.update(bar, completed=frame.view)
-
-    with Progress() as progress:
-        bar = progress.add_task("Sorting", total=total)
-        following = asyncio.create_task(follow())
-        try:
-            yield
-        finally:
-            following.cancel()
-        progress.update(bar, completed=await batch.document(SORTED))
-
-
-async def sort_the_rest(harness: Harness, batch: Conversation, total: int) -> Counter[str]:
-    """Returns how many tickets failed, for each reason."""
-    await batch.idle()  # What a killed run left unfinished has resumed.
-    rest = sorted(set(range(total)) - set(await results(batch)))
-    started = await batch.commit(lambda tx: [tx.start(sort_ticket, number) for number in rest])
-    ended = [await (await harness.task(each)).wait() for each in started]
-    return Counter(each.error for each in ended if each.error)
 
 
 async def main(store: str, tickets: int, tokens: int, model: str | None = None, base_url: str | None = None) -> int:
@@ -120,10 +76,13 @@ async def main(store: str, tickets: int, tokens: int, model: str | None = None, 
         batch = await harness.conversation("batch")
         await batch.configure(budget=Budget(tokens=tokens))  # It counts all the subagents, in all runs.
         await harness.resume()
-        async with progress_bar(batch, tickets):
-            failures = await sort_the_rest(harness, batch, tickets)
 
-        triaged, usage = (await results(batch)).values(), (await batch.info()).tree_usage
+        # A key finds the task of an earlier run, so no ticket is sorted twice.
+        starts = (batch.start(sort_ticket, number, key=str(number), retry=True) for number in range(tickets))
+        ended = [await each.wait() for each in track(await asyncio.gather(*starts), "Sorting")]
+
+        triaged = [each.parse(Triage) for each in ended if each.outcome == "completed"]
+        failures, usage = Counter(each.error for each in ended if each.error), (await batch.info()).tree_usage
         for team, count in sorted(Counter(each.team for each in triaged).items()):
             print(f"{team}: {count}")
         print(f"urgent: {sum(each.urgent for each in triaged)}")

@@ -1,4 +1,4 @@
-"""A watcher that looks at a status page each hour, for good. It is upgraded while it sleeps.
+"""A watcher that looks at a status page each hour, for good. It is upgraded between two looks.
 
     python examples/watcher.py
 
@@ -8,86 +8,67 @@ lets the hours pass; without `clock=`, this is the real thing.
 
 import asyncio
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
-from repertory.actors import Agent, Checkpoint, Extension, Harness, Sleep, Task, TaskContext, TaskHandle, task
+from repertory.actors import Actor, Agent, Extension, Harness, Schedule, TaskContext, handler, task
 from repertory.extensions import Scripted
 from repertory.extensions.testing import FakeClock
 
-HOUR = timedelta(hours=1)
-Pages = dict[str, str]  # Stands in for the web.
+HOUR, SHOP = timedelta(hours=1), "shop.example"
 
 
-@task(name="watch", state=str)
-async def watch_v1(ctx: TaskContext[Pages, str, str], site: str) -> Sleep:
-    status = ctx.deps[site]
-    news = None if status == ctx.state else lambda tx: tx.submit(f"{site} is {status}.")
-    # The news and the new state are one commit, so no crash loses or repeats it.
-    return Sleep(HOUR, state=status, commit=news)
+@task
+async def look(ctx: TaskContext, site: str) -> None:
+    await ctx.actor("Site", site).tell("saw", await ctx.step(ctx.deps.get, site))  # `deps` stands in for the web.
+
+
+class SiteV1(Actor[str], name="Site"):
+    @handler
+    async def saw(self, status: str) -> None:
+        if status != self.state:
+            self.state = status
+            await self.ctx.submit("on-call", f"{self.key} is {status}.")  # Once, whenever the process dies.
 
 
 @dataclass
 class Seen:
-    status: str | None = None
+    status: str = ""
     outages: int = 0
 
 
-def from_v1(old: Checkpoint) -> Checkpoint:
-    return replace(old, state={"status": old.state, "outages": int(old.state == "down")})
+class SiteV2(Actor[Seen], name="Site", version=2, migrate=lambda old, _: Seen(old, int(old == "down"))):
+    @handler
+    async def saw(self, status: str) -> None:
+        if status != self.state.status:
+            self.state = Seen(status, self.state.outages + (status == "down"))
+            await self.ctx.submit("on-call", f"{self.key} is {status}. Outages: {self.state.outages}.")
 
 
-@task(name="watch", state=Seen, version=2, migrate=from_v1)
-async def watch_v2(ctx: TaskContext[Pages, str, Seen], site: str) -> Sleep:
-    before, status = ctx.state or Seen(), ctx.deps[site]
-    if status == before.status:
-        return Sleep(HOUR)
-    seen = Seen(status, before.outages + (status == "down"))
-    return Sleep(HOUR, state=seen, commit=lambda tx: tx.submit(f"{site} is {status}. Outages: {seen.outages}."))
-
-
-def deploy(store: Path, watch: Task, pages: Pages, clock: FakeClock) -> Harness[Pages]:
-    return Harness(
+async def deploy(store: Path, site: type[Actor], clock: FakeClock, statuses: list[str]) -> list[str]:
+    """Runs one version, while the page shows each of the statuses for an hour. Returns all that the agent has said."""
+    async with Harness(
         store,
         providers={"demo": Scripted(lambda request: f"Heads up: {request.messages[-1].text}")},
-        extensions=[Extension("monitoring", tasks=[watch])],
+        extensions=[Extension("monitoring", actors=[site], schedules=[Schedule("shop", HOUR, look, SHOP)])],
         agent=Agent(model="demo/on-call"),
-        deps=pages,
+        deps={SHOP: "up"},
         clock=clock,
-    )
-
-
-async def start_watching(harness: Harness[Pages]) -> TaskHandle:
-    """Called at each start-up. The key finds the watcher that is there already."""
-    chat = await harness.conversation("on-call")
-    return await chat.start("watch", "shop.example", key="shop", background=True)
-
-
-async def live_through(harness: Harness[Pages], clock: FakeClock, statuses: list[str]) -> None:
-    """Plays the world: the page shows each of these for an hour."""
-    watcher, chat = await start_watching(harness), await harness.conversation("on-call")
-    for status in (None, *statuses):
-        if status:
-            harness.deps["shop.example"] = status
-            clock.advance(HOUR.total_seconds())
-        async for frame in chat.watch_tasks():  # Until the agent has answered, and the watcher is asleep again.
-            if all((each["sleep"] or {}).get("until", 0) > clock.now() for each in frame.view["tasks"]):
-                break
-    print(f"Task {watcher.id} sleeps with the state {(await watcher.info()).state!r}.")
+    ) as harness:
+        chat = await harness.conversation("on-call")
+        await harness.schedule("shop").ring(request_id="first look")  # The rest follow each hour.
+        for status in statuses:
+            harness.deps[SHOP] = status
+            await clock.elapse(harness, HOUR)
+        print(f"The state of {SHOP} is {await harness.actor(site, SHOP).state()!r}.")
+        return [entry.text async for entry in chat.entries() if entry.kind == "assistant"]
 
 
 async def main(folder: Path) -> None:
-    pages, clock = {"shop.example": "up"}, FakeClock()
-    async with deploy(folder / "watch.db", watch_v1, pages, clock) as harness:
-        await live_through(harness, clock, ["up", "down"])
+    await deploy(folder / "watch.db", SiteV1, clock := FakeClock(), ["up", "down"])
     print("Deploying version 2.")
-
-    async with deploy(folder / "watch.db", watch_v2, pages, clock) as harness:
-        await live_through(harness, clock, ["down", "up", "down"])
-        async for entry in (await harness.conversation("on-call")).entries():
-            if entry.kind == "assistant":
-                print(entry.text)
+    print(*await deploy(folder / "watch.db", SiteV2, clock, ["down", "up", "down"]), sep="\n")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from ..definitions.documents import Document
 from ..definitions.model import File, Image, Message
 from ..definitions.tasks import Task
 from ..engine import Attempt
-from ..errors import Faulted, InvalidInput, NotFound, RequestConflict
+from ..errors import Faulted, InvalidInput, NotFound, RequestConflict, Unanswered
 from ..ledger.draft import Draft
 from ..tasks.tree import idle_topic
 from ..tasks.waits import refuse_self_wait
@@ -28,7 +28,7 @@ from ..views.conversation import WINDOW, ConversationView
 from ..views.document import DocumentView
 from ..views.events import ConversationEvent
 from ..views.frames import Frame
-from ..views.infos import ConversationInfo, conversation_info
+from ..views.infos import Answer, ConversationInfo, conversation_info
 from ..views.tasks import TasksView
 from ..views.watch import Watch, events_of, frames_of, view_of
 from . import histories, inputs, removal, rewinding, screening
@@ -42,6 +42,7 @@ from .handles import (
     commit_function_once,
     commit_once,
     engine_of,
+    journal_of,
 )
 from .inputs import Content, Delivery, WhenBusy
 from .missing_guards import require_guards
@@ -225,9 +226,28 @@ class Conversation(Handle, ConversationLike):
         await commit_once(self._origin, self._change(lambda tx: tx.configure(**changes)), target, conversation=self.id)
 
     async def start(
-        self, task: Task | str, input: Any = None, *, key: str | None = None, background: bool = False
+        self,
+        task: Task | str,
+        input: Any = None,
+        *,
+        key: str | None = None,
+        background: bool = False,
+        retry: bool = False,
     ) -> TaskHandle:
-        """Starts a task that the conversation owns. The same `key` finds the same task, whatever the input."""
+        """Starts a task that the conversation owns. The same `key` finds the same task, whatever the input.
+
+        If that one has faulted, this raises `Faulted`, or with `retry=True` sets it going again.
+        """
+        if type(retry) is not bool:
+            raise InvalidInput("start(retry=) is True or False. A RetryPolicy goes on the task: @task(retry=...).")
+        if retry:
+            try:
+                return await self.start(task, input, key=key, background=background)
+            except Faulted as error:
+                faulted = TaskHandle(self._origin, error.task_id)
+            await faulted.wait()  # What it owned may still be stopping.
+            await faulted.retry()
+            return faulted
         start = self._change(lambda tx: tx.start(task, input, background=background))
         needs = [keys.conversation(self.id)]
         if key is not None:
@@ -327,6 +347,26 @@ class Conversation(Handle, ConversationLike):
         """Its live tasks and those of its subagents, and then each change."""
         return frames_of(TasksView(self._engine, self.id))
 
+    async def _after_no_answer(self, answer: Answer, error: Unanswered) -> Submission | None:
+        """In a function that is being retried because of this very answer, the model is asked again."""
+        if (journal := journal_of(calling_attempt(self._engine))) is None:
+            raise error
+        line = await journal.claim(f"no answer to {answer.submission_id}", "")
+        if line.number is None:
+            await journal.write(line, lambda tx: {"error": "unanswered"})
+        if "error" in line.data:
+            journal.blame(error, line)
+            raise error
+
+        def go_on(tx: Draft) -> Mapping[str, Json]:
+            if answer.submission_id not in tx.conversation(self.id).unanswered:
+                return {"value": None}  # The conversation has moved on, so the input is sent anew.
+            return {"value": self._engine.inbox.admit(tx, self.id, None, "follow_up", reject=True)}
+
+        if "value" not in line.data:
+            await journal.write(line, go_on, only_sends=True, conversation=self.id)
+        return line.data["value"] and Submission(self._origin, line.data["value"])
+
     async def _refuse_self_wait(self) -> None:
         if (attempt := calling_attempt(self._engine)) is not None:
             await self._engine.ledger.read(lambda tx: refuse_self_wait(tx, attempt.task.id, self.id))
@@ -349,7 +389,7 @@ class Conversation(Handle, ConversationLike):
         if found.outcome == "faulted":
             raise Faulted(
                 f"The key {key!r} started task {found.id}, which has faulted: {found.error}. Its state is intact. "
-                "Remove the cause and call retry() on its handle, or use a new key.",
+                "Remove the cause, and start it with retry=True or call retry() on its handle. Or use a new key.",
                 found.id,
             )
         return found.id

@@ -142,7 +142,9 @@ async def commit_once(
         return {"value": results[-1]} if tx.writes else None
 
     if "value" not in line.data:
-        await journal.write(line, record, **{name: value for name, value in options.items() if name != "new_work"})
+        await journal.write(
+            line, record, only_sends=True, **{name: value for name, value in options.items() if name != "new_work"}
+        )
     return results[-1] if results else line.data["value"]
 
 

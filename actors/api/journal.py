@@ -105,7 +105,12 @@ class Journal:
         return line
 
     async def write(
-        self, line: JournalLine, change: Callable[[Draft], Mapping[str, Json] | None], **options: Any
+        self,
+        line: JournalLine,
+        change: Callable[[Draft], Mapping[str, Json] | None],
+        *,
+        only_sends: bool = False,
+        **options: Any,
     ) -> None:
         """Commits a change, and with it the line's new data, if the change gives any."""
 
@@ -121,7 +126,9 @@ class Journal:
                 )
             task.journal = max(task.journal, number + 1)
             if "value" in data:
-                task.crashes = task.failures = 0
+                task.crashes = 0
+                # Sending is no success, or a retry that asks again would earn itself the next.
+                task.failures = task.failures if only_sends else 0
             tx.put(
                 keys.memo(task.id, "step", str(number)), {"name": line.name, "arguments": line.arguments, "data": data}
             )

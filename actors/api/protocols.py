@@ -5,6 +5,7 @@ To add a method to both, declare it here. If it needs only the others, write it 
 
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any, Final, Protocol
 
 from typing_extensions import TypeVar
@@ -15,6 +16,7 @@ from ..definitions.agents import Agent
 from ..definitions.checks import HasId, checked_id, require_number
 from ..definitions.documents import Document
 from ..definitions.model import File, Image, Message
+from ..errors import Unanswered
 from ..tasks.waits import SignalResult
 from ..views.conversation import WINDOW
 from ..views.events import ConversationEvent
@@ -150,8 +152,17 @@ class ConversationLike(HasId, Protocol):
         """Submits and waits. Raises `Unanswered` if there is no answer."""
         require_number("A timeout", timeout, 0, optional=True)
         await self._refuse_self_wait()
-        submission = await self.submit(content, request_id=request_id, when_busy=when_busy, metadata=metadata)
-        return require_answered(await submission.wait(timeout))
+        submit = partial(self.submit, content, request_id=request_id, when_busy=when_busy, metadata=metadata)
+        submission = await submit()
+        while True:
+            answer = await submission.wait(timeout)
+            try:
+                return require_answered(answer)
+            except Unanswered as error:
+                submission = await self._after_no_answer(answer, error) or await submit()
+
+    async def _after_no_answer(self, answer: Answer, error: Unanswered) -> SubmissionLike | None:
+        raise error
 
     async def _refuse_self_wait(self) -> None:
         return  # Only a local handle can know which task is calling.

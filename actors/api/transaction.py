@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from ...storage import Entry, Json, keys
-from ...storage.records import TaskRecord
+from ...storage.records import MESSAGE, ConversationRecord, TaskRecord
 from ...storage.values import EMPTY, freeze_exact
 from ..conversations.records import append_entry, resolve, store_agent, stored_agent
 from ..definitions.checks import HasId, checked_id, checked_metadata, checked_name, checked_request_id
@@ -17,6 +17,7 @@ from ..errors import DefinitionError, InvalidInput, ReadAfterWrite, Superseded
 from ..ledger.draft import Draft
 from ..system.effects import is_async
 from ..tasks import waits
+from ..tasks.messages import Letter
 from ..tasks.tree import is_stopping
 from ..views.infos import Answer, ConversationInfo, TaskInfo, answer_of, conversation_info, task_info
 from . import inputs
@@ -204,12 +205,22 @@ def on_behalf(tx: Draft, sender: str | None, target_id: str, given: Mapping[str,
     if sender is None or not (task := tx.task(sender)).metadata:
         return given
     home, target = tx.conversation(task.conversation), tx.conversation(target_id)
-    if home.id not in (target.id, target.parent, target.source):
+    if home.id not in (target.id, target.parent, target.source) and not _is_parentless_subagent(tx, task, target):
         return given
     # What a subagent or a fork was given at its creation stands.
     fixed = {name for name, value in target.metadata.items() if value != home.metadata.get(name)}
     fixed.update(target.own_metadata if target.id != home.id else ())
     return checked_metadata({name: value for name, value in task.metadata.items() if name not in fixed} | dict(given))
+
+
+def _is_parentless_subagent(tx: Draft, task: TaskRecord, target: ConversationRecord) -> bool:
+    """Actors and schedules run in no conversation, so those that they make have no parent to be known by."""
+    if not keys.is_home(task.conversation):
+        return False
+    if target.owner is not None:
+        return keys.conversation_of(target.owner) == task.conversation
+    maker = Letter(**task.input).actor_id if task.kind == MESSAGE else task.id
+    return any(each["value"] == target.id for each in tx.scan(f"{keys.memos(maker)}conversation/").values())
 
 
 def kept(change: Callable[[Draft], object]) -> Callable[[Draft], Json]:

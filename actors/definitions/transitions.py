@@ -1,8 +1,9 @@
 """What a phase returns: what its task does next, as a value."""
 
 import math
+import sys
 from collections.abc import Callable, Iterable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime, timedelta
 from typing import Any, Final, Literal, TypeAlias, get_args
 
@@ -124,8 +125,9 @@ class Fail:
     error: str
     _: KW_ONLY
     retryable: bool = False
-    """It then ends as `faulted`: it keeps its checkpoint, and `retry()` runs the phase afresh."""
+    """It then ends as `faulted`, and can be retried. In an `except` block, a retry repeats the step that raised."""
     commit: Change | None = None
+    _cause: BaseException | None = field(default_factory=sys.exception, init=False, repr=False, compare=False)
 
 
 Transition: TypeAlias = Goto | Wait | Sleep | Done | Fail

@@ -59,6 +59,8 @@ class UserTasks(FunctionKind):
                 "Return Goto, Wait, Sleep, Done or Fail."
             )
         journalled = (journal := journal_of(attempt)) is not None and journal.has_waited
+        if journal is not None and isinstance(returned, Fail) and returned.retryable and returned._cause:
+            await journal.forget_failures(returned._cause)
         return after_change(attempt, returned.commit, self._decision(attempt.task, phase, returned, journalled))
 
     async def abort(self, attempt: Attempt) -> None:
@@ -120,13 +122,7 @@ class UserTasks(FunctionKind):
 
     def _faulting(self, before: TaskRecord, error: str) -> Decision:
         self.engine.config.report(Report("faulted", f"Task {before.id} ({self.name}) faulted: {error}", before.id))
-
-        def decide(tx: Draft, task: TaskRecord) -> None:
-            task.checkpoints += 1
-            clear_journal(tx, task)
-            self.tree.fault(tx, task, error)
-
-        return decide
+        return lambda tx, task: self.tree.fault(tx, task, error)
 
     def _state_data(self, state: object) -> Json:
         return None if state is None else self.definition._state.dump(state)

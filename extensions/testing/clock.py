@@ -5,7 +5,10 @@ import contextvars
 import itertools
 import math
 from collections.abc import Callable
-from typing import Final
+from datetime import timedelta
+from typing import Any, Final
+
+from ...actors import Harness
 
 START: Final = 1_800_000_000.0
 
@@ -49,6 +52,20 @@ class FakeClock:
             return False
         self._move_to(max(deadline, self._now))
         return True
+
+    async def elapse(self, harness: Harness[Any], time: float | timedelta) -> None:
+        """Lets the time pass as it really would: at each deadline on the way, the harness does all that it can."""
+        seconds = time.total_seconds() if isinstance(time, timedelta) else time
+        if not 0 <= seconds < math.inf:
+            raise ValueError(f"A finite time elapses, zero or more, and not {time!r}.")
+        end = self._now + seconds
+        while True:
+            await harness.run_until_idle()
+            deadline = self.next_deadline
+            if self._now >= end and (deadline is None or deadline > end):
+                return
+            self._move_to(end if deadline is None else max(self._now, min(deadline, end)))
+            await asyncio.sleep(0)
 
     def _move_to(self, when: float) -> None:
         self._now = when

@@ -32,7 +32,7 @@ from repertory.actors import (
     task,
     tool,
 )
-from repertory.extensions import Approvals, Scripted, Subagents
+from repertory.extensions import Approvals, Child, RestartPolicy, Scripted, Subagents, Supervisor
 from repertory.extensions.testing import FakeClock
 
 DAY = 86_400
@@ -240,6 +240,16 @@ def whisper(ctx, request):
     return replace(request, system=f"{request.system} Whisper.") if "quiet" in ctx.metadata else None
 
 
+@task
+async def jam(ctx):
+    return Fail("It is jammed.") if ctx.deps.writing else "freed"
+
+
+FOREMAN = Supervisor(
+    "foreman", [jam, Supervisor("gang", [packing, Child(Agent(), "hello")])], policy=RestartPolicy(delay=DAY)
+)
+"""One child waits for its restart, one runs, and a subagent has finished."""
+
 CALENDAR = Extension("calendar", schedules=[Schedule("quarterly", 90 * DAY, stamp)])
 """Stores of format 1 have no schedule, so only some openings install it."""
 
@@ -305,7 +315,7 @@ def open_app(store, world, clock=None, *, more_tasks=(), **options):
         providers={"big": Scripted(model(world)), "small": Scripted(model(world), context_window=100)},
         extensions=[
             Extension("shop", tools=tools, tasks=[stamp, post, reminder, node, *more_tasks], after_tool=review),
-            Extension("tills", actors=[Till], tasks=[order, packing]),
+            Extension("tills", actors=[Till], tasks=[order, packing, FOREMAN]),
             Extension("memory", before_compaction=summarize),
             Extension("manners", sections={"manners": "Be kind."}, before_request=whisper),
             Extension("doorman", before_input=lambda ctx, message: None),

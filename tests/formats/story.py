@@ -16,6 +16,7 @@ from .app import (
     CALENDAR,
     DAY,
     DRAFT,
+    FOREMAN,
     ODD_NAME,
     PLAN,
     SETTINGS,
@@ -47,7 +48,7 @@ async def tell(storage):
 
     async with open_app(storage, world, clock) as harness:
         await (await harness.task(orphan.id)).abort()
-        for chapter in (history, documents, runs, calls, subagents, tasks, workflows, on_call):
+        for chapter in (history, documents, runs, calls, subagents, tasks, workflows, on_call, supervisors):
             clock.advance(1.5)
             await chapter(harness)
         await eventually(lambda: Counter(world.paused) == PAUSES)
@@ -248,3 +249,16 @@ async def workflows(harness):
     harness.install(CALENDAR)
     await eventually(are_parked)
     await (await harness.schedule("quarterly").ring(request_id="by hand")).wait()
+
+
+async def supervisors(harness):
+    async def have_settled():
+        found = {each.task.kind: each.task for each in await harness.inspect(chat)}
+        if found.keys() != {"foreman", "gang", "packing"} or any(each.status != "sleeping" for each in found.values()):
+            return False
+        answered = [each async for each in harness.conversations(parent=chat)]
+        return answered and "until" in found["foreman"].sleep and len(found["gang"].sleep["awaits"]) == 1
+
+    chat = await harness.conversation("supervised")
+    await chat.start(FOREMAN, key="foreman", background=True)
+    await eventually(have_settled)

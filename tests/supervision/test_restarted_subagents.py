@@ -219,8 +219,8 @@ async def test_a_subagent_that_is_restarted_with_its_sibling_carries_what_was_de
 
 @pytest.mark.parametrize("how", [DELEGATE, SPAWN, None], ids=["foreground", "background", "supervisor"])
 def test_no_crash_adds_a_try_or_renews_a_budget(how):
-    agent, policy = Agent("test/sub", max_turns=1, budget=Budget(turns=2)), RestartPolicy(restarts=2)
-    top = Supervisor("top", [Child(agent, "loop")], policy=policy)
+    agent, policy = Agent("test/sub", max_turns=2, budget=Budget(turns=3)), RestartPolicy(restarts=2)
+    top = Supervisor("top", [Child(agent, "loop")], policy=RestartPolicy(restarts=1))
 
     async def app(harness):
         chat = await harness.root()
@@ -235,7 +235,7 @@ def test_no_crash_adds_a_try_or_renews_a_budget(how):
     async def scenario(trial):
         extensions = [Subagents([Role("helper", "", agent, policy)]), Extension("test", tools=[look], tasks=[top])]
         options = {"providers": {"test": Scripted(model)}, "extensions": extensions, "agent": Agent("test/model")}
-        assert await trial.run(app, **options) == ([1, 1] + [0] * (how is None), [])
+        assert await trial.run(app, **options) == ([2, 1], [])
 
     assert crash_everywhere(scenario).crashes > 30
 

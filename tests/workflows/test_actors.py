@@ -250,3 +250,45 @@ async def test_bad_messages_are_refused_before_anything_is_stored():
         with pytest.raises(InvalidInput, match="argument cents"):
             await ada.tell(Account.deposit, "many")
         assert [each async for each in harness.actors()] == []
+
+
+async def test_a_messages_metadata_reaches_the_tools_of_the_actors_own_agents_and_no_others():
+    @tool
+    async def who(ctx: ToolContext) -> str:
+        return ctx.metadata.get("user", "nobody")
+
+    @task
+    async def errand(ctx) -> list[str]:
+        chats = [await ctx.conversation(key=str(each), background=each) for each in (False, True)]
+        return [(await each.ask("who")).text for each in chats]
+
+    class Clerk(Actor):
+        @handler
+        async def serve(self) -> list[str]:
+            chats = [await self.ctx.conversation(), await self.ctx.find("root")]
+            below = (await (await self.ctx.start(errand)).wait()).result
+            return [*below, *[(await each.ask("who")).text for each in chats]]
+
+    async with make_harness(tools=[who], tasks=[errand], extensions=[Extension("desk", actors=[Clerk])]) as harness:
+        await harness.root()
+        for user in ("ada", "bob"):
+            heard = await harness.actor(Clerk, "c").ask(Clerk.serve, metadata={"user": user})
+            assert heard == [f"got: {user}"] * 3 + ["got: nobody"]
+
+
+async def test_a_task_that_keeps_asking_a_failing_handler_runs_out_of_retries():
+    asked = []
+
+    class Broken(Actor):
+        @handler
+        async def work(self) -> None:
+            asked.append(self.key)
+            if len(asked) < 10:
+                raise ConnectionError
+
+    @task(retry=RetryPolicy(retries=2, delay=0))
+    async def insist(ctx) -> None:
+        await ctx.actor(Broken, "b").ask(Broken.work)
+
+    async with make_harness(tasks=[insist], extensions=[Extension("broken", actors=[Broken])]) as harness:
+        assert ((await (await started(harness, insist)).wait()).outcome, len(asked)) == ("faulted", 3)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from repertory.actors import DefinitionError, Fail, Faulted, InvalidInput, RetryPolicy, Task, task, tool
+from repertory.actors import DefinitionError, Fail, Faulted, InvalidInput, ModelError, RetryPolicy, Task, task, tool
 from repertory.extensions.testing import FakeClock
 from support.agents import make_harness
 from support.workflows import parked, run_through, started
@@ -121,3 +121,52 @@ async def test_every_kind_of_failure_is_reported():
     kinds = [each.kind for each in reports if each.kind != "retried"]
     assert kinds == ["failed", "tool", "hook", "failed"]
     assert "out of stock" in reports[0].message
+
+
+@pytest.mark.parametrize("meanwhile", [[], ["other"]])
+async def test_a_retry_asks_the_model_again_where_an_ask_got_no_answer(meanwhile):
+    outages = [ModelError("down"), ModelError("down")]
+
+    def reply(request):
+        if outages:
+            raise outages.pop()
+        return " ".join(each.text for each in request.messages if each.role == "user")
+
+    @task(retry=RetryPolicy(retries=1, delay=0))
+    async def consult(ctx) -> str:
+        answer = await (await ctx.find("expert")).ask("why?")
+        await ctx.sleep(60)
+        return answer.text
+
+    async with make_harness(reply=reply, tasks=[consult], clock=(clock := FakeClock())) as harness:
+        expert = await harness.conversation("expert")
+        assert "model_error" in (await (await started(harness, consult, key="k")).wait()).error
+        for each in meanwhile:
+            await expert.ask(each)
+        handle = await started(harness, consult, key="k", retry=True)
+        await clock.elapse(harness, 60)
+        assert (await handle.info()).result == ("why? other why?" if meanwhile else "why?")
+        assert (await expert.info()).usage.turns == 1 + len(meanwhile)
+
+
+async def test_a_retryable_fail_repeats_only_the_step_that_it_caught():
+    calls = []
+
+    def call(name: str) -> None:
+        calls.append(name)
+        if calls == ["pay", "ship"]:
+            raise ConnectionError
+
+    @task
+    async def order(ctx):
+        await ctx.step(call, "pay")
+        try:
+            await ctx.step(call, "ship")
+        except ConnectionError:
+            return Fail("The carrier is down.", retryable=True)
+
+    async with make_harness(tasks=[order]) as harness:
+        ended = await (await started(harness, order, key="k")).wait()
+        assert (ended.outcome, ended.error) == ("faulted", "The carrier is down.")
+        assert (await (await started(harness, order, key="k", retry=True)).wait()).outcome == "completed"
+    assert calls == ["pay", "ship", "ship"]

@@ -11,6 +11,7 @@ from repertory.extensions.testing import FakeClock, crash_everywhere
 from repertory.storage import storage_for
 from support.agents import Gate, make_harness
 from support.conversations import rows_of
+from support.programs import run_program
 from support.workflows import started
 
 AT_ONCE = RestartPolicy(delay=0)
@@ -245,50 +246,92 @@ async def test_a_child_cannot_be_retried_behind_its_supervisors_back():
 
 
 async def test_with_pruning_the_store_does_not_grow_however_often_it_restarts(tmp_path):
-    top, clock, sizes = Supervisor("top", workers("ab"), policy=RestartPolicy(within=10)), FakeClock(), []
-    for count in (20, 40):
-        async with running(top, tmp_path / "a.db", clock) as run:
-            for _ in range(count):
-                await run.order("a", "raise")
-                assert await run.events(after=11) == ["start a"]
-            await run.harness.prune(tasks=0)
-        sizes.append(len(await stored_rows(tmp_path / "a.db")))
-    assert max(sizes) < 60, sizes
-
-
-def test_no_crash_loses_or_adds_a_restart_or_changes_the_order_of_stopping():
     @task
-    async def steady(ctx, name: str):
-        await ctx.receive("never")
+    async def often(ctx):
+        ctx.deps.append(ctx.task_id)
+        return Fail("down") if len(ctx.deps) < 200 else await ctx.receive("never")
 
-    @steady.on_abort
-    async def stop(ctx):
-        await ctx.chat.write(ctx.input)
+    top = Supervisor("top", [often], policy=RestartPolicy(restarts=1, within=0, delay=0))
+    async with running(top, tmp_path / "a.db") as run:
+        assert await run.statuses() == {"often": ("running", 199)}
+        run.clock.advance(1)
+        await run.harness.prune(tasks=0)
+    assert len(await stored_rows(tmp_path / "a.db")) < 100
 
-    @task
-    async def flaky(ctx):
-        await ctx.chat.write("!")
-        return Fail("down")
 
-    once = RestartPolicy(restarts=1)
-    inner = Supervisor("inner", [Child(steady, "x"), flaky, Child(steady, "y")], strategy="one_for_all", policy=once)
-    top = Supervisor("top", [Child(steady, "a"), inner], policy=once)
-    calm = Supervisor("calm", [Child(steady, "p"), Supervisor("below", [Child(steady, "q")]), Child(steady, "r")])
+@task
+async def steady(ctx, name: str):
+    await ctx.receive("never")
+
+
+@steady.on_abort
+async def note_stop(ctx):
+    await ctx.chat.write(ctx.input)
+
+
+@task
+async def flaky(ctx):
+    await ctx.chat.write("!")
+    return Fail("down")
+
+
+def test_no_crash_loses_or_adds_a_restart_or_an_escalation():
+    inner = Supervisor("inner", [flaky], policy=RestartPolicy(restarts=0))
+    top = Supervisor("top", [Child(steady, "a"), inner], strategy="one_for_all", policy=RestartPolicy(restarts=1))
 
     async def app(harness):
         chat = await harness.root()
         with suppress(Faulted):
             await (await chat.start(top, key="top")).wait()
-        handle = await chat.start(calm, key="calm")
-        await asyncio.sleep(1)
+        return "".join([each.text async for each in chat.entries()])
+
+    async def scenario(trial):
+        assert await trial.run(app, extensions=[Extension("test", tasks=[top])]) == "!a!a"
+
+    assert crash_everywhere(scenario).crashes > 50
+
+
+def test_no_crash_changes_the_order_of_stopping():
+    top = Supervisor("top", [Child(steady, "p"), Supervisor("inner", [Child(steady, "q")]), Child(steady, "r")])
+
+    async def app(harness):
+        handle = await (chat := await harness.root()).start(top, key="top")
+        await asyncio.sleep(1)  # The test kit moves time on only when all work has parked.
         await handle.abort()
         await handle.wait()
         return "".join([each.text async for each in chat.entries()])
 
     async def scenario(trial):
-        assert await trial.run(app, extensions=[Extension("test", tasks=[top, calm])]) == "!yx" * 4 + "a" + "rqp"
+        assert await trial.run(app, extensions=[Extension("test", tasks=[top])]) == "rqp"
 
-    assert crash_everywhere(scenario).crashes > 100
+    assert crash_everywhere(scenario).crashes > 50
+
+
+KILLED_AT_EACH_RESTART = """
+import asyncio, os, pathlib
+from repertory.actors import Extension, Fail, Harness, task
+from repertory.extensions import RestartPolicy, Supervisor
+
+@task
+async def doomed(ctx):
+    if not (mark := pathlib.Path(f"{ctx.task_id}.began")).exists():
+        mark.touch()
+        os.kill(os.getpid(), 9)
+    return Fail("down")
+
+async def main():
+    top = Supervisor("top", [doomed], policy=RestartPolicy(restarts=2, delay=0))
+    async with Harness("a.db", extensions=[Extension("test", tasks=[top])]) as harness:
+        print((await (await (await harness.root()).start(top, key="top")).wait()).error)
+
+asyncio.run(main())
+"""
+
+
+def test_counts_survive_real_kills(tmp_path):
+    (program := tmp_path / "program.py").write_text(KILLED_AT_EACH_RESTART)
+    assert [run_program(program) for _ in range(4)] == [-9, -9, -9, 0]
+    assert "reached its limit of 2 restarts" in (tmp_path / "program.out").read_text()
 
 
 @pytest.mark.parametrize(
