@@ -29,6 +29,8 @@ from .values import Json, pack, thaw, unpack
 PAGE_ROWS: Final = 500
 PAGE_BYTES: Final = 4 * 1024 * 1024
 _REPORT_SECONDS: Final = 5
+_GROWTH_PER_ROW: Final = 200
+"""Bytes, for the new indexes and for SQLite's second copy of each key. Measured stores gain about a third of it."""
 
 _GONE_FROM_STATE: Final[Mapping[object, str]] = {"repertory.compaction": "halved", "repertory.run": "no_images"}
 _RENAMED: Final = {
@@ -186,7 +188,8 @@ class OldStore(NamedTuple):
                 )
 
 
-def require_space(name: str, folder: Path, needed: int) -> None:
+def require_space(old: OldStore, folder: Path, size: int) -> None:
+    name, needed = old.name, size + old.total * _GROWTH_PER_ROW
     if (free := shutil.disk_usage(folder).free) < needed:
         raise StorageError(
             f"Migrating {name} to format {FORMAT} takes up to {needed / 1e6:,.1f} MB in {folder}, which has "

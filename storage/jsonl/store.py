@@ -74,7 +74,7 @@ class JsonlStorage(Backend):
 
     async def _migrate(self, old: OldStore) -> None:
         """Copies, verifies and swaps. Until the swap, the store is whole in format 1."""
-        require_space(self.name, self._folder, self._files.size_of_rows())
+        require_space(old, self._folder, self._files.size_of_rows())
         with self._next_generation(self._files) as files:
             async for page in old.pages("Migrating it"):
                 lines = {key: line for key, line, _ in page.damaged}

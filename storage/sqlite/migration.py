@@ -13,18 +13,18 @@ from ..backend import checksum
 from ..disk import flush_file, flush_names, make_file, on_thread
 from ..migration import OldStore, Stored, announce, require_space
 from .connection import Connection, FileConnection, beside
-from .rows import CREATE, GET, PAGE_BYTES, SqliteReader, failure, statements_for
+from .rows import CREATE, GET, LIVE_BYTES, PAGE_BYTES, SqliteReader, failure, statements_for
 
 # One walk, with no search that a damaged key could mislead, and with types that any damage fits.
 _OLD_ROWS: Final = """
 SELECT CAST(ifnull(key, '') AS BLOB), CAST(ifnull(body, '') AS BLOB), CAST(ifnull(checksum, -1) AS INTEGER) FROM rows
 """
-_GROWTH: Final = 1.5
-"""Keys are now stored twice."""
+_GROWTH: Final = 1.1
+"""Rows may fill their new pages less well."""
 
 
 async def old_store(name: str, database: Connection) -> OldStore:
-    """The connection must be in a transaction."""
+    """The connection must be in a transaction while the rows are read."""
 
     async def rows() -> AsyncIterator[Stored]:
         for key, body, stored in database.execute(_OLD_ROWS):
@@ -39,11 +39,10 @@ async def migrate(name: str, path: Path, vfs: str | None) -> None:
     draft.unlink(missing_ok=True)
     try:
         with closing(FileConnection(path, vfs, writable=True)) as database:
-            pages = database.pragma("page_count") - database.pragma("freelist_count")
-            require_space(name, path.parent, int(pages * database.pragma("page_size") * _GROWTH))
+            old = await old_store(name, database)
+            require_space(old, path.parent, int(database.execute(LIVE_BYTES).get * _GROWTH))
             # Takes in the log and deletes it, since the new file must never meet it. It fails if others are connected.
             await on_thread(lambda: database.execute("PRAGMA journal_mode = MEMORY; BEGIN EXCLUSIVE").fetchall())
-            old = await old_store(name, database)
             make_file(draft, succeeding=path)
             with closing(FileConnection(draft, vfs, writable=True)) as copy:
                 await _fill(copy, old, "Migrating it")

@@ -291,7 +291,8 @@ def as_format_1(rows):
             return {name: inline(each) for name, each in value.items()}
         return list(map(inline, value)) if isinstance(value, list) else value
 
-    return {key: encode(inline(unpack(body))) for key, body in rows.items() if not key.startswith(("blob/", "hold"))}
+    newer = ("blob/", "hold", "active/")
+    return {key: encode(inline(unpack(body))) for key, body in rows.items() if not key.startswith(newer)}
 
 
 async def test_the_images_of_format_1_move_to_blobs(tmp_path):

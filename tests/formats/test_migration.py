@@ -222,6 +222,17 @@ async def test_without_room_it_does_not_begin(old, monkeypatch):
 
 
 @IN_FILES
+async def test_the_room_that_it_asks_for_is_enough(old, monkeypatch):
+    usage = shutil.disk_usage(old.folder)
+    await old.rows()
+    taken = sum(map(len, old.files().values()))
+    old.restore()
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage._replace(free=taken - 1))
+    with pytest.raises(StorageError, match="Make room"):
+        await old.store().open()
+
+
+@IN_FILES
 async def test_a_copy_that_reads_back_otherwise_is_not_swapped_in(old, monkeypatch):
     names, numbers = set(old.files()), itertools.count()
     monkeypatch.setattr(migration, "upgrade", lambda rows: {key: pack(next(numbers)) for key, _ in rows})
