@@ -1,5 +1,6 @@
 """`@tool`: a tool from a function's type hints and docstring."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -124,7 +125,8 @@ def _define(function: Callable[..., Any], options: ToolOptions, local_names: Map
     name = options.get("name") or getattr(function, "__name__", "")
     if not all(isinstance(options.get(each, ""), str) for each in ("name", "description")):
         raise DefinitionError(f"Tool {name}: name and description are strings.")
-    if not inspect.isroutine(function):
+    # Python 3.14 counts a partial as a routine.
+    if not inspect.isroutine(function) or isinstance(function, functools.partial):
         raise DefinitionError(f"@tool needs a function or a method, for its hints. Write one that calls {function!r}.")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise DefinitionError(f"Tool {name} is a generator. Stream with ctx.print(), and return the result.")

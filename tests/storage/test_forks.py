@@ -118,13 +118,15 @@ for text in ("made", "closed"):
 asyncio.run(show())
 """
 
+UNWINDS = pytest.mark.skipif(sys.version_info >= (3, 14), reason="No forked child can leave asyncio.run there")
+
 
 @pytest.mark.parametrize(
     ("program", "stored"),
     [
         pytest.param(USED_IN_THE_CHILD, "before after after", id="any use in the child raises"),
         pytest.param(CHILD_OUTLIVES_THE_OPENING, "first second third", id="a late exit undoes nothing"),
-        pytest.param(CHILD_UNWINDS, "before after", id="the child exits through the parent's blocks"),
+        pytest.param(CHILD_UNWINDS, "before after", id="the child exits through the parent's blocks", marks=UNWINDS),
         pytest.param(NOT_OPEN_AT_THE_FORK, "made parent closed parent", id="a harness that was not open works"),
     ],
 )
