@@ -12,7 +12,7 @@ from repertory.hosts.cluster.exchange import Exchange
 from repertory.hosts.server import Caller, Grant
 from repertory.storage import keys, storage_for, verify
 from support.agents import Gate
-from support.bank import Account, Balance, bank
+from support.bank import Account, Balance, bank, settled
 from support.clusters import is_even, member, one_in_each_partition, until
 from support.internals import messages
 from support.postgres import run_sql
@@ -37,15 +37,6 @@ async def pair(url, tokens=None, **options):
             assert await verify(store) == []
         finally:
             await store.close()
-
-
-async def settled(client):
-    """Partitions are listed one after another, so one look could miss a message on its way."""
-
-    async def is_idle():
-        return not await client.inspect() and not await client.inspect()
-
-    await until(is_idle)
 
 
 async def partition_of(served, key):

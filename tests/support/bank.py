@@ -96,7 +96,20 @@ def bank(store="memory:", *, schedules=(), tools=(), **options):
 
 def served():
     every = os.environ.get("TICK")
-    return bank(os.environ["STORE"], schedules=[Schedule("tick", float(every), tick)] if every else ())
+    return bank(os.environ["STORE"], lock_timeout=30, schedules=[Schedule("tick", float(every), tick)] if every else ())
+
+
+async def settled(client):
+    """Partitions are listed one after another, so a message on its way can slip past a single look."""
+    quiet = 0
+    async with asyncio.timeout(60):
+        while quiet < 3:
+            quiet = (
+                0
+                if any(node.task.kind != "repertory.schedule" for node in await client.inspect(limit=2))
+                else quiet + 1
+            )
+            await asyncio.sleep(0.02)
 
 
 class Tellers:
@@ -113,7 +126,7 @@ class Tellers:
             try:
                 return await getattr(account, verb)(*arguments, request_id=request_id)
             except ConnectionError:
-                continue
+                await asyncio.sleep(0.05)
         raise AssertionError
 
     async def open(self):
