@@ -9,7 +9,7 @@ from support.browsing import go
 from support.porter import porter
 from support.servers import TOKEN, serving
 
-TIMEOUT = int(os.environ.get("CT", 60_000))
+TIMEOUT = 60_000
 QUIET = [
     "--disable-gpu",
     "--disable-quic",

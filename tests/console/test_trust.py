@@ -266,6 +266,7 @@ async def test_the_whole_store_is_searched_marked_and_ordered_by_activity(visit)
     async with serving(desk(clock=clock)) as served:
         chats = await asyncio.gather(*(served.harness.conversation(f"ticket-{number}") for number in range(500)))
         await chats[7].ask("The <b>zeppelin</b> is late.")
+        await asyncio.gather(*(chats[7].write("Since then.", kind="user") for _ in range(120)))
         page = await visit(served.url)
         search, links = page.get_by_role("searchbox"), page.locator("#conversations a")
         await expect(links).to_have_count(50)
@@ -279,7 +280,8 @@ async def test_the_whole_store_is_searched_marked_and_ordered_by_activity(visit)
         await search.press("Enter")
         await expect(links).to_be_focused()
         await page.keyboard.press("Enter")
-        await expect(page.locator("#title")).to_have_text("ticket-7")
+        await expect(page.locator(".found")).to_contain_text("Heard: The <b>zeppelin</b>")
+        await expect(page.locator(".found")).to_be_in_viewport()
 
         await search.fill("")
         for number, text in ((1, "pay 1 2"), (2, "fail")):

@@ -82,7 +82,7 @@ function conversationRow(info, depth, approvals) {
   return h(
     "li", { key: info.id },
     h(
-      "a", { "href": linkTo(info.id), "aria-current": current ? "page" : null, "vars": { depth } },
+      "a", { "href": linkTo(info.id, info.entry_id), "aria-current": current ? "page" : null, "vars": { depth } },
       h("span.dot", { "class": toneOf(state), "role": "img", "title": state, "aria-label": state }),
       h("bdi", {}, titleOf(info)),
       h("time", { title: exactly(info.updated) }, note),

@@ -10,7 +10,7 @@ import { drawNow, redraw, show } from "./core/frame.js";
 import { outage, refresh, SELDOM, use } from "./core/live.js";
 import { notice } from "./core/notice.js";
 import { here } from "./core/places.js";
-import { may, me, recognize, refusal, refuse, signIn, token } from "./core/session.js";
+import { may, me, recognize, refusal, refuse, signIn, signOut, token } from "./core/session.js";
 import { pending } from "./core/widgets.js";
 import { stepThroughConversations } from "./finder.js";
 import { PAGES } from "./pages/index.js";
@@ -41,7 +41,7 @@ async function identify() {
 /** A page gives its `title` and `body`, and may give what stands `above` it, a `heading`, `actions` and an `aside`. */
 function app() {
   const caller = use("me", { every: SELDOM, load: identify });
-  if (!me) return h("div#sign-in", {}, logo(), pending(caller));
+  if (!me) return h("div#sign-in", {}, logo(), pending(caller), caller.error && h("button", { onclick: signOut }, "Use another token"));
   const place = here();
   const draw = place.page === "conversation" ? conversationPage : Object.hasOwn(PAGES, place.page) && PAGES[place.page].draw;
   const page = draw ? draw(place) : { title: "No such page", body: h("p#empty", {}, "Choose a page or a conversation on the left.") };

@@ -4,7 +4,7 @@ import { h } from "./core/dom.js";
 import { count } from "./core/format.js";
 import { redraw } from "./core/frame.js";
 import { use } from "./core/live.js";
-import { me, oversees, signOut } from "./core/session.js";
+import { me, signOut } from "./core/session.js";
 import { finder } from "./finder.js";
 import { PAGES } from "./pages/index.js";
 
@@ -20,8 +20,8 @@ setTheme(localStorage.getItem("repertory.theme") ?? "auto");
 export function sidebar(current) {
   const waiting = use("approvals/count").value;
   const { theme } = document.documentElement.dataset;
-  const link = ([page, { label, forOperators }]) =>
-    (!forOperators || oversees()) && h(
+  const link = ([page, { label, offered = () => true }]) =>
+    offered() && h(
       "a", { "key": page, "href": `#${page}`, "aria-current": page === current ? "page" : null }, label,
       page === "approvals" && waiting?.count > 0 && h("span.pill.warn", {}, count(waiting.count), waiting.more && "+"),
     );

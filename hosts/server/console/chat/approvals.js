@@ -44,7 +44,7 @@ function surprise(id) {
 function approvalCard(card, home) {
   const { id, tool, requested, deadline, conversation_id: conversation } = card.approval;
   const key = `approval ${id}`;
-  const outcome = actionOf(key)?.result ?? (card.left && use(`approvals/${id}`, { every: ONCE }).value);
+  const outcome = actionOf(key)?.result ?? (card.left && use(`approvals/${id}`).value);
   const settled = Boolean(outcome || card.left);
   if (outcome && memory.edits[id]) change(id, null);
   const asked = memo(card.approval, [], () => plainJson(card.approval.arguments, 2));
@@ -87,7 +87,8 @@ function approvalCard(card, home) {
 
 function verdict(card, outcome) {
   const { verdict: state, by, reason } = outcome?.decision ?? {};
-  const said = !outcome ? "It no longer waits." : !state ? "It was aborted before anybody decided." : state === "expired" ? "Nobody decided in time." : `by ${by ?? "the app"}${reason ? ` (${reason})` : ""}.`;
+  const decided = state === "allowed" || state === "denied";
+  const said = decided ? `by ${by ?? "the app"}${reason ? ` (${reason})` : ""}.` : outcome ? "It ended before anybody decided." : "It no longer waits.";
   const dismiss = () => ((card.dismissed = true), redraw());
   return [
     h("p", { role: "status" }, state && pill(state), " ", said, " ", h("strong", {}, surprise(card.approval.id))),

@@ -4,8 +4,9 @@ import { actionButton, progress } from "../core/actions.js";
 import { $, h } from "../core/dom.js";
 import { titleOf } from "../core/format.js";
 import { afterDraw, drawNow } from "../core/frame.js";
-import { ONCE, OFTEN, use, usePages } from "../core/live.js";
+import { ONCE, use, usePages } from "../core/live.js";
 import { forgetTrees } from "../core/markdown.js";
+import { notify } from "../core/notice.js";
 import { linkTo } from "../core/places.js";
 import { may } from "../core/session.js";
 import { pill } from "../core/widgets.js";
@@ -17,6 +18,8 @@ import { draftOf, inbox } from "./outbox.js";
 import { standing } from "./standing.js";
 import { Stream } from "./stream.js";
 import { transcript } from "./transcript.js";
+
+const MOST_PAGES_BACK = 20;
 
 /** The open conversation's, or null. */
 export let stream = null;
@@ -35,19 +38,18 @@ afterDraw.push(() => {
 });
 document.addEventListener("visibilitychange", () => stream?.follow());
 
-export function conversationPage({ id: name }) {
+export function conversationPage({ id: name, parameters: { entry } }) {
   let id = /^c\d+_[1-9a-f][0-9a-f]+$/.test(name) && name;
   if (!id) {
     // Until there is one of that name, it goes on looking.
-    const lookup = use(`name ${name}`, { load: (query) => query.value ?? findByName(name).then((info) => info ?? undefined) });
-    lookup.every = lookup.value ? ONCE : OFTEN;
-    id = lookup.value?.id;
-    const missing = lookup.value === undefined ? `There is no conversation ${name}.` : waiting(lookup.error);
-    if (!id) return { title: name, body: h("p#empty", {}, lookup.error ? waiting(lookup.error) : missing) };
+    const { value, error } = use(`name ${name}`, { load: async (query) => ({ id: query.value?.id ?? (await findByName(name))?.id }) });
+    id = value?.id;
+    if (!id) return { title: name, body: h("p#empty", {}, value && !error ? `There is no conversation ${name}.` : waiting(error)) };
   }
   if (stream?.id !== id) open(id);
   drawn = true;
-  return stream.view ? opened(stream) : unopened(stream, name);
+  if (stream.view && entry) use(`${stream.key} ${entry}`, { every: ONCE, load: () => reveal(stream, entry) });
+  return stream.view ? opened(stream, entry) : unopened(stream, name);
 }
 
 const waiting = (error) => (!error ? "Loading…" : error.passing ? "It will open as soon as the server is back." : error.message);
@@ -65,13 +67,13 @@ function unopened({ id, refused, away, title }, name) {
 
 const dock = (id, ...parts) => h("div#dock.column", { key: `${id} dock` }, parts);
 
-function opened({ id, path, view, entries, earlier, away }) {
+function opened({ id, path, view, entries, earlier, away }, found) {
   const info = view.conversation;
   const tasks = use(`${path}/tasks?limit=${MOST_TASKS}`).value;
   const approvals = usePages(`${path}/approvals`, { size: 25 });
   const { state, banner } = standing(stream, tasks?.items ?? [], approvals.value?.items.length);
   const command = (label, work) => h("button.quiet", { onclick: () => work(path) }, label);
-  const paging = `earlier ${id} ${entries[0]?.id} ${(stream.opened ??= performance.now())}`;
+  const paging = `${stream.key} before ${entries[0]?.id}`;
   stream.title = titleOf(info);
   return {
     title: stream.title,
@@ -85,7 +87,7 @@ function opened({ id, path, view, entries, earlier, away }) {
         h(
           "div.column", {},
           earlier && h("div.more", {}, actionButton(paging, "Show earlier entries", showEarlier, { key: "earlier", class: "quiet" }), progress(paging)),
-          transcript(stream, (entry) => fork(path, entry)),
+          transcript(stream, found, (entry) => fork(path, entry)),
           !entries.length && h("p#empty", {}, "Nothing has been said yet."),
         ),
       ),
@@ -101,6 +103,18 @@ async function showEarlier() {
   const top = first.getBoundingClientRect().top;
   drawNow();
   scroller.scrollTop += first.getBoundingClientRect().top - top;
+}
+
+/** Goes back to the entry that a search has found. */
+async function reveal(from, entry) {
+  for (let pages = 0; from.earlier && from.entries[0].id > entry; pages++) {
+    if (pages === MOST_PAGES_BACK) return notify("The words were said further back. Show earlier entries to reach them.");
+    await from.loadEarlier();
+  }
+  if (from !== stream) return;
+  pinned = false;
+  drawNow();
+  document.querySelector(".found")?.scrollIntoView({ block: "center" });
 }
 
 function pin() {

@@ -1,8 +1,8 @@
 // The open conversation, as its stream shows it. A page holds this one stream, and asks for all else.
 
-import { call, watch } from "../core/api.js";
+import { call, requestId, watch } from "../core/api.js";
 import { redraw } from "../core/frame.js";
-import { OFTEN, refresh } from "../core/live.js";
+import { OFTEN, refresh, SELDOM } from "../core/live.js";
 
 export class Stream {
   view = null;
@@ -13,6 +13,10 @@ export class Stream {
   away = null;
   /** Why it has given up. */
   refused = null;
+  /** As it was last known. */
+  title = null;
+  /** What the keys of actions begin with that hold only for this opening. */
+  key = requestId();
   #stop = null;
 
   constructor(id) {
@@ -25,10 +29,11 @@ export class Stream {
   follow() {
     this.close();
     if (document.hidden) return;
-    this.#stop = new AbortController();
+    const { signal } = (this.#stop = new AbortController());
     const onAway = (error) => ((this.away = error), redraw());
-    watch(`${this.path}/watch`, this.#stop.signal, this.#take, onAway).catch((error) => {
+    watch(`${this.path}/watch`, signal, this.#take, onAway).catch((error) => {
       Object.assign(this, { refused: error, away: null, view: null, entries: [] });
+      if (error.status !== 404) setTimeout(() => signal.aborted || this.follow(), SELDOM); // Only a deletion is for good.
       refresh(OFTEN);
       redraw();
     });

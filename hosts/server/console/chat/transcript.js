@@ -16,7 +16,8 @@ const shownRaw = new Set();
 
 const callsOf = (entry) => (entry.kind === "assistant" && entry.data.calls) || [];
 
-export function transcript({ id, entries, view: { tools, streaming } }, onFork) {
+/** `found` is the id of an entry to mark. */
+export function transcript({ id, entries, view: { tools, streaming } }, found, onFork) {
   const byCall = (kind) => new Map(entries.filter((each) => each.kind === kind).map((each) => [each.data.call, each]));
   const [results, requests, decisions] = ["tool_result", "approval_request", "approval_decision"].map(byCall);
   const live = new Map(tools.map((each) => [each.call_id, each]));
@@ -28,7 +29,9 @@ export function transcript({ id, entries, view: { tools, streaming } }, onFork) 
     const tree = kind === "assistant" && error !== "model_error" && text ? treeOf(text) : null;
     const calls = kind === "tool_result" ? [{ id: data.call, name: data.name, arguments: {} }] : callsOf(entry);
     const inputs = [tree, shownRaw.has(entry.id), copied === text, may(), ...calls.flatMap((each) => fate(each.id))];
-    return memo(entry, inputs, () => article(id, entry, tree, calls.map((each) => callCard(id, each, ...fate(each.id))), onFork));
+    const view = memo(entry, inputs, () => article(id, entry, tree, calls.map((each) => callCard(id, each, ...fate(each.id))), onFork));
+    const marked = found && [entry, ...calls.flatMap((each) => fate(each.id))].some((each) => each?.id === found);
+    return marked ? h("article", { ...view.props, class: `${view.props.class ?? ""} found` }, ...view.children) : view;
   }
   return [
     h("div#entries", { role: "log" }, entries.map(draw)),

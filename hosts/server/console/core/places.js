@@ -3,11 +3,12 @@
 import { withQuery } from "./api.js";
 import { unescaped } from "./session.js";
 
-export const linkTo = (conversation) => `#/${encodeURIComponent(conversation)}`;
+export const linkTo = (conversation, entry) => withQuery(`#/${encodeURIComponent(conversation)}`, { entry });
 export const pageLink = (page, parameters = {}) => withQuery(`#${page}`, parameters);
 
 export function here() {
-  if (/^#\/./.test(location.hash)) return { page: "conversation", id: unescaped(location.hash.slice(2)), parameters: {} };
+  const [, name, entry] = /^#\/(.+?)(?:\?entry=(e\d+_\w+))?$/s.exec(location.hash) ?? [];
+  if (name) return { page: "conversation", id: unescaped(name), parameters: { entry } };
   const [, page, id, query] = /^#?([^/?]*)\/?([^?]*)\??(.*)/s.exec(location.hash);
   return { page: page || "overview", id: unescaped(id), parameters: Object.fromEntries(new URLSearchParams(query)) };
 }

@@ -37,6 +37,8 @@ addEventListener("beforeunload", (event) => unsaved && !leaving && event.prevent
 export let me = null;
 
 export const may = (right) => !me.read_only && (!right || me.rights.includes(right));
+/** Usage is summed for the store and for tenants, and a caller without metadata is neither. */
+export const hasUsage = () => oversees() || Object.keys(me.metadata).length > 0;
 export const oversees = () => me.rights.includes("oversee");
 
 /** Takes note of who the token stands for. The same person gets back what they had typed, and anybody else nothing. */

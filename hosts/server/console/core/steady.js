@@ -8,7 +8,7 @@ import { notify } from "./notice.js";
 const MOMENT = 500;
 
 const places = new WeakMap();
-let pressed = 0;
+let pressed = null;
 
 function measure() {
   const now = performance.now();
@@ -31,13 +31,15 @@ function guard(event) {
   const button = event.target.closest(".steady");
   if (!button || event.detail === 0) return;
   measure();
-  if (event.detail === 1 && pressed - places.get(button).since >= MOMENT) return;
+  const began = pressed?.button === button ? pressed.time : performance.now(); // A screen reader presses nothing.
+  pressed = null;
+  if (event.detail === 1 && began - places.get(button).since >= MOMENT) return;
   event.preventDefault();
   event.stopPropagation();
   if (event.detail === 1) notify("That had only just moved there, so nothing was done. Look again, then click.");
 }
 
-addEventListener("pointerdown", () => (pressed = performance.now()), true);
+addEventListener("pointerdown", ({ target }) => (pressed = { button: target.closest(".steady"), time: performance.now() }), true);
 addEventListener("click", guard, true);
 addEventListener("keydown", (event) => event.repeat && event.key === "Enter" && event.target.closest("button") && event.preventDefault(), true);
 afterDraw.push(measure);

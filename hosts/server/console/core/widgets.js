@@ -47,6 +47,15 @@ export function copyButton(text) {
 /** Text as it is, under a label. */
 export const verbatim = (label, text) => text && h("figure.verbatim", {}, h("figcaption", {}, label, copyButton(text)), h("pre", { tabindex: 0 }, text));
 
+/** What was raised stands at its end, so that is shown first. */
+export function traceback(text) {
+  const raised = text?.trimEnd().split("\n").findLast((line) => /^\S/.test(line));
+  return text && h(
+    "figure.verbatim.traceback", {}, h("figcaption", {}, "Traceback", copyButton(text)), h("p.bad", {}, raised?.slice(0, 500)),
+    h("pre", { tabindex: 0, mounted: (node) => (node.scrollTop = node.scrollHeight) }, text),
+  );
+}
+
 const unfolded = new Map();
 
 /** `body()` is drawn, and so asks the server, only while it is unfolded. */

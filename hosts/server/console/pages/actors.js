@@ -3,7 +3,7 @@
 import { actionButton, actionOf, progress } from "../core/actions.js";
 import { insist, requestId } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { count, gist, plainJson } from "../core/format.js";
+import { count, duration, gist, plainJson } from "../core/format.js";
 import { pageLink } from "../core/places.js";
 import { may } from "../core/session.js";
 import { pill, verbatim, when } from "../core/widgets.js";
@@ -55,7 +55,7 @@ export function schedulesPage({ parameters }) {
   const columns = [
     ["Status", (each) => pill(each.status), "status"],
     ["Schedule", (each) => h("bdi", {}, each.name), "name"],
-    ["Rule", (each) => [h("code", {}, String(each.when)), " ", h("span.muted", {}, each.zone)], "wide"],
+    ["Rule", (each) => (typeof each.when === "number" ? `every ${duration(each.when)}` : [h("code", {}, each.when), " ", h("span.muted", {}, each.zone)]), "time"],
     ["Latest round", ({ round_id: id, status }) => id && (status === "failed" ? evidence(id, "It failed") : h("code.muted", {}, id)), "wide clipped"],
     ["Next", (each) => !each.paused && each.due && when(each.due), "time"],
     ["", (each) => may("operate") && scheduleButtons(each, query), "controls"],

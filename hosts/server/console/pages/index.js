@@ -1,5 +1,6 @@
 // The pages besides a conversation's, in the order of the sidebar.
 
+import { hasUsage, oversees } from "../core/session.js";
 import { actorsPage, deadLettersPage, schedulesPage } from "./actors.js";
 import { approvalsPage } from "./approvals.js";
 import { overviewPage } from "./overview.js";
@@ -12,8 +13,8 @@ export const PAGES = {
   "approvals": { label: "Approvals", draw: approvalsPage },
   "runs": { label: "Runs", draw: (place) => (place.id ? timelinePage(place) : runsPage(place)) },
   "tasks": { label: "Tasks", draw: tasksPage },
-  "actors": { label: "Actors", draw: actorsPage, forOperators: true },
-  "dead-letters": { label: "Dead letters", draw: deadLettersPage, forOperators: true },
-  "schedules": { label: "Schedules", draw: schedulesPage, forOperators: true },
-  "usage": { label: "Usage", draw: usagePage },
+  "actors": { label: "Actors", draw: actorsPage, offered: oversees },
+  "dead-letters": { label: "Dead letters", draw: deadLettersPage, offered: oversees },
+  "schedules": { label: "Schedules", draw: schedulesPage, offered: oversees },
+  "usage": { label: "Usage", draw: usagePage, offered: hasUsage },
 };

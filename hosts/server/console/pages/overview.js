@@ -4,7 +4,7 @@ import { h } from "../core/dom.js";
 import { age, compact, count, dollars, tokensOf } from "../core/format.js";
 import { SELDOM, use } from "../core/live.js";
 import { pageLink } from "../core/places.js";
-import { oversees } from "../core/session.js";
+import { hasUsage, oversees } from "../core/session.js";
 import { pending } from "../core/widgets.js";
 import { bucketsOf, chart, RANGES, useUsage } from "./chart.js";
 import { useFiltered } from "./filters.js";
@@ -17,8 +17,8 @@ export function overviewPage({ parameters }) {
   const ranges = offered.map((range) => h("a", { "href": pageLink("overview", { range }), "aria-current": range === chosen }, RANGES[range].label));
   return {
     title: "Overview",
-    actions: h("nav.switch", { "aria-label": "Range" }, ranges),
-    body: sheet("overview", attention(), charts(RANGES[chosen]), runs("Latest failures", "failed", "No run has failed."), runs("Live runs", "live", "Nothing is running.")),
+    actions: hasUsage() && h("nav.switch", { "aria-label": "Range" }, ranges),
+    body: sheet("overview", attention(), hasUsage() && charts(RANGES[chosen]), runs("Latest failures", "failed", "No run has failed."), runs("Live runs", "live", "Nothing is running.")),
   };
 }
 
@@ -29,12 +29,13 @@ function attention() {
   }
   const query = use("health", { every: SELDOM });
   const health = query.value;
+  const blockedAre = health?.blocked > 0 && useFiltered("runs", { status: "blocked" }, 1).value?.items.length === 0 ? "tasks" : "runs";
   return pending(query) ?? h(
     "div.tiles", {},
     tile("Failed runs", health.failed_runs, "bad", pageLink("runs", { status: "failed", period: "24h" }), "in 24 h, not retried"),
     tile("Failed tasks", health.failed_tasks, "bad", pageLink("tasks", { status: "failed", period: "24h" }), "in 24 h, not retried"),
     tile("Dead letters", health.dead_letters, "bad", "#dead-letters", "to resend or drop"),
-    tile("Blocked", health.blocked, "bad", pageLink("runs", { status: "blocked" }), "their code is missing"),
+    tile("Blocked", health.blocked, "bad", pageLink(blockedAre, { status: "blocked" }), "their code is missing"),
     tile("Stalled", health.stalled, "warn", pageLink("runs", { status: "failed" }), "queued behind a failure"),
     tile("Approvals", health.approvals, "warn", "#approvals", health.oldest_approval ? `the oldest for ${age(health.oldest_approval)}` : "waiting"),
   );

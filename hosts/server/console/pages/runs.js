@@ -5,7 +5,7 @@ import { compact, dollars, duration, now, tokensOf } from "../core/format.js";
 import { ONCE, use } from "../core/live.js";
 import { linkTo } from "../core/places.js";
 import { oversees } from "../core/session.js";
-import { fold, pending, pill, verbatim, when } from "../core/widgets.js";
+import { fold, pending, pill, traceback, verbatim, when } from "../core/widgets.js";
 import { forAll, forOne, OPERATIONS } from "./bulk.js";
 import { field, filters, metadataField, period, statuses, useFiltered } from "./filters.js";
 import { listing, sheet } from "./table.js";
@@ -18,15 +18,18 @@ export const homeOf = (run) => run.conversation_name ?? (run.conversation_id && 
 export const took = (each) => each.started && (each.ended || isLive(each)) && duration((each.ended ?? now()) - each.started);
 export const runButton = (run, looks) => (isLive(run) ? forOne(OPERATIONS.abortRuns, run.id, homeOf(run), looks) : run.retryable && forOne(OPERATIONS.retryRuns, run.id, homeOf(run), looks));
 
-const why = ({ reason, detail, status }) => [reason && reason !== status && h("code", {}, reason), " ", detail && h("span.muted", { title: detail.slice(0, 1000) }, detail.slice(0, 300))];
+function why({ reason, detail, status }) {
+  const code = reason && reason !== status && h("code", {}, reason);
+  return [code, detail && [" ", h("span.muted", { title: detail.slice(0, 1000) }, detail.slice(0, 300))]];
+}
 
 /** A failure's words, which unfold to all that is known of it. */
 export function evidence(id, summary, ...parts) {
-  function traceback() {
+  function stored() {
     const query = use(`tasks/${id}/traceback`, { every: ONCE });
-    return pending(query) ?? verbatim("Traceback", query.value.traceback);
+    return pending(query) ?? traceback(query.value.traceback);
   }
-  return fold("details.evidence", `evidence ${id}`, summary, () => [parts, oversees() && traceback()]);
+  return fold("details.evidence", `evidence ${id}`, summary, () => [parts, oversees() && stored()]);
 }
 
 const STATUS = ["Status", (each) => pill(each.status), "status"];

@@ -5,7 +5,7 @@ import { compact, count, dollars, duration, exactly, gist, now, plainJson, token
 import { OFTEN, ONCE, SELDOM, use } from "../core/live.js";
 import { linkTo } from "../core/places.js";
 import { oversees } from "../core/session.js";
-import { facts, fold, pending, pill, toneOf, verbatim } from "../core/widgets.js";
+import { facts, fold, pending, pill, toneOf, traceback, verbatim } from "../core/widgets.js";
 import { homeOf, isLive, runButton, took } from "./runs.js";
 import { sheet } from "./table.js";
 
@@ -14,7 +14,8 @@ export function timelinePage({ id }) {
   const query = use(`${path}/timeline`);
   const above = h("a", { href: "#runs" }, "Runs");
   if (!query.value) return { title: id, above, body: sheet(id, pending(query)) };
-  const { run, steps, traceback } = query.value;
+  const { run, steps } = query.value;
+  const edits = new Map(steps.filter(({ kind, data }) => kind === "approval" && data.arguments).map((each) => [each.call_id, each.data.arguments]));
   query.every = isLive(run) ? OFTEN : SELDOM;
   const times = [run, ...steps].flatMap((each) => [each.started, each.ended ?? (isLive(each) && now())]).filter(Boolean);
   const start = times.reduce((one, other) => Math.min(one, other), Infinity);
@@ -35,25 +36,26 @@ export function timelinePage({ id }) {
         Metadata: gist(run.metadata ?? {}),
         Id: h("code", {}, run.id),
       }),
-      (run.reason || run.detail) && h("section.callout", { class: toneOf(run.status) }, run.reason && h("code", {}, run.reason), h("p", {}, run.detail), verbatim("Traceback", traceback)),
+      (run.reason || run.detail) && h("section.callout", { class: toneOf(run.status) }, run.reason && h("code", {}, run.reason), h("p", {}, run.detail), traceback(query.value.traceback)),
       h(
         "section#steps", { "aria-label": "Timeline" },
         h("header", {}, h("span", {}, "Step"), h("span.axis", {}, h("span", {}, "0"), h("span", {}, duration(span))), ["Took", "Tokens", "Cost"].map((title) => h("span.number", {}, title))),
-        steps.map((step) => stepRow(path, step, start, span)),
+        steps.map((step) => stepRow(path, step, step.kind === "call" && edits.get(step.id), start, span)),
       ),
     ),
   };
 }
 
-function stepRow(path, step, start, span) {
+/** `edited` is what a call ran with, if a person changed its arguments. */
+function stepRow(path, step, edited, start, span) {
   const { kind, id, name, status, started, usage, data } = step;
   const ended = step.ended ?? (isLive(step) ? now() : started);
   const bar = started && h("span.bar", { "class": status, "data-kind": kind, "vars": { from: (started - start) / span, length: (ended - started) / span } });
-  const note = kind === "call" && status !== "failed" ? gist(data.arguments ?? {}) : step.text || (data.calls?.length ? `calls ${data.calls.join(", ")}` : "");
+  const note = kind === "call" && status !== "failed" ? gist(edited || (data.arguments ?? {})) : step.text || (data.calls?.length ? `calls ${data.calls.join(", ")}` : "");
   const summary = [
     h(
       "span.what", { class: step.call_id && kind !== "call" && "inner" },
-      h("span.kind", {}, kind === "retry" ? "pause" : kind), name && h("code", {}, name), data.try > 1 && pill(`try ${data.try}`), status !== "done" && pill(status),
+      h("span.kind", {}, kind === "retry" ? "pause" : kind), name && h("code", {}, name), data.try > 1 && pill(`try ${data.try}`), edited && pill("edited"), status !== "done" && pill(status),
       h("bdi.muted", {}, note.slice(0, 200)),
     ),
     h("span.track", {}, bar),
@@ -61,19 +63,20 @@ function stepRow(path, step, start, span) {
     h("span.number", {}, usage && tokensOf(usage) > 0 && compact(tokensOf(usage))),
     h("span.number", {}, usage?.cost > 0 && dollars(usage.cost)),
   ];
-  return fold("details.step", `${path} ${kind} ${id}`, summary, () => stepBody(path, step));
+  return fold("details.step", `${path} ${kind} ${id}`, summary, () => stepBody(path, step, edited));
 }
 
-function stepBody(path, { kind, id, status, started, text, usage, data, traceback }) {
+function stepBody(path, { kind, id, status, started, text, usage, data, traceback: raised }, edited) {
   const label = status === "failed" ? "Error" : ({ input: "Message", request: "Answer", approval: "Decision" }[kind] ?? "Result");
   const tokens = usage && `${count(usage.input_tokens)} tokens in, ${count(usage.cache_read_tokens)} from the cache, ${count(usage.output_tokens)} out`;
   return h(
     "div.inside", {},
     h("p.muted", {}, [started ? exactly(started) : "Its start is unknown", tokens].filter(Boolean).join(" · ")),
-    verbatim(kind === "approval" ? "Edited arguments" : "Arguments", data.arguments && plainJson(data.arguments, 2)),
+    verbatim(kind === "approval" ? "Edited arguments" : edited ? "Asked for" : "Arguments", data.arguments && plainJson(data.arguments, 2)),
+    verbatim("Allowed as", edited && plainJson(edited, 2)),
     verbatim(label, text),
     verbatim("Reason", data.reason),
-    verbatim("Traceback", traceback),
+    traceback(raised),
     kind === "subagent" && h("p", {}, h("a", { href: `#runs/${id}` }, "The subagent's timeline")),
     kind === "request" && oversees() && fold("details.request", `${path} seen ${id}`, "The request as the model saw it", () => request(`${path}/requests/${id}`)),
   );

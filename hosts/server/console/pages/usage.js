@@ -21,7 +21,7 @@ export function usagePage({ parameters: { range: chosen, by = "model", key, meta
       "usage",
       filters(
         choice("Time", "range", { "7d": "Last 7 days", "": "Last 30 days", "90d": "Last 90 days" }),
-        choice("Group by", "by", { "": "Model", "day": "Day", "metadata": "A key of the metadata" }),
+        choice("Group by", "by", { "": "Model", "day": "Day", "metadata": "Metadata" }),
         by === "metadata" && field("Key", "key", "tenant"),
         metadataField(),
       ),
