@@ -256,6 +256,7 @@ class Attempt:
         needs: Sequence[str] = (),
         conversation: str | None = None,
         refusable: bool = False,
+        new_work: bool = False,
     ) -> "asyncio.Future[Result]":
         """If storage rejects the change, it is tried again, unless it is `refusable`."""
 
@@ -268,7 +269,9 @@ class Attempt:
             return change(tx)
 
         needs = (keys.task(self.task.id), *needs)
-        return self.engine.ledger.commit(fenced, needs=needs, insistent=not refusable, conversation=conversation)
+        return self.engine.ledger.commit(
+            fenced, needs=needs, insistent=not refusable, new_work=new_work, conversation=conversation
+        )
 
     def update(self, change: Callable[[Draft, TaskRecord], object]) -> "asyncio.Future[object]":
         """Commits a change of its own task, and goes on."""

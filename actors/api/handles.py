@@ -115,7 +115,7 @@ def commit_from(
     refusable: bool = False,
 ) -> "asyncio.Future[Result]":
     if isinstance(origin, Attempt):
-        return origin.commit(change, needs=needs, conversation=conversation, refusable=refusable)
+        return origin.commit(change, needs=needs, conversation=conversation, refusable=refusable, new_work=new_work)
     return origin().ledger.commit(change, needs=needs, new_work=new_work, conversation=conversation)
 
 
@@ -142,9 +142,7 @@ async def commit_once(
         return {"value": results[-1]} if tx.writes else None
 
     if "value" not in line.data:
-        await journal.write(
-            line, record, only_sends=True, **{name: value for name, value in options.items() if name != "new_work"}
-        )
+        await journal.write(line, record, only_sends=True, **options)
     return results[-1] if results else line.data["value"]
 
 
