@@ -1,6 +1,5 @@
 """How much work needs a person."""
 
-from collections.abc import AsyncIterator
 from dataclasses import asdict, dataclass
 from typing import Final
 
@@ -9,9 +8,10 @@ from ...storage.records import MESSAGE
 from ..conversations.metering import DAY
 from ..engine import Engine
 from ..ledger.ledger import Ledger
-from ..ledger.paging import indexed, records, rows_between
+from ..ledger.paging import indexed, records
 from .filters import Filter
 from .history import list_work
+from .listing import stalled_conversations
 
 _APPROVAL: Final = "approval"
 """The signal that a call sleeps on while it waits for a person."""
@@ -71,14 +71,3 @@ async def _unheard_failures(ledger: Ledger, since: float) -> int:
         tasks = await records(ledger, [keys.task(each) for each in ids])
         count += sum(task.owner is None and task.kind != MESSAGE for task in tasks)
     return count
-
-
-async def stalled_conversations(ledger: Ledger) -> AsyncIterator[str]:
-    """It reads one row of each inbox that has any, however long that is."""
-    start, stop = keys.INBOXES, keys.end_of(keys.INBOXES)
-    while row := await anext(rows_between(ledger, start, stop), None):
-        conversation_id = row[0].split("/")[1]
-        start = keys.end_of(keys.inbox(conversation_id))
-        for each in await records(ledger, [keys.conversation(conversation_id)]):
-            if each.run is None and any(lane != "write" for lane in each.inbox):
-                yield each.id

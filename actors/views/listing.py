@@ -9,17 +9,19 @@ from datetime import UTC, datetime
 from typing import Final, Self
 
 from ...storage import Json, keys
-from ...storage.records import ASK, MESSAGE, RELAY, SCHEDULE, TaskRecord
+from ...storage.records import ASK, MESSAGE, RELAY, SCHEDULE, ConversationRecord, TaskRecord
 from ..conversations.records import resolve
-from ..conversations.states import TOOL_CALL
+from ..conversations.states import RUN, TOOL_CALL
 from ..definitions.checks import HasId, require_number
 from ..engine import Engine
 from ..errors import InvalidInput
 from ..ledger.ledger import Ledger
-from ..ledger.paging import indexed, records
+from ..ledger.paging import indexed, records, rows_between
 from .infos import ConversationInfo, TaskInfo, conversation_info, task_info
 
 _CURSOR: Final = re.compile(r"\w{1,64}\.\w{1,64}", re.ASCII)
+_PAST_TASKS: Final = "z."
+"""Begins a cursor that sorts after every live task, and ends with a stalled conversation."""
 _LAST_DATE: Final = 253_402_300_799
 
 
@@ -35,7 +37,7 @@ class TaskNode:
 
 
 class Inspection(list[TaskNode]):
-    """Live tasks, each followed by those below it. Printing it draws the tree."""
+    """Live tasks, each followed by those below it, and the runs that left an inbox stalled. Printing it draws them."""
 
     next: str | None = None
     """Of a page: the `after` of the next one, if there may be more."""
@@ -135,7 +137,41 @@ async def inspect_tasks(engine: Engine, top: HasId | str | None, after: str | No
         )
         if len(nodes) == limit:
             nodes.next = f"{task.owner or task.conversation}.{task.id}"
+            return nodes
+    passed = after.removeprefix(_PAST_TASKS) if after and after.startswith(_PAST_TASKS) else ""
+    async for conversation in stalled_conversations(ledger, members, passed):
+        nodes.append(_stalled_node(engine, conversation))
+        if len(nodes) == limit:
+            nodes.next = _PAST_TASKS + conversation.id
+            break
     return Inspection.of(nodes) if limit is None else nodes
+
+
+async def stalled_conversations(
+    ledger: Ledger, members: Iterable[str] | None = None, after: str = ""
+) -> AsyncIterator[ConversationRecord]:
+    """Those with inputs queued and no run. It reads one row of each inbox that has any, however long that is."""
+    for prefix in [keys.INBOXES] if members is None else sorted(map(keys.inbox, members)):
+        start = max(prefix, keys.end_of(keys.inbox(after))) if after else prefix
+        while row := await anext(rows_between(ledger, start, keys.end_of(prefix)), None):
+            conversation_id = row[0].split("/")[1]
+            start = keys.end_of(keys.inbox(conversation_id))
+            for each in await records(ledger, [keys.conversation(conversation_id)]):
+                if each.run is None and not each.deleted and any(lane != "write" for lane in each.inbox):
+                    yield each
+
+
+def _stalled_node(engine: Engine, conversation: ConversationRecord) -> TaskNode:
+    """It stands for the run that ended, whose record may have been pruned, and whose id format 1 did not keep."""
+    stopped = conversation.stopped or {"run_id": keys.member_id("t", conversation.id, 0), "reason": "unknown"}
+    run = TaskRecord(stopped["run_id"], RUN, "terminal", result=stopped["reason"], error=stopped.get("detail"))
+    run.outcome = "aborted" if run.result == "aborted" else "failed"
+    waiting = sum(filled for lane, (_, _, filled) in conversation.inbox.items() if lane != "write")
+    activity = (
+        f"ended ({run.result}), and the inbox of {conversation.name or conversation.id} is stalled with {waiting} "
+        "queued. Call retry() on it, or submit again."
+    )
+    return TaskNode(task=task_info(engine, run), parent_id=None, depth=0, label="run", activity=activity)
 
 
 def parent_of(task: TaskRecord, conversation_owner: str | None) -> str | None:

@@ -319,3 +319,25 @@ async def test_a_reset_starts_a_new_context_and_ends_a_live_run_at_its_boundary(
         await chat.ask("new")
         assert (raised.value.reason, model.saw()) == ("reset", ["A fresh start.", "new"])
         assert (await transcript(chat))[0] == ("user", "old")
+
+
+async def test_a_stalled_inbox_shows_in_inspect_until_it_is_retried():
+    def reply(request):
+        if not mended:
+            raise ModelError("The key is wrong.")
+        return "fine"
+
+    mended = False
+    async with Model(reply).harness() as harness:
+        chats = [await harness.conversation(name) for name in ("a", "b", "c")]
+        for chat in chats:
+            await chat.commit(lambda tx: [tx.submit("first"), tx.submit("behind it")])
+        await harness.run_until_idle()
+        first = await harness.inspect(limit=2)
+        nodes = [*first, *await harness.inspect(limit=2, after=first.next)]
+        assert [each.task.conversation_id for each in nodes] == [chat.id for chat in chats]
+        assert "the inbox of b is stalled with 1 queued" in str(await harness.inspect("b"))
+        mended = True
+        await chats[1].retry()
+        await harness.run_until_idle()
+        assert (len(await harness.inspect()), await harness.inspect("b")) == (2, [])
