@@ -282,6 +282,23 @@ class Harness(HarnessLike[Conversation, Submission, TaskHandle], Generic[Deps]):
     def extensions(self) -> Mapping[str, Extension]:
         return dict(self._config.registry.extensions)
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords that say what the app does, for a test to build it on another store: `Harness(it, **options)`.
+
+        Those that say where and how it is hosted are left out, such as `on_report`, `workers` and `clock`.
+        """
+        config = self._config
+        names = ("environment", "retry", "compaction", "continue_after_failure", "max_active_runs", "shown_errors")
+        return {
+            "providers": dict(config.providers),
+            "extensions": list(self.extensions.values()),
+            "agent": Agent.from_data(config.registry.default),
+            "deps": self.deps,
+            "retired": sorted(config.registry.retired),
+            **{name: getattr(config, name) for name in names},
+        }
+
     async def conversation(
         self,
         name: str | None = None,

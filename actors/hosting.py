@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..storage import Entry, Json, Storage, keys
-from ..storage.records import decode
+from ..storage.records import SubmissionRecord, decode
 from .api.actors import actor_name, message_to, state_data
 from .api.conversation import Conversation
 from .api.histories import checked_history
@@ -194,16 +194,14 @@ async def stored_document(harness: Harness[Any], conversation_id: str | None, na
     return {"value": found and found.value, "version": found and found.version}
 
 
-async def submissions_by_entry(chat: Conversation) -> dict[str, tuple[str, str | None]]:
-    """The id and the request id of the submission that made each entry, also for the entries that a fork inherited."""
-    ledger = chat._engine.ledger
-    found: dict[str, tuple[str, str | None]] = {}
+async def submissions_of(chat: Conversation) -> list[SubmissionRecord]:
+    """Its own, and all those of the conversations whose entries it inherited."""
+    ledger, found = chat._engine.ledger, list[SubmissionRecord]()
     for author, _ in await chat._read(lambda tx: list(lineage(tx, tx.conversation(chat.id)))):
         prefix = keys.members("submission", "s", author)
         start = prefix
         while page := await ledger.scan(start, keys.end_of(prefix), 500):
-            records = [decode(key, body) for key, body in page]
-            found |= {each.entry: (each.id, each.request_id) for each in records if each.entry}
+            found += [decode(key, body) for key, body in page]
             start = page[-1][0] + " "
     return found
 
@@ -223,6 +221,12 @@ async def act_on(host: OnCall, order: Order, ids: Sequence[str]) -> Acted:
 
 async def run_info(harness: Harness[Any], run_id: str) -> RunInfo:
     return (await find_run(harness._engine(), checked_id(run_id, "t")))[1]
+
+
+async def agent_as_of(chat: Conversation, entry: Entry) -> Json:
+    """The fields that the conversation's own agent had set when the entry was stored."""
+    past = await chat._read(lambda tx: read_document_as_of(tx, entry.conversation_id, AGENT, entry.seq))
+    return past.value if past else {}
 
 
 def partition_harness(app: Harness[Any], storage: Storage, partition: int, others: Partitions) -> Harness[Any]:

@@ -1,13 +1,15 @@
-"""The test kit: a fake clock, a store that fails on cue, and a crash at every commit."""
+"""The test kit: a fake clock, a store that fails on cue, a crash at every commit, and replays."""
 
 from .clock import FakeClock
 from .crashes import Coverage, TrialFailed, crash_everywhere, crash_randomly
+from .replaying import Difference, replay
 from .storage import FaultyStorage
 from .trial import BrokenPromise, Hang, Trial
 
 __all__ = [
     "BrokenPromise",
     "Coverage",
+    "Difference",
     "FakeClock",
     "FaultyStorage",
     "Hang",
@@ -15,4 +17,5 @@ __all__ = [
     "TrialFailed",
     "crash_everywhere",
     "crash_randomly",
+    "replay",
 ]

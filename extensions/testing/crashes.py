@@ -72,6 +72,11 @@ def crash_everywhere(
     return sum((attempt(*point) for point in points), undisturbed)
 
 
+def crash_nowhere(scenario: Scenario, timeout: float = 30.0) -> Coverage:
+    """Only the undisturbed trial."""
+    return _try(scenario, 0, Plan(lambda number: None, False), timeout, f"crash_everywhere({_name(scenario)})")
+
+
 def crash_randomly(
     scenario: Scenario, *, seeds: Iterable[int] = range(100), rate: float = 0.1, timeout: float = 30.0
 ) -> Coverage:

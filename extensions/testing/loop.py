@@ -1,6 +1,7 @@
 """An event loop that skips its waits, so that a trial is quick and repeatable, and a deadlock shows at once."""
 
 import asyncio
+import contextvars
 import math
 import selectors
 import threading
@@ -38,6 +39,8 @@ class SkippingLoop(asyncio.SelectorEventLoop):
         def finished(_: object) -> None:
             self._in_executor -= 1
 
+        if executor is None:  # So that a replay knows whose look-up of a host this is.
+            func, args = contextvars.copy_context().run, (func, *args)
         future = super().run_in_executor(executor, func, *args)
         self._in_executor += 1
         future.add_done_callback(finished)

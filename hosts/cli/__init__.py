@@ -29,6 +29,7 @@ COMMANDS: Final = {
     "usage": ("reports", "Sum up tokens and cost by day, model or metadata."),
     "health": ("reports", "Count the work that has failed, is stuck, or waits for a person."),
     "approve": ("approve", "List the calls that wait for a person, or answer one."),
+    "make-test": ("make_test", "Turn a stored conversation into a pytest file."),
     "worker": ("worker", "Run isolated tools for a harness on another machine."),
     "verify": ("store", "Check a store."),
     "backup": ("store", "Copy a store into a new one."),

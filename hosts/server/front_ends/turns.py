@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Final, Literal, TypeAlias
 
 from ....actors import Answer, Conversation, Entry, File, Frame, Json, Retracted, Submission
-from ....actors.hosting import submissions_by_entry
+from ....actors.hosting import submissions_of
 from ..access import Access
 from .parked import Parked, inner_calls, open_calls, parked_calls, signal_of
 
@@ -53,7 +53,7 @@ class Turn:
 
 
 async def read_turns(chat: Conversation, through: str | None = None) -> list[Turn]:
-    submissions = await submissions_by_entry(chat)
+    submissions = {each.entry: (each.id, each.request_id) for each in await submissions_of(chat)}
     turns: list[Turn] = []
     async with aclosing(chat.entries()) as entries:
         async for entry in entries:
