@@ -157,6 +157,11 @@ def new_call(tx: Draft, owner: TaskRecord, call: Call) -> TaskRecord:
     return task
 
 
+def inputs_of(run: TaskRecord) -> Sequence[str]:
+    inputs: Sequence[str] = run.state["inputs"]
+    return inputs
+
+
 def call_in(task: TaskRecord) -> Call:
     return Call(task.input["name"], task.input["arguments"], task.input["id"])
 

@@ -7,7 +7,7 @@ from types import UnionType
 from typing import Final
 
 from ...storage import Json, RepertoryError
-from ...storage.values import FrozenDict, FrozenList, freeze
+from ...storage.values import EMPTY, FrozenDict, FrozenList, freeze
 
 _MOST_VALUES: Final = 10_000
 """Past this many they are left as they are, so that no reply holds up the loop."""
@@ -29,6 +29,9 @@ def as_meant(arguments: Json, schema: Mapping[str, Json]) -> Json:
 
     What is open to more than one reading is left for validation to refuse.
     """
+    properties = schema.get("properties", EMPTY)
+    if all(_is_declared_scalar(item, properties.get(name)) for name, item in arguments.items()):
+        return arguments
     room = _MOST_VALUES
 
     def read(value: Json, schemas: Iterable[Json]) -> Json:
@@ -50,6 +53,13 @@ def as_meant(arguments: Json, schema: Mapping[str, Json]) -> Json:
         )
 
     return read(arguments, [schema])
+
+
+def _is_declared_scalar(value: Json, schema: Json) -> bool:
+    """Most calls have only such arguments, and need no closer look."""
+    return isinstance(value, int | float) or (
+        isinstance(value, str) and isinstance(schema, dict) and schema.get("type") == "string"
+    )
 
 
 def _options(schemas: Iterable[Json], root: Mapping[str, Json]) -> Sequence[Mapping[str, Json]]:

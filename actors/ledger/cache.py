@@ -27,7 +27,8 @@ class Cache(dict[str, Value]):
         if 2 * size > self._limit:
             self._large[key] = size
         else:
-            self._large.pop(key, None)
+            if self._large:
+                self._large.pop(key, None)
             self._sizes[key] = size
             self._bytes += size
         self[key] = value

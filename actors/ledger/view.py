@@ -72,7 +72,7 @@ class View:
         return self.cache[key]
 
     def get_unless_damaged(self, key: str) -> Any:
-        if self.missing([key]):
+        if key not in self.cache and key not in self.writes:
             self._wait_for(self._load_or_report, key)
         return self.writes.get(key, self.cache.get(key))
 
@@ -139,5 +139,5 @@ class View:
         }
 
     def missing(self, wanted: Iterable[str]) -> list[str]:
-        uncached = dict.fromkeys(filterfalse(self.cache.__contains__, wanted))
-        return [key for key in uncached if key not in self.writes]
+        uncached = filterfalse(self.cache.__contains__, wanted)
+        return list(dict.fromkeys(filterfalse(self.writes.__contains__, uncached)))

@@ -17,7 +17,7 @@ from ..conversations.context import ModelContext
 from ..conversations.events import RunEnded
 from ..conversations.progress import clear_streamed, streamed
 from ..conversations.records import append_entry, usage_data
-from ..conversations.states import RUN, Asking, Calling, Run
+from ..conversations.states import RUN, Asking, Calling, Run, inputs_of
 from ..definitions.answers import problems_with
 from ..definitions.model import Deferred, ModelError, Request, Response, UnknownModel, Usage
 from ..engine import Attempt, Decision, TaskKind
@@ -59,7 +59,7 @@ class Runs(TaskKind):
         return () if task.abort else self.engine.run_claims(task.id)
 
     def needs(self, task: TaskRecord) -> Sequence[str]:
-        return [*map(keys.submission, Run.of(task).inputs), *self.engine.meter.needs(task)]
+        return [*map(keys.submission, inputs_of(task)), *self.engine.meter.needs(task)]
 
     async def run(self, attempt: Attempt) -> Decision:
         run = Run.of(attempt.task)
@@ -235,7 +235,7 @@ class Runs(TaskKind):
 
     def decided(self, tx: Draft, task: TaskRecord) -> None:
         _keep_partial(tx, task)
-        inbox, inputs = self.engine.inbox, Run.of(task).inputs
+        inbox, inputs = self.engine.inbox, inputs_of(task)
         answer = task.result if task.outcome == "completed" else None
         reason = None if answer else task.result or task.outcome
         conversation = tx.edit_conversation(task.conversation)
