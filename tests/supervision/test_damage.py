@@ -140,7 +140,7 @@ async def test_damage_in_one_deletion_keeps_no_other_from_erasing_its_text(row, 
     assert not any(b"a secret" in body for body in store._rows.values())
     stuck = [f"sweep/{victim.id}"] if row.startswith("conversation") else []
     assert list(store._rows.irange("sweep/", "sweep0")) == stuck
-    assert len(reports) == (0 if row.startswith("sweep") else 1)
+    assert len(reports) == 1
 
 
 @in_skipped_time
