@@ -16,7 +16,7 @@ from ..definitions.checks import checked_metadata, checked_name, checked_request
 from ..definitions.documents import Document
 from ..definitions.registry import Registry
 from ..engine import Attempt
-from ..errors import DefinitionError, NotFound
+from ..errors import DefinitionError, InvalidInput, NotFound
 from ..ledger.draft import Draft
 from ..tasks.circles import InlineWait
 from ..tasks.crossings import ending_in, send_across
@@ -174,6 +174,8 @@ async def message_to(
     delay: float | None,
 ) -> TaskHandle:
     """For a server, whose arguments are data of any name. With a `delay` it is told. With no handler, it deletes."""
+    if (partition := actor._elsewhere) is not None:
+        raise InvalidInput(f"This actor lives in partition {partition}. Let a member of the cluster route the request.")
     dumped = {} if handler is None else actor._class._handler(handler).dump((), arguments)
     letter = Letter(actor._class._name, actor.key, handler or DELETE, dumped, told=delay is not None)
     sending = actor._sending(letter, request_id, metadata, delay)

@@ -18,7 +18,7 @@ from .lifecycle import move
 from .messages import Letter, home, reply_pruned, send, turn_away
 from .tree import Tree
 
-FIRST_PROBE: Final = 0.25
+FIRST_PROBE: Final = 0.5
 """The seconds after which an unanswered ask first looks for a circle."""
 
 _REFUSALS: Final = {each.__name__: each for each in (LimitExceeded, RequestConflict, NotFound, SelfWait)}

@@ -23,6 +23,8 @@ DELETE: Final = ""
 MAX_QUEUED_MESSAGES: Final = 10_000
 
 _MAILBOX: Final = "messages"
+_LONGEST_DELAY: Final = 1e11
+"""Thousands of years, which the index of timers can still hold."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +89,7 @@ def send(
     task = _new_message(tx, letter, metadata)
     if delay:
         move(task, "sleep")
-        task.phase, task.sleep = "delayed", {"until": tx.now + delay}
+        task.phase, task.sleep = "delayed", {"until": tx.now + min(delay, _LONGEST_DELAY)}
     else:
         enqueue(tx, task)
     if request and receipt:

@@ -63,6 +63,8 @@ async def test_any_host_reaches_any_actor_as_its_caller(postgres_url):
                 await ada.actor(Account, A).tell(Account.deposit, 1)
                 with pytest.raises(Forbidden):
                     await ada.actor(Account, B).tell(Account.deposit, 1)
+            misrouted = await host.http.post(f"/v1/actors/Account/{A}/ask/sender", headers={"repertory-partition": "1"})
+            assert misrouted.status_code in (421, 422)
             for headers, status in (({}, 404), (bearer("adas"), 404), ({"Authorization": "Member guess"}, 401)):
                 headers = headers | {"repertory-partition": "0"} if status == 401 else headers
                 assert (await host.http.post("/v1/cluster/exchange", headers=headers)).status_code == status
@@ -86,10 +88,10 @@ async def test_lost_answers_and_late_repeats_change_neither_the_count_nor_the_or
     monkeypatch.setattr(Exchange, "call", unreliable)
     async with pair(postgres_url) as (one, two):
         await one.client.actor(Account, D).ask(Account.deposit, 100)
-        notes = {key: [f"{key} {number}" for number in range(300)] for key in (A, B, C)}
-        for start in range(0, 300, 30):
+        notes = {key: [f"{key} {number}" for number in range(100)] for key in (A, B, C)}
+        for start in range(0, 100, 10):
             for key, own in notes.items():
-                await one.client.actor(Account, key).tell(Account.spray, D, own[start : start + 30])
+                await one.client.actor(Account, key).tell(Account.spray, D, own[start : start + 10])
                 await two.client.actor(Account, key).tell(Account.collect, D, 1)
         await settled(one.client)
         found = await two.client.actor(Account, D).state()

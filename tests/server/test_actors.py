@@ -15,7 +15,9 @@ from support.agents import Gate
 from support.bank import Account, Balance, Slip, bank
 from support.servers import bearer, serving
 
-ADAS = Grant(Account, prefix="acme/", handlers=[Account.deposit, "collect", "sender", "leak", "withdraw"], read=True)
+ADAS = Grant(
+    Account, prefix="acme/", handlers=[Account.deposit, "collect", "sender", "leak", "withdraw", "chat"], read=True
+)
 TOKENS = {
     "adas": Caller("ada", metadata={"tenant": "acme"}, actors=[ADAS]),
     "maxs": Caller("max", metadata={"tenant": "acme"}, actors=[Grant("Account", "acme/1", handlers=["sender"])]),
@@ -37,6 +39,7 @@ async def test_a_client_and_a_harness_give_the_same_values_and_errors(way):
             assert (await anext(frames)).view["cents"] == 5
         assert await ada.ask(Account.book, Slip(date(2026, 1, 2), 2)) == Slip(date(2026, 1, 2), 7)
         await ada.tell(Account.deposit, 100, delay=60)
+        await ada.tell(Account.deposit, 1000, delay=1e308)
         await ada.tell("deposit", cents=1)
         with pytest.raises(
             HandlerFailed, match=r"Account\.withdraw of .* failed with ToolError: The balance"
@@ -185,6 +188,11 @@ async def test_a_tenant_sees_neither_a_secret_nor_another_actors_failure_in_an_e
         ]:
             with pytest.raises(HandlerFailed, match=shown):
                 await ada.actor(Account, "acme/1").ask(*message)
+        await ada.actor(Account, "acme/1").tell(Account.collect, "beta/1", 5)
+        await ada.actor(Account, "acme/1").ask(Account.chat, "beta/1")
+        for path in ("tasks/history", "runs", "dead-letters", "conversations", "activity", "search?query=beta"):
+            assert "beta/1" not in (await served.http.get(f"/v1/{path}", headers=bearer("adas"))).text, path
+        assert [each async for each in ada.runs()] == [each async for each in ada.tasks()] == []
         with pytest.raises(HandlerFailed, match="withdraw of 'beta/1' failed"):
             await served.client.actor(Account, "acme/1").ask(Account.collect, "beta/1", 5)
 
