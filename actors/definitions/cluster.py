@@ -1,6 +1,6 @@
 """What a partition knows of the cluster around it."""
 
-import zlib
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
@@ -17,8 +17,8 @@ class Placement:
     """The partition of each class that had actors before then, by its name as a part of a key."""
 
     def partition_of(self, actor: str, key: str) -> int:
-        spread = zlib.crc32(keys.actor_id(actor, key).encode()) % self.partitions
-        return self.pinned.get(keys.segment(actor), spread)
+        hashed = hashlib.blake2b(keys.actor_id(actor, key).encode(), digest_size=8).digest()
+        return self.pinned.get(keys.segment(actor), int.from_bytes(hashed) % self.partitions)
 
 
 class Partitions(Protocol):

@@ -26,6 +26,8 @@ _KERNEL_ERRORS: Final = {
     for name, each in (vars(storage) | vars(actors)).items()
     if isinstance(each, type) and issubclass(each, RepertoryError) and each is not ToolError
 }
+_OPERATORS_RIGHTS: Final = {"read_state": set(), "message": {"operate"}, "delete_actor": {"operate", "delete"}}
+"""What one who oversees the store needs besides, to do without a grant."""
 
 ActorName = Annotated[str, Path(description="The name of the actor's class."), AfterValidator(decoded)]
 Key = Annotated[str, Path(description="The actor's key, percent-encoded."), AfterValidator(decoded)]
@@ -119,7 +121,7 @@ async def _reach(access: Access, action: Action, actor: str, key: str, handler: 
     if caller.read_only and not reading:
         raise Forbidden("This token is read-only, and may not change an actor.")
     granted = any(each.allows(action, actor, key, handler) for each in caller.actors)
-    granted = granted or ((reading or "operate" in caller.rights) and await access.oversees())
+    granted = granted or (_OPERATORS_RIGHTS[action] <= set(caller.rights) and await access.oversees())
     attempt = Attempt(caller, action, None, actor=actor, key=key, handler=handler)
     if not granted or (access.authorize is not None and not await ask_hook(access.authorize, attempt)):
         purpose = "read" if reading else "delete" if handler is None else f"send {handler:.80} to"
@@ -132,7 +134,7 @@ async def _send(access: Access, handle: ActorHandle[Any], handler: str | None, b
     """Callers can share an actor. So each has its request ids to itself, and can take none that the app will use."""
     caller = access.caller
     request_id = stored_id = body.request_id or uuid.uuid4().hex
-    if not {"operate", "oversee"} <= set(caller.rights):
+    if not ("operate" in caller.rights and await access.oversees()):
         whose = json.dumps([caller.name, caller.metadata, request_id], sort_keys=True)
         stored_id = hashlib.sha256(whose.encode()).hexdigest()[:40]
     metadata = await access.submission_metadata(body.metadata, None)

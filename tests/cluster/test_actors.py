@@ -18,7 +18,7 @@ from support.internals import messages
 from support.postgres import run_sql
 from support.servers import bearer
 
-ONE_IN_EACH = A, B, C, D = "key-1", "key-5", "key-0", "key-4"
+ONE_IN_EACH = A, B, C, D = "key-0", "key-2", "key-1", "key-4"
 BESIDE_B = "key-7"
 
 
@@ -187,7 +187,7 @@ async def test_a_long_wait_is_no_circle_and_a_full_mailbox_holds_up_no_other(pos
 
         async def has_looked_twice():
             asks = [node.task for node in await one.client.inspect() if node.task.kind == "repertory.ask"]
-            return any(each.sleep and each.sleep["until"] - each.input["sent"] > 0.9 for each in asks)
+            return any(each.sleep and each.sleep["until"] - each.input["sent"] > 1.5 for each in asks)
 
         await until(has_looked_twice)
         assert "waiting for the reply from partition 1" in str(await one.client.inspect())

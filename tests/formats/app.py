@@ -221,6 +221,11 @@ class Till(Actor[list[int]]):
         await self.ctx.conversation()
         await self.ctx.receive("closed")
 
+    @handler
+    async def close_other(self, key: str) -> None:
+        await self.ctx.actor(Till, key).ask(Till.close)
+        self.state.append(0)
+
 
 @task(retry=RetryPolicy(retries=1, delay=DAY))
 async def order(ctx, item: str):

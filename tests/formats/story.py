@@ -84,6 +84,15 @@ async def tell_in_a_cluster(url):
             async for frame in chat.watch():
                 if any(each["sleep"] for each in frame.view["tools"]):
                     break
+        await host.client.actor(Till, "east").delete()
+        await host.client.actor(Till, "south").tell(Till.close_other, "north")
+
+        async def is_asked():
+            return any("closed" in node.activity for node in await host.client.inspect())
+
+        await eventually(is_asked)
+    async with open_app(url, World(writing=True), partition=0) as alone:  # What it sends stays in its outbox.
+        await alone.actor(Till, "north").tell(Till.add, 5, request_id="far")
 
 
 async def eventually(condition):

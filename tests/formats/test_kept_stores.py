@@ -213,6 +213,17 @@ async def test_an_import_that_was_cut_off_is_refused_until_it_is_run_again(kept,
     assert await problems_in(store) == []
 
 
+async def test_messages_between_partitions_arrive(restored, kept):
+    if b"repertory.relay".hex() not in (kept / "cluster.sql").read_text():
+        pytest.skip("This release had none.")
+    async with member(open_app(restored("cluster.sql"), World(writing=False)), partitions=2) as host:
+        (closing,) = [node.task for node in await host.client.inspect() if "closed" in node.activity]
+        await host.client.signal(closing, "closed")
+        for key, state in (("south", [0]), ("north", [5])):
+            async with host.client.actor(Till, key).watch() as frames:
+                assert await anext(each.view async for each in frames if each.view) == state
+
+
 async def test_a_cluster_finishes_the_work_of_each_partition(restored):
     async with member(open_app(restored("cluster.sql"), World(writing=False)), partitions=2) as host:
         for number in range(4):

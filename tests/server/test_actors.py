@@ -24,6 +24,7 @@ TOKENS = {
     "bos": Caller("bo", metadata={"tenant": "beta"}, rights=set(Right.__args__) - {"oversee"}),
     "guests": Caller("guest"),
     "readers": Caller("reader", read_only=True, rights=["oversee", "operate"]),
+    "operators": Caller("operator", rights=["oversee", "operate"]),
     "auditors": Caller("auditor", rights=["oversee"]),
 }
 
@@ -131,6 +132,7 @@ async def test_a_caller_reaches_only_the_actors_keys_and_handlers_that_it_is_gra
     async with serving(bank(), tokens=TOKENS) as served:
         assert await allowed("adas", "Account/acme%2F1") == {"read", "watch", "ask", "tell"}
         assert await allowed("maxs", "Account/acme%2F1") == {"ask", "tell"}
+        assert await allowed("operators", "Account/acme%2F1") == set(requests) - {"delete"}
         for token in ("readers", "auditors"):
             assert await allowed(token, "Account/acme%2F1") == {"read", "watch"}
         for token, actor in [
