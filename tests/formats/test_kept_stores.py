@@ -191,6 +191,17 @@ async def test_actors_workflows_and_schedules_go_on(store, expected):
     assert [each for each in world.effects if each.startswith(("reserved", "stamped"))] == ["stamped"]
 
 
+async def test_supervisors_go_on(store, expected):
+    if "supervised" not in [each["info"]["name"] for each in expected["contents"]["conversations"]]:
+        pytest.skip("This release had none.")
+    async with open_app(store, World(writing=False), clock := FakeClock()) as harness:
+        chat = await harness.conversation("supervised")
+        await harness.signal(await anext(harness.sleeping("packed", below=chat)), "packed", "packed")
+        clock.advance(2 * DAY)
+        ended = await (await chat.start("foreman", key="foreman")).wait()
+        assert ended.result == {"jam": "freed", "gang": {"packing": "packed", "subagent": "re: hello"}}
+
+
 async def test_an_erasure_that_was_cut_off_finishes(store):
     async def traces():
         async with opened(storage_for(store, read_only=True)) as storage:
