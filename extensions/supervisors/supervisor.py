@@ -4,8 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
-from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Final, Literal, TypeAlias
 
@@ -31,6 +30,8 @@ from .subagent import SUBAGENT
 Children: TypeAlias = Iterable[Child | Task | Agent]
 
 _DEFAULT_POLICY: Final = RestartPolicy()
+_MOST_CHILDREN: Final = 500
+"""Each pass looks at all of them."""
 _PATIENCE_SECONDS: Final = 30.0
 """How long an aborted supervisor waits for one child to stop, before it also stops the next."""
 
@@ -150,7 +151,7 @@ class Supervisor(Task):
         now: float,
         tx: Transaction,
     ) -> None:
-        state = deepcopy(found)  # A change may run more than once.
+        state = replace(found, slots=[replace(each) for each in found.slots])  # A change may run more than once.
         state.slots = [each for each in state.slots if each.live or not each.removed]
         for slot in state.slots if state.next_start is not None else ():
             if slot.due is not None and slot.due <= now and not state.giving_up:
@@ -195,6 +196,11 @@ class Supervisor(Task):
         if isinstance(given, str | dict) or not isinstance(given, Iterable):
             raise DefinitionError(f"Supervisor {self.name} takes a list of children, not {given!r:.80}.")
         children = [each if isinstance(each, Child) else Child(each) for each in given]
+        if len(children) > _MOST_CHILDREN:
+            raise DefinitionError(
+                f"Supervisor {self.name} has {len(children):,} children, and the limit is {_MOST_CHILDREN}. Share them "
+                "out among nested supervisors, or for a large batch, start tasks that have a RetryPolicy."
+            )
         for name, count in Counter(each.name for each in children).items():
             if count > 1:
                 raise DefinitionError(

@@ -6,10 +6,12 @@ import sys
 import pytest
 
 from repertory.actors import Extension, Sleep, task
+from repertory.extensions import Approvals
 from repertory.hosts import cli
 from repertory.hosts.cli.transcript import Follower, call_text
 from support.fake_models import FakeModels, Reply
 from support.porter import effects, is_asking, is_knocking, porter, until
+from support.restarts import DELEGATE, hand_over, team
 from support.servers import serving
 
 ESCAPES = "\x1b]0;title\x07\x1b[2J\x9b31m\u202e\r[bold]x[/oops]"
@@ -194,3 +196,12 @@ async def test_a_mistake_gets_one_line_that_names_the_remedy(repertory, tmp_path
     [line] = (await repertory(*command.split(), status=2)).stderr.splitlines()
     assert remedy in line
     assert not (tmp_path / "missing.db").exists()
+
+
+async def test_approve_says_when_a_call_may_be_a_repeat(repertory):
+    async with team(store="team.db") as harness:
+        await (await harness.root()).submit(hand_over(DELEGATE, "pay"))
+        await harness.run_until_idle()
+        await Approvals.allow(harness, (await Approvals.pending(harness))[0])
+        await harness.run_until_idle()
+    assert "This may be a repeat" in (await repertory("approve", "team.db")).stdout

@@ -15,14 +15,18 @@ from repertory.actors import (
     NotFound,
     RunEnded,
     StorageRejected,
+    ToolContext,
+    task,
     tool,
 )
+from repertory.extensions import Child, Supervisor
 from repertory.extensions.approvals import Approvals
 from repertory.hosts.client import Client
 from repertory.hosts.cluster import Member
 from repertory.hosts.server import Caller, Right
 from repertory.storage import StorageError, keys
 from repertory.storage.postgres.store import PostgresStorage
+from support.agents import make_harness
 from support.clinic import APP, clinic, starts_in
 from support.clusters import is_even, member, one_in_each_partition, until
 from support.postgres import run_sql
@@ -43,6 +47,37 @@ async def pair(url, *extensions, **options):
         for each in both:
             await until(lambda each=each: is_even(each.http, 2))
         yield both
+
+
+async def test_a_supervisor_in_a_partition_takes_up_a_deploy(postgres_url):
+    def deploy(names):
+        heard = asyncio.Queue()
+
+        @task
+        async def greet(ctx, name: str):
+            await ctx.step(heard.put, name)
+            await ctx.receive("never")
+
+        top = Supervisor("top", [Child(greet, each) for each in names])
+
+        @tool
+        async def begin(ctx: ToolContext) -> None:
+            await ctx.start(top, background=True)
+
+        return heard, make_harness(postgres_url, tools=[begin], tasks=[top])
+
+    heard, harness = deploy("a")
+    async with member(harness) as served:
+        await (await served.client.conversation("ops")).ask("begin")
+        assert await heard.get() == "a"
+        await until(lambda: all_asleep(served.client))
+    heard, harness = deploy("ab")
+    async with member(harness):
+        assert await heard.get() == "b"
+
+
+async def all_asleep(client):
+    return all(each.task.status == "sleeping" for each in await client.inspect())
 
 
 async def held_by(served):

@@ -15,6 +15,7 @@ from repertory.hosts.server import Caller
 from support.browsing import button, go, let_pass, message_box, say
 from support.desk import World, desk
 from support.porter import until
+from support.restarts import DELEGATE, hand_over, team
 from support.servers import serving
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
@@ -362,6 +363,14 @@ async def test_a_deleted_conversation_an_outage_and_a_subagents_approval(visit, 
     await page.locator(".approval a").click()
     await expect(page.locator("#title")).to_contain_text("Subagent")
     await expect(page.locator("#state")).to_have_text("needs approval")
+
+
+async def test_an_approval_that_may_be_a_repeat_says_so(visit):
+    async with serving(team()) as server:
+        await (await server.client.conversation("boss")).submit(hand_over(DELEGATE, "pay"))
+        page = await visit(server.url, "boss")
+        await page.get_by_role("button", name="Allow").click()
+        await expect(page.locator(".approval p.warn")).to_contain_text('pay {"cents": 5} was allowed')
 
 
 # Another person's data.

@@ -339,6 +339,7 @@ def test_counts_survive_real_kills(tmp_path):
     [
         (lambda: Supervisor("top", []), "no children"),
         (lambda: Supervisor("top", worker), "list of children"),
+        (lambda: Supervisor("top", workers(map(str, range(501)))), "limit is 500"),
         (lambda: Supervisor("top", [print]), "@task"),
         (lambda: Supervisor("top", [worker, worker]), "name="),
         (lambda: Supervisor("top", [worker], strategy="all"), "one_for_all"),

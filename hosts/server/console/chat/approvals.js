@@ -42,7 +42,7 @@ function surprise(id) {
 }
 
 function approvalCard(card, home) {
-  const { id, tool, requested, deadline, conversation_id: conversation } = card.approval;
+  const { id, tool, requested, deadline, warning, conversation_id: conversation } = card.approval;
   const key = `approval ${id}`;
   const outcome = actionOf(key)?.result ?? (card.left && use(`approvals/${id}`).value);
   const settled = Boolean(outcome || card.left);
@@ -79,6 +79,7 @@ function approvalCard(card, home) {
       text !== asked && !locked && h("button.quiet", { onclick: () => change(id, { text: asked }) }, "Undo"),
       h("small", {}, when(requested), deadline && !settled && h("span", { title: exactly(deadline) }, ` · expires ${relative(deadline)}`)),
     ),
+    warning && h("p.warn", {}, warning),
     h("textarea", { "value": text, "aria-label": "Arguments", "spellcheck": "false", "rows": Math.min(10, text.split("\n").length), ...field("text") }),
     (settled || may("approve")) && h("div.buttons", {}, settled ? verdict(card, outcome) : controls),
     !settled && (progress(key) || cutOff),
