@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint types installs bench
+.PHONY: demo test lint types docs installs bench
 
 .venv/installed: setup.cfg
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -25,6 +25,11 @@ types: .venv/installed
 	mkdir -p .typecheck/repertory
 	for folder in storage actors extensions hosts; do ln -sfn ../../$$folder .typecheck/repertory/$$folder; done
 	$(BIN)/mypy
+
+# The test follows every link and anchor of the manual.
+docs: .venv/installed
+	$(BIN)/pytest -q tests/project/test_docs.py -k "link or lists"
+	PYTHONPATH=tests $(BIN)/python -m support.api_reference
 
 # The demo must run outside the checkout with no extras, installed from a wheel and from git.
 installs: .venv/installed
