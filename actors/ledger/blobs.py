@@ -11,10 +11,11 @@ from .ledger import Ledger
 
 
 def store_blob(tx: Draft, holder: str, content: str) -> str:
-    """Returns the blob's id."""
-    blob_id = hashlib.sha256(content.encode()).hexdigest()
-    if tx.get(keys.holders(blob_id)) is None:
-        tx.put(keys.blob(blob_id), LargeValue(content))
+    """Returns the blob's id. A damaged copy is replaced, or it would fail everyone who brings the same content."""
+    key = keys.blob(blob_id := hashlib.sha256(content.encode()).hexdigest())
+    if tx.get_unless_damaged(keys.holders(blob_id)) is None or tx.get_unless_damaged(key) is None:
+        tx.put(key, LargeValue(content))
+    tx.view.cache.discard(key)
     hold_blob(tx, holder, blob_id)
     return blob_id
 
@@ -23,7 +24,8 @@ def hold_blob(tx: Draft, holder: str, blob_id: str) -> None:
     """A holder takes all its blobs in one commit, so the draft knows which it has."""
     if (hold := keys.holds(holder) + blob_id) not in tx.writes:
         tx.put(hold, True)
-        tx.put(keys.holders(blob_id), (tx.get(keys.holders(blob_id)) or 0) + 1)
+        if not tx.view.is_damaged(holders := keys.holders(blob_id)):  # Begun anew, the count would leave others out.
+            tx.put(holders, (tx.get(holders) or 0) + 1)
 
 
 def release_blobs(tx: Draft, holds: Sequence[str]) -> None:

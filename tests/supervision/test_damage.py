@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from simulation.hardships import DamagedStore
 
-from repertory.actors import Sleep, task, tool
+from repertory.actors import Image, Sleep, task, tool
 from repertory.extensions import Approvals
 from repertory.storage import StorageCorrupt
 from support.agents import Gate, calls_named_tools, make_harness
@@ -140,7 +140,7 @@ async def test_damage_in_one_deletion_keeps_no_other_from_erasing_its_text(row, 
     assert not any(b"a secret" in body for body in store._rows.values())
     stuck = [f"sweep/{victim.id}"] if row.startswith("conversation") else []
     assert list(store._rows.irange("sweep/", "sweep0")) == stuck
-    assert len(reports) == 1
+    assert [each.error.key for each in reports] == [row.format(chat=victim.id)]
 
 
 @in_skipped_time
@@ -153,3 +153,16 @@ async def test_a_deletion_that_damage_keeps_from_erasing_says_so():
     async with harness:
         with pytest.raises(StorageCorrupt, match=fork.id):
             await chat.delete()
+
+
+@pytest.mark.parametrize("family", ["blob/", "holders/"])
+async def test_a_damaged_copy_of_an_image_fails_nobody_who_brings_the_same(family):
+    store, image = DamagedStore(), Image(bytes(20_000))
+    async with harness_on(store, []) as harness:
+        first, second = await harness.conversation(), await harness.conversation()
+        await first.ask(["mine", image])
+    store.damaged = next(iter(store._rows.irange(family)))
+    async with harness:
+        assert (await second.ask(["mine too", image])).text == "re: mine too"
+        await second.delete()
+        assert await first.attachments(await anext(first.entries())) == [image]
