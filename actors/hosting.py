@@ -40,7 +40,7 @@ from .ledger.draft import Draft
 from .opening import close_all
 from .runs.invocation import Invoker
 from .runs.relays import answer_partition
-from .tasks.messages import handler_failed, reply_pruned
+from .tasks.messages import MADE_UP, handler_failed, or_made_up, reply_pruned
 from .tasks.waits import SignalResult
 from .views import finding
 from .views.conversation import WINDOW
@@ -67,6 +67,7 @@ else:
 
 __all__ = [  # The client takes the same arguments as the local handles, and checks them alike.
     "GONE",
+    "MADE_UP",
     "MOST_AT_ONCE",
     "ROOT",
     "WINDOW",
@@ -104,6 +105,7 @@ __all__ = [  # The client takes the same arguments as the local handles, and che
     "kill_group",
     "message_to",
     "narrowed",
+    "or_made_up",
     "pausing",
     "reply_pruned",
     "require_number",

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any, Final, TypeAlias
 
 from ...storage import StorageCorrupt, keys
@@ -21,6 +22,7 @@ from .sweeping import Sweeper, ask_for_reclaim, entomb, family_records, live_tas
 Age: TypeAlias = float | timedelta | None
 
 _MENTION: Final = re.compile(r"[cest][0-9]{1,5}(?:_[1-9a-f][0-9a-f]+){1,2}")
+_LONGEST_RETRY: Final = 86400
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +81,20 @@ class _Pruning:
                 done += len(page)
                 if progress:
                     progress(done, max(done, total))
+        if self._tasks_before is not None and not self._dry_run:
+            await self._take_retry_ids()
         return Pruned(taken[keys.TASKS], taken[keys.CONVERSATIONS])
+
+    async def _take_retry_ids(self) -> None:
+        """A client makes one up for each message to an actor. It goes after its message, once no retry can come."""
+
+        def change(tx: Draft, page: Sequence[tuple[str, Any]]) -> None:
+            old = [(key, keys.task(row["value"])) for key, row in page if row and row["time"] < tx.now - _LONGEST_RETRY]
+            tx.writes.update(dict.fromkeys(key for key, task in old if tx.get_unless_damaged(task) is None))
+
+        async for page in pages(self._ledger, f"{keys.memos(keys.home_id(self._ledger.partition))}retry/"):
+            needs = [keys.task(row["value"]) for _, row in page if row]
+            await self._ledger.commit(partial(change, page=page), needs=needs, new_work=True)
 
     async def _find_needed(self) -> None:
         """Whatever an unfinished task names anywhere, in its state, memos or documents, it may come back to."""

@@ -21,6 +21,8 @@ from .tree import Tree
 DELETE: Final = ""
 """In place of a handler's name: the message that deletes its actor, after those before it."""
 MAX_QUEUED_MESSAGES: Final = 10_000
+MADE_UP: Final = "repertory.retry."
+"""Starts the request id of a call that was given none. It serves only that call's retries, and so can be pruned."""
 
 _MAILBOX: Final = "messages"
 _LONGEST_DELAY: Final = 1e11
@@ -93,7 +95,7 @@ def send(
     else:
         enqueue(tx, task)
     if request and receipt:
-        tx.put(receipt, {"value": task.id, "target": request[1]})
+        tx.put(receipt, {"value": task.id, "target": request[1], "time": tx.now})
     return tree.create(tx, task).id
 
 
@@ -104,17 +106,21 @@ def turn_away(
     task = tx.add_task(_new_message(tx, letter, metadata))
     task.phase, task.attempt = "refused", 1
     if request and tx.get_unless_damaged(receipt := receipt_key(tx.partition, letter, request[0])) is None:
-        tx.put(receipt, {"value": task.id, "target": request[1]})
+        tx.put(receipt, {"value": task.id, "target": request[1], "time": tx.now})
     tree.fault(tx, task, error)
     return task
 
 
 def receipt_key(partition: int | None, letter: Letter, request_id: str) -> str:
-    """That of a deletion must outlast the actor, and so does not name it."""
-    if letter.handler != DELETE:
+    """Those of deletions and of retries must outlast the actor, and so do not name it."""
+    if not (made_up := request_id.startswith(MADE_UP)) and letter.handler != DELETE:
         return keys.memo(letter.actor_id, "request", request_id)
     hashed = hashlib.blake2b(f"{letter.actor_id} {request_id}".encode(), digest_size=16)
-    return keys.memo(keys.home_id(partition), "deletion", hashed.hexdigest())
+    return keys.memo(keys.home_id(partition), "retry" if made_up else "deletion", hashed.hexdigest())
+
+
+def or_made_up(request_id: str | None) -> str:
+    return MADE_UP + secrets.token_hex(16) if request_id is None else request_id
 
 
 def handler_failed(actor: str, key: str, handler: str, task_id: str, error: str | None) -> HandlerFailed:

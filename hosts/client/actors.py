@@ -8,11 +8,10 @@ from typing import Any
 from typing_extensions import TypeVar
 
 from ...actors import Actor, ActorLike, Frame, InvalidInput, Json, Watch
-from ...actors.hosting import checked_metadata, checked_request_id, handler_failed, seconds_in
+from ...actors.hosting import checked_metadata, checked_request_id, handler_failed, or_made_up, seconds_in
 from ...storage.values import freeze_exact
 from .connection import ServerConnection, segment
 from .conversation import document_value
-from .handles import or_new
 
 State = TypeVar("State", default=Any)
 Reply = TypeVar("Reply")
@@ -67,7 +66,7 @@ class RemoteActor(ActorLike[State]):
         return self._server.frames(f"{self._path}/watch")
 
     async def delete(self, *, request_id: str | None = None) -> None:
-        request_id = or_new(checked_request_id(request_id))
+        request_id = or_made_up(checked_request_id(request_id))
         self._reply_in(await self._server.poll(self._path, _is_over, None, method="DELETE", request_id=request_id), "")
 
     @property
@@ -93,7 +92,7 @@ class RemoteActor(ActorLike[State]):
             )
         else:
             name, arguments = handler, freeze_exact(kwargs, "The arguments")
-        request_id = or_new(checked_request_id(request_id))
+        request_id = or_made_up(checked_request_id(request_id))
         return name, {"arguments": arguments, "request_id": request_id, "metadata": checked_metadata(metadata)}
 
     def _reply_in(self, answer: Json, handler: str) -> Json:

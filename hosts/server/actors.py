@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-import uuid
 from dataclasses import replace
 from typing import Annotated, Any, Final, Literal
 
@@ -13,7 +12,7 @@ from starlette.responses import Response
 
 from ... import actors, storage
 from ...actors import ActorHandle, NotFound, RepertoryError, TaskHandle, ToolError
-from ...actors.hosting import message_to, reply_pruned, shown_errors_of, state_data
+from ...actors.hosting import MADE_UP, message_to, or_made_up, reply_pruned, shown_errors_of, state_data
 from ..wire import Forbidden
 from .access import Access, RequestAccess, decoded
 from .bodies import Body, RequestId, Seconds
@@ -133,10 +132,12 @@ async def _reach(access: Access, action: Action, actor: str, key: str, handler: 
 async def _send(access: Access, handle: ActorHandle[Any], handler: str | None, body: Ask) -> tuple[TaskHandle, str]:
     """Callers can share an actor. So each has its request ids to itself, and can take none that the app will use."""
     caller = access.caller
-    request_id = stored_id = body.request_id or uuid.uuid4().hex
+    request_id = stored_id = or_made_up(body.request_id)
     if not ("operate" in caller.rights and await access.oversees()):
         whose = json.dumps([caller.name, caller.metadata, request_id], sort_keys=True)
-        stored_id = hashlib.sha256(whose.encode()).hexdigest()[:40]
+        stored_id = (MADE_UP if request_id.startswith(MADE_UP) else "") + hashlib.sha256(whose.encode()).hexdigest()[
+            :40
+        ]
     metadata = await access.submission_metadata(body.metadata, None)
     delay = body.delay if isinstance(body, Tell) else None
     try:

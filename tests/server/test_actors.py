@@ -11,9 +11,11 @@ from repertory.actors import DefinitionError, HandlerFailed, InvalidInput, Reque
 from repertory.extensions.testing import FakeClock
 from repertory.hosts.client import Client, Forbidden
 from repertory.hosts.server import Caller, Grant, Right
+from repertory.storage import storage_for
 from support.agents import Gate
 from support.bank import Account, Balance, Slip, bank
-from support.servers import bearer, serving
+from support.conversations import rows_of
+from support.servers import TOKEN, bearer, serving
 
 ADAS = Grant(
     Account, prefix="acme/", handlers=[Account.deposit, "collect", "sender", "leak", "withdraw", "chat"], read=True
@@ -90,6 +92,24 @@ async def test_calls_whose_answers_are_lost_take_effect_once(monkeypatch):
         assert await ada.ask(Account.deposit, 10) == 11
         await ada.delete()
         assert (await ada.state(), len(answered)) == (Balance(7), 4)
+
+
+@pytest.mark.parametrize("token", [TOKEN, "adas"])
+async def test_pruning_takes_the_request_ids_that_nobody_chose_once_no_retry_can_come(token):
+    async def rows_after_pruning(seconds):
+        clock.advance(seconds)
+        await served.harness.prune(tasks=0)
+        return sum("/retry/" in key for key in await rows_of(store))
+
+    clock, store = FakeClock(), storage_for("memory:")
+    async with serving(bank(store, clock=clock), tokens=TOKENS) as served, Client(served.url, token=token) as client:
+        await (ada := client.actor(Account, "acme/1")).ask(Account.deposit, 1)
+        await ada.tell(Account.deposit, 10, request_id="chosen")
+        await ada.tell(Account.deposit, 100, delay=10 * 86400)
+        await served.harness.run_until_idle()
+        assert [await rows_after_pruning(each) for each in (3600, 86400)] == [2, 1]
+        await ada.tell(Account.deposit, 10, request_id="chosen")
+        assert await ada.ask(Account.deposit, 0) == 11
 
 
 async def test_an_ask_that_outlasts_its_wait_is_found_again_by_its_request_id():
