@@ -2,9 +2,11 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import count, takewhile
 from typing import Any
 
-from ...actors import Conversation, Entry, Harness
+from ...actors import Conversation, Entry, Harness, NotFound
 from ...actors.hosting import agent_as_of, submissions_of
 from ...extensions.histories import History
 from ...extensions.testing.replaying.steps import Step, Transcript, plain
@@ -24,19 +26,14 @@ def calls_in(recording: Step) -> Iterator[Step]:
         yield from (call for each in step.get("subagents", ()) for call in calls_in(each))
 
 
-def _number(any_id: str) -> str:
-    """Entries, submissions and tasks take theirs from one counter, and they sort as text."""
-    return any_id.rpartition("_")[2]
-
-
 class _Recorder:
     def __init__(self, harness: Harness[Any], chat: Conversation) -> None:
         self._harness, self._chat = harness, chat
         self._runs: list[Step] = []
         self._live: SubmissionRecord | None = None
-        """What began the newest run, until that is known to have ended."""
-        self._began_in = 0
-        """The commit of its first input."""
+        """What began the newest run, unless something has been written after its end."""
+        self._boundary = 0
+        """The commit of its newest entry. What joins a run is placed in the commit that begins it or ends a round."""
         self._entries: set[str] = set()
 
     async def read(self) -> Step:
@@ -44,21 +41,21 @@ class _Recorder:
         entries, submissions = [each async for each in chat.entries()], await submissions_of(chat)
         inputs = {each.entry: each for each in submissions if each.entry}
         imported = self._imported(entries, inputs)
-        retries = self._retries(submissions, entries)
+        retries = await self._retries(submissions, entries, inputs)
         self._entries = {each.id for each in entries}
         responses: dict[str, Step] = {}
         for entry in entries[len(imported) :]:
-            while retries and _number(retries[-1].id) < _number(entry.id):
-                self._retry(retries.pop())
+            while retries and retries[-1][0] < keys.number_of(entry.id):
+                self._retry(retries.pop()[1])
             if (step := await transcript.add(chat, entry)) is not None:
                 self._place(entry, step, inputs.get(entry.id))
                 if "calls" in step:
                     responses[entry.id] = step
-            if self._runs and "agent" not in self._runs[-1] and self._live is not None:
+            if entry.kind in ("assistant", "tool_result"):
+                self._boundary = entry.seq
+            if self._live is not None and "agent" not in self._runs[-1]:
                 self._runs[-1]["agent"] = plain(await agent_as_of(chat, entry))
-            if self._live is not None and self._live.answer == entry.id and not (step or {}).get("calls"):
-                self._live = None
-        for each in reversed(retries):
+        for _, each in reversed(retries):
             self._retry(each)
         await self._add_subagents(responses)
         history = History((await chat.messages())[: len(imported)]).to_anthropic()["messages"] if imported else None
@@ -70,16 +67,26 @@ class _Recorder:
             return []
         return [each for each in entries if each.seq == entries[0].seq]
 
-    def _retries(self, submissions: list[SubmissionRecord], entries: list[Entry]) -> list[SubmissionRecord]:
-        """Newest first. An aborted one cannot be told from a withdrawn input, and counts as part of the run before."""
-        ends = {each.conversation_id: _number(each.id) for each in entries} | {self._chat.id: "~"}
-        found = [
-            each
-            for each in submissions
-            if not (each.entry or each.lane == "write" or each.status == "queued" or each.reason == "aborted")
-            and _number(each.id) < ends.get(keys.conversation_of(each.id), "")
-        ]
-        return sorted(found, key=lambda each: _number(each.id), reverse=True)
+    async def _retries(
+        self, submissions: list[SubmissionRecord], entries: list[Entry], inputs: dict[str, SubmissionRecord]
+    ) -> list[tuple[str, SubmissionRecord]]:
+        """Newest first, each with the number of its run. That follows those of the queued writes, which go first."""
+        ends = {each.conversation_id: keys.number_of(each.id) for each in entries} | {self._chat.id: keys.end_of("")}
+        written, found = {keys.number_of(entry) for entry, each in inputs.items() if each.lane == "write"}, []
+        for each in submissions:
+            home, number = keys.conversation_of(each.id), keys.number_of(each.id)
+            if each.entry or each.lane == "write" or each.status == "queued" or number > ends.get(home, ""):
+                continue
+            run = next(n for n in count(keys.from_ordinal(number) + 1) if keys.ordinal(n) not in written)
+            # An input that was withdrawn looks like a retry that was aborted, but began no run.
+            if each.reason != "aborted" or await self._is_run(keys.member_id("t", home, run)):
+                found.append((keys.ordinal(run), each))
+        return sorted(found, key=lambda each: each[0], reverse=True)
+
+    async def _is_run(self, task_id: str) -> bool:
+        with suppress(NotFound):
+            return (await (await self._harness.task(task_id)).info()).kind == "repertory.run"
+        return False
 
     def _retry(self, submission: SubmissionRecord) -> None:
         if self._runs and "retry" in self._runs[-1] and not self._runs[-1]["steps"]:
@@ -92,21 +99,21 @@ class _Recorder:
         else:
             step |= {"metadata": plain(sent.metadata)} if sent.metadata else {}
             _rename(step, {"user": "write"} if sent.lane == "write" else {})
-            if not self._joins(entry, step, sent):
+            if not self._joins(entry, sent):
                 self._begin(None if sent.lane == "write" else sent)
-                self._began_in = entry.seq
+                self._boundary = entry.seq
         (self._runs[-1] if self._runs else self._begin(None))["steps"].append(step)
 
-    def _joins(self, entry: Entry, step: Step, sent: SubmissionRecord) -> bool:
-        """Whether it was placed in the newest run, at its start or at one of its boundaries."""
-        if (live := self._live) is None:
+    def _joins(self, entry: Entry, sent: SubmissionRecord) -> bool:
+        """Whether it was placed in the newest run. The commit that ends a run may also begin the next."""
+        if (live := self._live) is None or entry.seq != self._boundary:
             return False
-        has_responded = any("model" in each for each in self._runs[-1]["steps"])
-        if sent.lane == "write":
-            is_answered = live.answer is not None and live.answer < entry.id
-            return has_responded and not is_answered and ("write" in step or live.reason == "reset")
+        if live.answer in self._entries and str(live.answer) < entry.id:
+            return False
         same_end = (sent.answer, sent.reason, sent.status) == (live.answer, live.reason, live.status)
-        return same_end and (entry.seq == self._began_in or (sent.lane == "steer" and has_responded))
+        latest = takewhile(lambda step: "model" not in step, reversed(self._runs[-1]["steps"]))
+        is_reset = any("model" in step for step in self._runs[-1]["steps"]) and any("reset" in step for step in latest)
+        return sent.lane == "write" or (same_end and not is_reset)
 
     def _begin(self, submission: SubmissionRecord | None) -> Step:
         """What is written between runs belongs to the next. With none to come, it is a run with no end."""
@@ -132,10 +139,12 @@ class _Recorder:
         """Each belongs to the last response before the task that made it. A fork inherits those of its source."""
         for author in dict.fromkeys(map(keys.conversation_of, responses)):
             ids = [each for each in responses if keys.conversation_of(each) == author]
-            numbers = list(map(_number, ids))
-            found = [each async for each in self._harness.conversations(parent=author) if each.owner_id]
+            numbers = list(map(keys.number_of, ids))
+            found = []
+            with suppress(NotFound):  # The source of a fork was deleted, and its subagents with it.
+                found = [each async for each in self._harness.conversations(parent=author) if each.owner_id]
             for info in sorted(found, key=lambda each: (each.owner_id, each.id)):
-                if (place := bisect_left(numbers, _number(str(info.owner_id)))) > 0:
+                if (place := bisect_left(numbers, keys.number_of(str(info.owner_id)))) > 0:
                     subagent = await self._harness.conversation(info.id, create=False)
                     if (recorded := await _Recorder(self._harness, subagent).read())["runs"]:
                         responses[ids[place - 1]].setdefault("subagents", []).append(recorded)

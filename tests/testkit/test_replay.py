@@ -1,11 +1,14 @@
 """`repertory make-test` records a conversation, and `replay` plays it to today's code."""
 
 import asyncio
+import random
 import runpy
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,6 +19,7 @@ from repertory.actors import (
     Block,
     Budget,
     CompactionPolicy,
+    ConversationBusy,
     Document,
     Extension,
     File,
@@ -435,3 +439,41 @@ def test_mistakes_are_explained(folder):
     ]:
         assert advice in make_test(*arguments, status=2)
     assert [each.read_text() for each in folder.glob("*.py")] == [before]
+
+
+SAID = ["hi", "price()", "refund()", "fail", 'delegate(job="refund()")', "close()", "hand_over()", "garble"]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_whatever_users_do_in_whatever_order_goes_as_it_went(seed):
+    luck = random.Random(seed)
+
+    async def story(harness, chat):
+        async def decide(answer):
+            for each in await Approvals.pending(harness):
+                await answer(harness, each)
+
+        async def limit():
+            if (await chat.info()).run_id is None:
+                await chat.configure(max_turns=luck.choice([1, None]))
+
+        sends = [chat.submit, partial(chat.submit, when_busy="steer")] * 3 + [
+            partial(chat.write, kind="user"),
+            chat.reset,
+        ]
+        others = [
+            chat.abort,
+            chat.retry,
+            chat.compact,
+            limit,
+            partial(decide, Approvals.allow),
+            partial(decide, Approvals.deny),
+        ]
+        await chat.submit("hi")
+        for _ in range(16):
+            with suppress(ConversationBusy):
+                await (luck.choice(sends)(luck.choice(SAID)) if luck.random() < 0.55 else luck.choice(others)())
+            if luck.random() < 0.5:
+                await harness.run_until_idle()
+
+    replay(bakery, recorded(story, compaction=CompactionPolicy(keep_tokens=0)), crashes=False)
