@@ -267,8 +267,8 @@ class TaskRecord:
 
     @property
     def is_listed(self) -> bool:
-        """Whether the history has it. Calls and messages are too many, so it has only those that faulted."""
-        return self.kind not in (TOOL_CALL, MESSAGE, SCHEDULE, RELAY, ASK) or self.outcome == "faulted"
+        """Whether the history has it. Of calls, messages and the kernel's other tasks, it has those that faulted."""
+        return self.kind in (RUN, COMPACTION) or not self.kind.startswith("repertory.") or self.outcome == "faulted"
 
     @property
     def reason(self) -> str | None:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Final
 
 from ...storage import StorageCorrupt, keys
-from ...storage.records import RUN, SCHEDULE, ConversationRecord, TaskRecord
+from ...storage.records import ASK, RELAY, RUN, SCHEDULE, ConversationRecord, TaskRecord
 from ..engine import Engine
 from ..errors import NotFound
 from ..ledger.draft import Draft
@@ -54,6 +54,8 @@ async def _obstacle(engine: Engine, order: Order, task: TaskRecord, home: Conver
         return None if task.dead_letter else "It is no dead letter, or was resent or dropped."
     if order.verb == "retry":
         return await why_no_retry(engine.ledger, task, home)
+    if task.kind in (RELAY, ASK):
+        return "It carries messages between partitions, and those would be lost."
     return "It is a schedule. Pause it instead." if task.kind == SCHEDULE else None
 
 

@@ -131,3 +131,28 @@ async def test_a_cluster_answers_for_all_its_partitions(postgres_url):
         assert (first.json()["changed"], sorted(rest.changed)) == (failed[:1], sorted(failed[1:]))
         assert rest.skipped == {failed[0]: "It was retried, or its conversation has gone on since."}
         assert (await two.http.get("/v1/runs?outcome=failed")).status_code == 422
+
+
+async def test_a_cluster_lists_its_actors_and_resends_their_dead_letters(postgres_url):
+    async with member(night_harness(postgres_url)) as one:
+        await until(lambda: is_even(one.http, 1))
+        names = [f"room-{number}" for number in range(9)]
+        for name in names:
+            await one.client.actor(Printer, name).tell(Printer.print, name)
+            assert await one.client.actor(Printer, name).ask(Printer.printed) == []
+        for route in ("/v1/actors", "/v1/dead-letters"):
+            assert sorted(each["key"] for page in await pages_of(one.http, route, 2) for each in page) == names
+        one.harness.deps.mended = True
+        assert len(set(map(keys.partition_of, (await one.client.dead_letters().resend()).changed))) > 1
+        assert [await one.client.actor(Printer, name).ask(Printer.printed) for name in names] == [[it] for it in names]
+        assert (await one.client.health()).dead_letters == 0
+
+        for name in names:
+            await one.client.actor(Printer, name).ask(Printer.pass_on, "hall")
+        assert (await one.client.tasks("repertory.relay").abort()).changed == []
+
+        async def all_arrived():
+            return sorted(await one.client.actor(Printer, "hall").ask(Printer.printed)) == names
+
+        await until(all_arrived)
+        assert await listed(one.client.tasks()) == []

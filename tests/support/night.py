@@ -55,6 +55,10 @@ class Printer(Actor[Lines]):
         self.state.lines.append(line)
 
     @handler
+    async def pass_on(self, to: str) -> None:
+        await self.ctx.actor(Printer, to).tell(Printer.print, self.key)
+
+    @handler
     async def printed(self) -> list[str]:
         return self.state.lines
 
