@@ -339,10 +339,19 @@ class Harness(HarnessLike[Conversation, Submission, TaskHandle], Generic[Deps]):
         return listing.conversations(self._engine().ledger, tags, parent, after, reverse=reverse)
 
     def sleeping(
-        self, signal: str, *, below: HasId | str | None = None, after: HasId | str | None = None
+        self,
+        signal: str,
+        *,
+        below: HasId | str | None = None,
+        metadata: Mapping[str, Json] | None = None,
+        after: HasId | str | None = None,
     ) -> AsyncIterator[TaskInfo]:
-        """The tasks that sleep on a signal, by id: all, or those in a conversation and its subagents."""
-        return listing.sleeping(self._engine(), signal, below, None if after is None else checked_id(after, "t"))
+        """The tasks that sleep on a signal, by id.
+
+        `below` keeps to a conversation and its subagents, and `metadata` to the conversations that have these values.
+        """
+        after = None if after is None else checked_id(after, "t")
+        return listing.sleeping(self._engine(), signal, below, after, checked_metadata(metadata))
 
     async def inspect(
         self, below: HasId | str | None = None, *, after: str | None = None, limit: int | None = None

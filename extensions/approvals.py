@@ -157,10 +157,14 @@ class Approvals(Extension):
 
     @staticmethod
     async def each_pending(
-        harness: Harness[Any], below: ConversationLike | str | None = None, *, after: str | None = None
+        harness: Harness[Any],
+        below: ConversationLike | str | None = None,
+        *,
+        metadata: Mapping[str, Json] | None = None,
+        after: str | None = None,
     ) -> AsyncIterator[Approval]:
         """What `pending` lists, but read as it is asked for, in the order of the ids that follow `after`."""
-        async for task in harness.sleeping(_SIGNAL, below=below, after=after):
+        async for task in harness.sleeping(_SIGNAL, below=below, metadata=metadata, after=after):
             if approval := _approval_of(task):
                 yield approval
 

@@ -10,6 +10,7 @@ from typing import Final, Self
 
 from ...storage import Json, keys
 from ...storage.records import ASK, MESSAGE, RELAY, SCHEDULE, ConversationRecord, TaskRecord
+from ...storage.values import EMPTY
 from ..conversations.records import resolve
 from ..conversations.states import RUN, TOOL_CALL
 from ..definitions.checks import HasId, require_number
@@ -87,15 +88,23 @@ async def family(ledger: Ledger, conversation_id: str) -> list[str]:
     return found
 
 
-async def tasks_under(ledger: Ledger, prefix: str, after: str | None = None) -> AsyncIterator[TaskRecord]:
+async def tasks_under(
+    ledger: Ledger, prefix: str, after: str | None = None, metadata: Mapping[str, Json] = EMPTY
+) -> AsyncIterator[TaskRecord]:
+    """With `metadata`, only those whose conversation has these values. The others are never loaded."""
     async for ids in indexed(ledger, prefix, after):
-        for task in await records(ledger, [keys.task(each) for each in ids if keys.is_id(each, "t")]):
+        homes = {each: keys.conversation(keys.conversation_of(each)) for each in ids if keys.is_id(each, "t")}
+        if metadata:
+            found = await records(ledger, sorted(set(homes.values())))
+            tagged = {keys.conversation(each.id) for each in found if metadata.items() <= each.metadata.items()}
+            homes = {each: home for each, home in homes.items() if home in tagged}
+        for task in await records(ledger, list(map(keys.task, homes))):
             if task.status != "terminal":
                 yield task
 
 
 async def sleeping(
-    engine: Engine, signal: str, below: HasId | str | None, after: str | None
+    engine: Engine, signal: str, below: HasId | str | None, after: str | None, metadata: Mapping[str, Json]
 ) -> AsyncIterator[TaskInfo]:
     ledger, index = engine.ledger, keys.sleepers(signal)
     prefixes = [index]
@@ -103,7 +112,7 @@ async def sleeping(
         members = await family(ledger, await _id_of(ledger, below))
         prefixes = [keys.members(index.removesuffix("/"), "t", each) for each in sorted(members)]
     for prefix in prefixes:
-        async for task in tasks_under(ledger, prefix, after and index + after):
+        async for task in tasks_under(ledger, prefix, after and index + after, metadata):
             if signal in task.awaited_signals:
                 yield task_info(engine, task)
 

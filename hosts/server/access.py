@@ -27,6 +27,11 @@ class Access:
     authorize: Authorize | None
     streams: Streams
 
+    @property
+    def tenant(self) -> Mapping[str, Json]:
+        """What a listing filters by, so that neither its cost nor its `next` tells of other tenants."""
+        return {} if "oversee" in self.caller.rights else self.caller.metadata
+
     async def may(self, action: Action, conversation: ConversationInfo | None, name: str | None = None) -> bool:
         """The caller's reach comes first. The app's hook can only narrow it."""
         if conversation is not None and not self.caller.reaches(conversation.metadata):

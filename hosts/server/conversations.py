@@ -44,8 +44,7 @@ async def list_conversations(
     except ValidationError:
         raise InvalidInput('The parameter metadata is a JSON object, as in {"tenant": "acme"}.') from None
     above = None if parent is None else await access.conversation(parent)
-    # The store then looks only among the caller's own, so that neither the cost nor `next` tells of the others.
-    own = {} if "oversee" in access.caller.rights else access.caller.metadata
+    own = access.tenant
     if any(tags.get(key, value) != value for key, value in own.items()):
         return Page(items=[])
     items: list[ConversationInfo] = []

@@ -10,7 +10,7 @@ from typing import Annotated, Final, Literal
 
 from fastapi import APIRouter, Query
 
-from ...actors import ConversationInfo, Json, NotFound
+from ...actors import ConversationInfo, NotFound
 from ...actors.hosting import activity_cursor, by_activity, newest_matches
 from ...extensions.approvals import Approvals
 from ...storage.search import words_of
@@ -42,17 +42,12 @@ class ApprovalCount:
     """How many wait in each, or in its subagents."""
 
 
-def _reach(access: Access) -> Mapping[str, Json]:
-    """The store then looks only among the caller's own, so that neither the cost nor `next` tells of the others."""
-    return {} if "oversee" in access.caller.rights else access.caller.metadata
-
-
 @router.get("/activity")
 async def list_activity(access: RequestAccess, after: str | None = None, limit: Limit = 100) -> Page[ConversationInfo]:
     """The conversations that are no subagents, from the one that was active last. Pass `next` as `after`."""
     items: list[ConversationInfo] = []
     examined = 0
-    async for info in by_activity(access.harness, _reach(access), after):
+    async for info in by_activity(access.harness, access.tenant, after):
         if len(items) == limit or examined == _MOST_EXAMINED:
             return Page(items=items, next=after)
         after, examined = activity_cursor(info.active, info.id), examined + 1
@@ -76,7 +71,7 @@ async def search_store(
     find = _in_text if within == "text" else _in_names
     items: list[Hit] = []
     deadline = time.monotonic() + _SEARCH_SECONDS
-    async for batch in _batches(access.harness.conversations(metadata=_reach(access), after=after, reverse=True)):
+    async for batch in _batches(access.harness.conversations(metadata=access.tenant, after=after, reverse=True)):
         async for hit in find(access, [info for info in batch if await access.may("read", info)], query):
             items.append(hit)
             if len(items) == limit:
@@ -127,7 +122,7 @@ async def count_approvals(access: RequestAccess) -> ApprovalCount:
     """Those that wait in conversations which the caller may read."""
     count, below = 0, Counter[str]()
     lines: dict[str, list[str]] = {}
-    async for approval in Approvals.each_pending(access.harness):
+    async for approval in Approvals.each_pending(access.harness, metadata=access.tenant):
         if (home := approval.conversation_id) not in lines:
             lines[home] = await _readable_line(access, home)
         if lines[home] and count == _MOST_COUNTED:

@@ -202,7 +202,7 @@ async def _found(
 
 def _within_reach(access: Access, metadata: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
     """The store then looks only among the caller's own. None if the filter asks for somebody else's."""
-    own, tags = {} if "oversee" in access.caller.rights else access.caller.metadata, checked_metadata(metadata)
+    own, tags = access.tenant, checked_metadata(metadata)
     return None if any(tags.get(key, value) != value for key, value in own.items()) else {**own, **tags}
 
 

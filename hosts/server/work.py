@@ -87,7 +87,7 @@ async def signal(access: RequestAccess, id: str, body: bodies.Signal) -> dict[st
 @router.get("/approvals")
 async def list_approvals(access: RequestAccess, after: str | None = None, limit: Limit = 100) -> Page[Approval]:
     """Those that wait in conversations which the caller may read, by id. Pass `next` as `after`."""
-    return await _readable(access, Approvals.each_pending(access.harness, after=after), limit)
+    return await _readable(access, Approvals.each_pending(access.harness, metadata=access.tenant, after=after), limit)
 
 
 @router.get("/conversations/{name}/approvals")

@@ -12,6 +12,7 @@ from repertory.actors import Agent, Budget
 from repertory.extensions import Approvals
 from repertory.extensions.testing import FakeClock
 from repertory.hosts.server import Caller
+from support.agents import make_harness
 from support.browsing import button, go, let_pass, message_box, say
 from support.desk import World, desk
 from support.porter import until
@@ -150,6 +151,19 @@ async def test_one_failure_is_retried_once_however_many_click(visit, host):
     assert len([each async for each in chat.entries() if each.error]) == 2
 
 
+async def test_a_late_abort_spares_the_next_run(visit, host):
+    chat = await host.chat("busy", "hang")
+    page, held = await visit(host.url, "busy"), asyncio.Queue()
+    await page.route(re.compile("/abort"), held.put)
+    await button(page, "Abort").click()
+    await expect(page.locator("#composer")).to_contain_text("Sending Abort…")
+    await chat.abort()
+    await chat.submit("hang")
+    async with page.expect_response(re.compile("/abort")):
+        await (await held.get()).continue_()
+    assert not (await (await host.harness.task((await chat.info()).run_id)).info()).aborting
+
+
 # Decisions in an outage.
 
 
@@ -257,6 +271,16 @@ async def test_messages_sent_in_an_outage_arrive_in_order_or_wait_for_the_person
     await go(page, "other")
     await expect(page.locator(".user p")).to_have_text(["three", "four"])
     assert await page.locator(".user p").first.text_content() == "  three"
+
+    async def lose_the_reply(route):
+        await route.fetch()
+        await let_pass(page, 61)
+        await route.abort()
+
+    await page.route("**/submissions", lose_the_reply)
+    await say(page, "five")
+    await expect(page.locator(".user p")).to_have_text(["three", "four", "five"])
+    await expect(page.locator("#inbox li")).to_have_count(0)
 
 
 # Finding.
@@ -437,3 +461,23 @@ async def test_markdown_is_commonmark_and_has_a_raw_view_and_a_copy(visit, host)
     await button(answer, "Copy").click()
     await expect(button(answer, "Copied")).to_be_visible()
     assert await page.evaluate("navigator.clipboard.readText()") == source
+
+
+async def test_an_answer_is_markdown_while_it_is_written(visit):
+    pieces = asyncio.Queue()
+
+    async def reply(request):
+        while piece := await pieces.get():
+            yield piece
+
+    async with serving(make_harness(reply=reply)) as served:
+        await (await served.harness.conversation("live")).submit("Go.")
+        page = await visit(served.url, "live")
+        pieces.put_nowait("- **one**\n- tw")
+        await expect(page.locator("#streaming li")).to_have_text(["one", "tw"])
+        await page.route("**/markdown", lambda route: route.abort())
+        pieces.put_nowait("o *and*")
+        await expect(page.locator("#streaming li")).to_have_text(["one", "two *and*"])
+        await page.unroute("**/markdown")
+        pieces.put_nowait(None)
+        await expect(page.locator("#entries li")).to_have_text(["one", "two and"])

@@ -5,6 +5,7 @@ import pytest
 from repertory.actors import Agent, Budget, ModelError, RetryPolicy
 from repertory.extensions.testing import FakeClock
 from repertory.hosts.server import Caller
+from repertory.storage import MemoryStorage, keys
 from support.agents import make_harness
 from support.porter import is_asking, porter, until
 from support.servers import bearer, serving
@@ -65,6 +66,14 @@ async def test_search_covers_the_store_and_keeps_to_a_tenant(tmp_path, store):
         assert await every(served, "/v1/search", query='" * (') == []
         by_name = await every(served, "/v1/search", "ada", query="ticket-42", within="names", limit=2)
         assert names(by_name) == [f"Ticket-{number}" for number in (428, 426, 424, 422, 420, 42)]
+
+
+async def test_a_damaged_entry_does_not_stop_a_search():
+    async with serving(make_harness(store := MemoryStorage())) as served:
+        for name in ("sound", "damaged"):
+            answer = await (await served.harness.conversation(name)).ask("needle")
+        await store.commit({keys.entry(answer.entry_id): b"\xc1"})
+        assert names(await every(served, "/v1/search", query="needle")) == ["damaged", "sound"]
 
 
 async def test_approvals_are_counted_and_their_decisions_kept(tmp_path):

@@ -23,7 +23,7 @@ export function finder(asking) {
   const oninput = ({ target }) => ((typed = target.value), redraw());
   const row = (info, depth = 0) => conversationRow(info, depth, asking[info.id]);
   return h(
-    "section#finder", { "aria-label": "Conversations", "onkeydown": (event) => void arrows(event) },
+    "section#finder", { "aria-label": "Conversations", "onkeydown": arrows },
     h("header", {}, h("h2", {}, "Conversations"), may() && h("button#new", { title: "New conversation (n)", onclick: create }, "New")),
     h("form", { role: "search", onsubmit: openExact }, h("input#search", { "type": "search", "aria-label": "Search", "placeholder": "Search names and text", "autocomplete": "off", "maxlength": 1000, "value": typed, oninput })),
     h("div#conversations.scrolls", {}, typed.trim() ? found(typed.trim(), row) : active(row)),
@@ -69,7 +69,7 @@ function hits(title, within, text, row, exact) {
     return query.value;
   }
   const query = use(path, { every: ONCE, load });
-  query.more = () => Object.assign(query, { wanted: query.value.items.length + HITS, due: 0 });
+  query.more = () => Object.assign(query, { wanted: query.value.items.length + HITS }).hurry();
   const items = [exact, ...(query.value?.items ?? []).filter(({ id }) => id !== exact?.id)].filter(Boolean);
   const status = query.busy ? h("p.empty", {}, "Searching…") : (pending(query) ?? (moreButton(query) || (!items.length && h("p.empty", {}, "None."))));
   return h("section", { "aria-label": title }, h("h3", {}, title), h("ul", {}, items.map((info) => row(info))), status);

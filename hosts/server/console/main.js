@@ -39,12 +39,21 @@ async function identify() {
 }
 
 /** A page gives its `title` and `body`, and may give what stands `above` it, a `heading`, `actions` and an `aside`. */
+function pageAt(place) {
+  const draw = place.page === "conversation" ? conversationPage : Object.hasOwn(PAGES, place.page) && PAGES[place.page].draw;
+  try {
+    return draw ? draw(place) : { title: "No such page", body: h("p#empty", {}, "Choose a page or a conversation in the sidebar.") };
+  } catch (error) {
+    reportError(error); // One odd record must not leave the last drawing standing, as if it were true.
+    return { title: "This page cannot be drawn", body: h("p#empty", {}, String(error)) };
+  }
+}
+
 function app() {
   const caller = use("me", { every: SELDOM, load: identify });
   if (!me) return h("div#sign-in", {}, logo(), pending(caller), caller.error && h("button", { onclick: signOut }, "Use another token"));
   const place = here();
-  const draw = place.page === "conversation" ? conversationPage : Object.hasOwn(PAGES, place.page) && PAGES[place.page].draw;
-  const page = draw ? draw(place) : { title: "No such page", body: h("p#empty", {}, "Choose a page or a conversation on the left.") };
+  const page = pageAt(place);
   const away = stream?.away ?? outage();
   const opener = (name, label, text) => h(`button#show-${name}.quiet`, { "aria-label": label, "aria-expanded": drawer === name, "onclick": () => showDrawer(name) }, text);
   shown = `${place.page}/${place.id}`;

@@ -1,13 +1,13 @@
 // The message box.
 
 import { actionButton, progress } from "../core/actions.js";
-import { call } from "../core/api.js";
+import { insist } from "../core/api.js";
 import { hasDialog } from "../core/dialog.js";
 import { $, h } from "../core/dom.js";
 import { drawNow } from "../core/frame.js";
 import { adopt, draftOf, send, setDraft } from "./outbox.js";
 
-export function composer({ id, path, view, refused }, onSent) {
+export function composer({ id, view, refused }, onSent) {
   const run = view?.conversation.run_id;
   function submit(event, lane) {
     event.preventDefault();
@@ -20,16 +20,18 @@ export function composer({ id, path, view, refused }, onSent) {
   }
   function abort() {
     adopt(id, view.inbox);
-    return call(`${path}/abort?wait=false`, {}); // Never repeated: by then it could hit the next run.
+    return insist("runs/abort", { ids: [run] }); // This very run, though another may have begun by the time it arrives.
   }
-  const onkeydown = (event) => event.key === "Enter" && !event.shiftKey && !event.isComposing && submit(event, event.altKey ? "follow_up" : "steer");
+  function onkeydown(event) {
+    if (event.key === "Enter" && !event.shiftKey && !event.isComposing) submit(event, event.altKey ? "follow_up" : "steer");
+  }
   const mounted = (node) => matchMedia("(hover: hover)").matches && !hasDialog() && document.activeElement !== $("search") && node.focus();
   const hint = refused ? "This cannot be sent." : run ? "Enter steers · Alt+Enter queues" : "Enter sends · Shift+Enter for a new line";
   return h(
     "form#composer", { onsubmit: (event) => submit(event, "steer") },
     h("textarea#message", {
       "rows": 1, "aria-label": "Message", "placeholder": run ? "Steer the agent while it works…" : "Message the agent…", "value": draftOf(id),
-      "oninput": ({ target }) => setDraft(id, target.value), "onkeydown": (event) => void onkeydown(event), mounted,
+      "oninput": ({ target }) => setDraft(id, target.value), onkeydown, mounted,
     }),
     h(
       "div.buttons", {},

@@ -5,11 +5,11 @@
 //            └─ not sent
 
 import { actionButton, progress } from "../core/actions.js";
-import { call, insist, PATIENCE, requestId } from "../core/api.js";
+import { call, insist, PATIENCE, requestId, withQuery } from "../core/api.js";
 import { $, h } from "../core/dom.js";
 import { plural } from "../core/format.js";
 import { drawNow, redraw } from "../core/frame.js";
-import { use } from "../core/live.js";
+import { SELDOM, use } from "../core/live.js";
 import { keep, may, me, memory } from "../core/session.js";
 import { pill } from "../core/widgets.js";
 
@@ -56,7 +56,7 @@ async function pump(conversation) {
   const waiting = () => messagesOf(conversation).filter(({ state }) => state === "sending");
   for (let message; (message = waiting()[0]); ) {
     try {
-      if (Date.now() > message.deadline) throw new Error("The page was closed before the server had confirmed it.");
+      if (Date.now() > message.deadline) throw new Error("The server did not confirm it in time.");
       const body = { content: message.text, request_id: message.id, when_busy: message.lane };
       follow(message, await insist(`conversations/${conversation}/submissions`, body, message.deadline));
     } catch (error) {
@@ -69,7 +69,7 @@ async function pump(conversation) {
 
 function follow(message, { id, status, input_id: entry }) {
   if (entry) return forget(message);
-  Object.assign(message, { submission: id, state: status === "queued" ? "queued" : "withdrawn" });
+  Object.assign(message, { submission: id, state: status === "queued" ? "queued" : "withdrawn", problem: null });
   changed();
 }
 
@@ -131,6 +131,11 @@ function ownRow(key, message) {
     // It has left the inbox, and only the server knows which way.
     const lost = (error) => (error.passing ? Promise.reject(error) : { id: submission });
     use(`submissions/${submission}`, { load: async () => follow(message, await call(`submissions/${submission}`).catch(lost)) });
+  }
+  if (state === "not sent") {
+    // It may have arrived all the same, and then an edited copy would say it twice.
+    const path = withQuery(`conversations/${message.conversation}/submissions`, { request_id: message.id });
+    use(path, { every: SELDOM, load: async () => follow(message, await call(path)) });
   }
   const button = (label, onclick) => h("button.quiet.steady", { key: label, onclick: () => onclick(message) }, label);
   const returned = state === "withdrawn" || state === "not sent";

@@ -2,7 +2,7 @@
 
 import { call, requestId, watch } from "../core/api.js";
 import { redraw } from "../core/frame.js";
-import { OFTEN, refresh, SELDOM } from "../core/live.js";
+import { refreshSoon, SELDOM } from "../core/live.js";
 
 export class Stream {
   view = null;
@@ -34,7 +34,7 @@ export class Stream {
     watch(`${this.path}/watch`, signal, this.#take, onAway).catch((error) => {
       Object.assign(this, { refused: error, away: null, view: null, entries: [] });
       if (error.status !== 404) setTimeout(() => signal.aborted || this.follow(), SELDOM); // Only a deletion is for good.
-      refresh(OFTEN);
+      refreshSoon();
       redraw();
     });
   }
@@ -50,7 +50,7 @@ export class Stream {
       this.entries = [...this.entries.slice(0, Math.max(0, overlap)), ...view.entries];
     }
     Object.assign(this, { view, away: null, refused: null });
-    if (!operations?.every(([name]) => name === "append")) refresh(OFTEN);
+    if (!operations?.every(([name]) => name === "append")) refreshSoon();
     redraw();
   };
 

@@ -7,6 +7,7 @@ export const OFTEN = 2000;
 export const SELDOM = 5000;
 export const ONCE = Infinity;
 const BREATH = 200;
+const SLACK = 3;
 
 const queries = new Map();
 
@@ -20,6 +21,11 @@ class Query {
   due = 0;
   #rested = 0;
 
+  hurry() {
+    [this.due, this.#rested] = [0, 0];
+    this.askIfDue();
+  }
+
   /** One request at a time, so that an older answer cannot replace a newer one. A slow server gets longer rests. */
   async askIfDue() {
     const began = performance.now();
@@ -32,7 +38,7 @@ class Query {
     }
     const now = performance.now();
     this.due = Math.min(this.due, now + (this.error?.passing ? 1000 : this.every));
-    [this.busy, this.#rested] = [false, now + Math.min(Math.max(BREATH, now - began), 10_000)];
+    [this.busy, this.#rested] = [false, now + Math.min(Math.max(BREATH, SLACK * (now - began)), this.error ? BREATH : 10_000)];
     redraw();
   }
 }
@@ -59,14 +65,18 @@ export function usePages(key, { size = 50, every = OFTEN, path = () => key } = {
     return { items: [...items.values()], next };
   }
   const query = use(key, { every, load });
-  query.more = () => Object.assign(query, { pages: (query.pages ?? 1) + 1, due: 0 }).askIfDue().then(redraw);
+  query.more = () => Object.assign(query, { pages: (query.pages ?? 1) + 1 }).hurry();
   return query;
 }
 
-/** Has all that is asked at least this often asked again soon. */
-export function refresh(every = SELDOM) {
-  for (const query of queries.values()) if (query.every <= every) query.due = 0;
-  askAll();
+/** After something that the person did, who is waiting to see it. */
+export function refresh() {
+  for (const query of queries.values()) if (query.every <= SELDOM) query.hurry();
+}
+
+/** After a change that may be one of many. */
+export function refreshSoon() {
+  for (const query of queries.values()) if (query.every <= OFTEN) query.due = 0;
 }
 
 /** The error of some query that waits for the server. */
