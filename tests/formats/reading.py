@@ -13,7 +13,7 @@ async def read_everything(harness, submission_ids, task_ids):
         "conversations": [await conversation(harness, info) async for info in harness.conversations()],
         "submissions": {each: await (await harness.submission(each)).info() for each in submission_ids},
         "tasks": {each: await task(await harness.task(each)) for each in task_ids},
-        "live": sorted(each.task.id for each in await harness.inspect()),
+        "live": sorted(each.task.id for each in await harness.inspect() if each.task.status != "terminal"),
         "approvals": await Approvals.pending(harness),
         "settings": exactly(await harness.document(SETTINGS)),
     }
