@@ -215,6 +215,7 @@ class Harness(HarnessLike[Conversation, Submission, TaskHandle], Generic[Deps]):
 
     @property
     def is_open(self) -> bool:
+        """Whether it takes work: it has been opened, and has neither closed nor lost its store since."""
         return self._opening is not None and self._opening.engine.ledger.error is None
 
     async def wait_closed(self) -> None:
@@ -280,6 +281,7 @@ class Harness(HarnessLike[Conversation, Submission, TaskHandle], Generic[Deps]):
 
     @property
     def extensions(self) -> Mapping[str, Extension]:
+        """The installed extensions, by name. It is a copy, so use `install` to change them."""
         return dict(self._config.registry.extensions)
 
     @property
@@ -309,12 +311,6 @@ class Harness(HarnessLike[Conversation, Submission, TaskHandle], Generic[Deps]):
         fork: HasId | str | None = None,
         at: HasId | str | None = None,
     ) -> Conversation:
-        """Finds the conversation with this name or id, or creates it in one commit. With no name, always a new one.
-
-        `agent` counts only at creation. One that exists with other values in its `metadata`, or that is not the `fork`
-        of that conversation, raises `InvalidInput`.
-        With `create=False`, a missing one raises `NotFound`.
-        """
         if not create:
             found = await find(self._engine, name or "")
             if not (metadata or fork or at):
@@ -334,7 +330,6 @@ class Harness(HarnessLike[Conversation, Submission, TaskHandle], Generic[Deps]):
         after: HasId | str | None = None,
         reverse: bool = False,
     ) -> AsyncIterator[ConversationInfo]:
-        """Conversations from the oldest on: all, those with these `metadata` values, or the subagents of `parent`."""
         after, tags = None if after is None else checked_id(after, "c"), checked_metadata(metadata)
         return listing.conversations(self._engine().ledger, tags, parent, after, reverse=reverse)
 
@@ -356,14 +351,9 @@ class Harness(HarnessLike[Conversation, Submission, TaskHandle], Generic[Deps]):
     async def inspect(
         self, below: HasId | str | None = None, *, after: str | None = None, limit: int | None = None
     ) -> listing.Inspection:
-        """The live task tree, of the whole store or of a conversation and its subagents.
-
-        With a `limit`, it is one flat page, whose `next` is the `after` of the next. `Inspection.of` joins pages.
-        """
         return await listing.inspect_tasks(self._engine(), below, after, limit)
 
     def actor(self, actor: type[Actor[Value]] | str, key: str) -> ActorHandle[Value]:
-        """The handle of the actor of this class and key. It does no I/O."""
         return actor_handle(self._engine, self._config.registry, actor, key)
 
     def schedule(self, name: str) -> ScheduleHandle:
@@ -379,15 +369,12 @@ class Harness(HarnessLike[Conversation, Submission, TaskHandle], Generic[Deps]):
         return await commit_from(self._engine, as_change(self._engine(), change, None))
 
     async def document(self, document: Document[Value]) -> Value:
-        """A private copy of a harness-wide document's value."""
         return await self._engine().ledger.read(lambda tx: document._read(tx, document._owner(tx, None, None)))
 
     def watch_document(self, document: Document[Any] | str) -> Watch[Frame]:
-        """A harness-wide document's value as JSON data, and then each change."""
         return frames_of(DocumentView(self._engine(), document, None))
 
     def watch_tasks(self) -> Watch[Frame]:
-        """All live tasks, and then each change."""
         return frames_of(TasksView(self._engine(), None))
 
     async def prune(

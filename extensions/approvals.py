@@ -50,6 +50,8 @@ class Approval:
 
 @dataclass(frozen=True, slots=True)
 class Decision:
+    """What became of a request for approval: who allowed or denied the call and why, or that it expired."""
+
     verdict: Literal["allowed", "denied", "expired"]
     by: str | None = None
     reason: str = ""

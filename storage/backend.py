@@ -9,7 +9,7 @@ from zlib import crc32
 
 from .errors import StorageCorrupt, StorageError, StorageFormatError, StorageLocked, StorageRejected
 from .forks import FORK_REMEDY
-from .protocol import Durability
+from .protocol import Durability, Storage
 
 FORMAT: Final = 2
 """Of every back end, and of exports."""
@@ -37,7 +37,7 @@ def require_known_format(name: str, found: int) -> None:
         )
 
 
-class Backend:
+class Backend(Storage):
     """The options of a store. `name` says where it is, and is safe to show."""
 
     def __init__(self, name: str, durability: Durability, lock_timeout: float, read_only: bool) -> None:

@@ -8,10 +8,10 @@ from itertools import islice
 from sortedcontainers import SortedDict
 
 from .backend import Backend
-from .protocol import Batch, Reader, Row
+from .protocol import Batch, Counts, Reader, Row, Sizes, Snapshots
 
 
-class MemoryStorage(Backend):
+class MemoryStorage(Backend, Snapshots, Counts, Sizes):
     """Keeps its rows for as long as the object lives, so it can be closed and opened again."""
 
     def __init__(self, *, lock_timeout: float = 0) -> None:

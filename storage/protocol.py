@@ -82,7 +82,8 @@ class WordIndex(Protocol):
 class Counts(Protocol):
     """Optional, on a snapshot: the number of rows, for progress bars and to be sure that a copy missed none."""
 
-    async def count(self) -> int: ...
+    async def count(self) -> int:
+        """The number of rows in the whole store."""
 
 
 @runtime_checkable

@@ -18,6 +18,8 @@ _DAMAGED: Final = object()
 
 @dataclass(frozen=True, slots=True)
 class Problem:
+    """One fault that verifying found in a store. Print it for a line that says where it is and what is wrong."""
+
     key: str | None
     """The row at fault, unless the fault is the back end's own."""
     message: str

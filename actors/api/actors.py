@@ -55,10 +55,6 @@ class ActorHandle(Handle, ActorLike[State]):
         metadata: Mapping[str, Json] | None = None,
         **kwargs: Any,
     ) -> Reply:
-        """Sends a message, and returns its handler's reply. Raises `HandlerFailed` if there is none.
-
-        The same `request_id` finds the same message. A `timeout` ends the wait, never the message.
-        """
         require_number("A timeout", timeout, 0, optional=True)
         chosen = self._class._handler(handler)
         letter = Letter(self._class._name, self.key, chosen.name, chosen.dump(args, kwargs), told=False)
@@ -75,7 +71,6 @@ class ActorHandle(Handle, ActorLike[State]):
         metadata: Mapping[str, Json] | None = None,
         **kwargs: Any,
     ) -> None:
-        """Stores a message, to be handled now or after a `delay`. From a handler, it leaves with its commit."""
         chosen = self._class._handler(handler)
         letter = Letter(self._class._name, self.key, chosen.name, chosen.dump(args, kwargs), told=True)
         sending = self._sending(letter, request_id, metadata, seconds_in("A delay", delay))
@@ -85,7 +80,6 @@ class ActorHandle(Handle, ActorLike[State]):
             await self._commit(letter, sending, request_id)
 
     async def state(self) -> State:
-        """A private copy of its state as last committed. It does not queue behind messages."""
         document: Document[State] = self._class._document
         if (partition := self._elsewhere) is None:
             return await self._engine.ledger.read(lambda tx: document._read(tx, self.id))
@@ -93,13 +87,11 @@ class ActorHandle(Handle, ActorLike[State]):
             return document._codec.load((await anext(frames)).view)
 
     def watch(self) -> Watch[Frame]:
-        """Its state as JSON data, and then each change."""
         if (partition := self._elsewhere) is not None:
             return Watch(pausing(far_frames(self._engine, partition, self._class, self.key)))
         return frames_of(DocumentView(self._engine, self._class._document, None, actor_id=self.id))
 
     async def delete(self, *, request_id: str | None = None) -> None:
-        """After the messages that are queued, deletes its state, request ids, delayed messages and conversations."""
         await self._reply_to(Letter(self._class._name, self.key, DELETE, {}, told=False), request_id, None, None)
 
     @property

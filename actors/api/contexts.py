@@ -66,10 +66,12 @@ class Context(Generic[Deps]):
 
     @property
     def task_id(self) -> str:
+        """The id of the task whose code is running. In a tool, that is the call. It is the same after a restart."""
         return self._attempt.task.id
 
     @property
     def conversation_id(self) -> str:
+        """The id of the conversation that this work belongs to."""
         return self._attempt.conversation.id
 
     @property
@@ -79,6 +81,7 @@ class Context(Generic[Deps]):
 
     @property
     def agent(self) -> Agent:
+        """The conversation's agent, with the harness's default for what that leaves open."""
         return self._attempt.code.agent
 
     @property
@@ -239,9 +242,11 @@ class Context(Generic[Deps]):
         return actor_handle(self._attempt, self._attempt.engine.config.registry, actor, key)
 
     def task(self, task_id: str) -> TaskHandle:
+        """Returns the handle of a task, such as one whose id you kept in a state or a document. It does no I/O."""
         return TaskHandle(self._attempt, checked_id(task_id, "t"))
 
     def submission(self, submission_id: str) -> Submission:
+        """Returns the handle of a submission, by its id and not its request id. It does no I/O."""
         return Submission(self._attempt, checked_id(submission_id, "s"))
 
     def blocking(self, work: Coroutine[Any, Any, Value]) -> Value:
@@ -320,6 +325,7 @@ class TaskContext(Context[Deps], Generic[Deps, Input, State]):
 
     @property
     def phase(self) -> str | None:
+        """The name of the phase that is running, or in an abort handler the one that was reached."""
         return self._attempt.task.phase
 
     @property

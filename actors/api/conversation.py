@@ -55,6 +55,11 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True, slots=True)
 class Conversation(Handle, ConversationLike):
+    """A transcript, with the agent that answers in it and the work that it owns. Get one from `Harness.conversation`.
+
+    The handle holds only an id and a name, so it is cheap and stays valid when the harness is reopened.
+    """
+
     name: str | None = None
 
     async def submit(
@@ -99,13 +104,11 @@ class Conversation(Handle, ConversationLike):
         request_id: str | None = None,
         metadata: Mapping[str, Json] | None = None,
     ) -> Submission:
-        """Adds an entry and asks the model nothing. The model sees only the kind "user", from the next boundary on."""
         return await self._admit(inputs.write_content(text, kind, data), "write", request_id, metadata)
 
     async def reset(
         self, text: str = "", *, request_id: str | None = None, metadata: Mapping[str, Json] | None = None
     ) -> Submission:
-        """Starts a new context from `text`. All entries stay. A live run ends at its next boundary."""
         if not isinstance(text, str):
             raise InvalidInput(f"A reset's text is a string, not {text!r:.80}.")
         return await self._admit(
@@ -127,7 +130,6 @@ class Conversation(Handle, ConversationLike):
         return await self._admit(None, "follow_up", request_id, metadata, reject=True, delivery=delivery)
 
     async def abort(self, *, wait: bool = True) -> None:
-        """Withdraws queued inputs, and aborts the run and all foreground work. Background tasks go on."""
         engine = self._engine
 
         def mark(tx: Draft) -> list[str]:
@@ -140,10 +142,6 @@ class Conversation(Handle, ConversationLike):
             await TaskHandle(self._origin, task_id).wait()
 
     async def delete(self, *, erase: bool = False) -> None:
-        """Aborts all its work, then deletes it with its subagents and what was rewound. Other forks stay whole.
-
-        `erase` takes their forks too, and has the back end rewrite its files, which holds up commits meanwhile.
-        """
         earlier = await self._read(lambda tx: rewinding.earlier_branches(tx, self.id))
         for each in (*earlier, self.id):
             try:
@@ -153,7 +151,6 @@ class Conversation(Handle, ConversationLike):
                     raise
 
     async def idle(self, timeout: float | None = None) -> None:
-        """Waits until it has no run and no foreground task."""
         await self._wait(
             self.id,
             (idle_topic(self.id),),
@@ -163,7 +160,6 @@ class Conversation(Handle, ConversationLike):
         )
 
     async def compact(self, instructions: str | None = None) -> TaskHandle:
-        """Starts a summary of the older messages. During a run, it is placed at the next boundary."""
         if not isinstance(instructions, str | None):
             raise InvalidInput(f"A compaction's instructions are a string, not {instructions!r:.80}.")
         engine, text = self._engine, freeze(instructions, "The instructions")
@@ -185,18 +181,10 @@ class Conversation(Handle, ConversationLike):
         agent: Agent | None = None,
         metadata: Mapping[str, Json] | None = None,
     ) -> "Conversation":
-        """A conversation that sees this one's entries up to `at` (by default, all) and shares nothing later.
-
-        Making a named fork again finds it as it is. A name that another conversation has raises `InvalidInput`.
-        """
         point = (self.id, None if at is None else checked_id(at, "e"))
         return await find_or_create(self._origin, name, agent, metadata, point)
 
     async def rewind(self, before: HasId | str) -> "Conversation":
-        """Goes back to just before an entry, in a fork that takes over the name, the agent and the usage.
-
-        This conversation stays as it is, with no name, until the fork is deleted. It must be idle.
-        """
         entry_id = checked_id(before, "e")
         if not await self._read(lambda tx: in_transcript(tx, tx.conversation(self.id), entry_id)):
             raise InvalidInput(
@@ -209,7 +197,6 @@ class Conversation(Handle, ConversationLike):
         return Conversation(self._origin, *await commit_once(self._origin, change, target, conversation=self.id))
 
     async def import_messages(self, messages: Sequence[Message]) -> None:
-        """Gives an empty conversation a history, in one commit, and asks the model nothing. It can be repeated."""
         entries = histories.checked_history(messages)
         await self._read(lambda tx: require_guards(self._engine, tx, self.id))
         if screening.has_input_hooks(self._engine):
@@ -217,11 +204,9 @@ class Conversation(Handle, ConversationLike):
         await commit_from(self._origin, lambda tx: histories.begin_with(tx, self.id, entries), conversation=self.id)
 
     async def messages(self) -> list[Message]:
-        """The whole history as a model is given it, with what was summarized or reset away, and with no summaries."""
         return await histories.messages_in(self._engine.ledger, self.id)
 
     async def configure(self, **changes: Any) -> None:
-        """Changes fields of the stored `Agent`, from the next request on. None goes back to the harness's default."""
         target = f"configure {self.id} {digest([sorted(changes), inputs.agent_changes(changes)])}"
         await commit_once(self._origin, self._change(lambda tx: tx.configure(**changes)), target, conversation=self.id)
 
@@ -273,7 +258,6 @@ class Conversation(Handle, ConversationLike):
         return await self._read(lambda tx: conversation_info(tx.conversation(self.id)))
 
     async def agent(self) -> Agent:
-        """The stored agent, with the harness's default for what that leaves open."""
         return await self._read(lambda tx: self._engine.code_of(tx, tx.conversation(self.id).id).agent)
 
     async def document(self, document: Document[Value], *, as_of: HasId | str | None = None) -> Value:
@@ -289,11 +273,9 @@ class Conversation(Handle, ConversationLike):
         return await self._read(read)
 
     async def inbox(self) -> list[Submission]:
-        """What is queued, oldest first."""
         return [Submission(self._origin, each.id) for each in await self._read(lambda tx: queued(tx, self.id))]
 
     async def submission(self, request_id: str) -> Submission:
-        """Finds a submission by its request id, or raises `NotFound`."""
         key = keys.request(self.id, checked_name(request_id, "A request id"))
         _, found = await self._read(lambda tx: (tx.conversation(self.id), tx.get(key)))
         if found is None:
@@ -305,12 +287,10 @@ class Conversation(Handle, ConversationLike):
     def entries(
         self, *, after: HasId | str | None = None, before: HasId | str | None = None, reverse: bool = False
     ) -> AsyncGenerator[Entry, None]:
-        """The transcript as it stands now, inherited entries too, read a page at a time."""
         after, before = (None if each is None else checked_id(each, "e") for each in (after, before))
         return read_entries(self._engine.ledger, self.id, after=after, before=before, reverse=reverse)
 
     async def attachments(self, entry: HasId | str) -> list[Image | File]:
-        """The images and then the files of one of the transcript's entries, with their bytes."""
         found = await self._read(lambda tx: self._entry(tx, entry))
         if found.kind not in KINDS_WITH_ATTACHMENTS:
             return []
@@ -318,7 +298,6 @@ class Conversation(Handle, ConversationLike):
         return [*images_in(data), *files_in(data)]
 
     async def search(self, query: str, *, before: HasId | str | None = None) -> AsyncIterator[Entry]:
-        """The entries whose text has all of the query's words, newest first, however long ago they were compacted."""
         ledger = self._engine.ledger
         ranges = await entry_ranges(ledger, self.id)
         if before is not None:
@@ -328,23 +307,18 @@ class Conversation(Handle, ConversationLike):
             yield entry
 
     async def view(self, *, window: int = WINDOW) -> Json:
-        """All that a screen shows, as of one commit: the newest `window` entries, the live run, inbox and agent."""
         return await view_of(ConversationView(self._engine, self.id, window))
 
     def watch(self, *, window: int = WINDOW) -> Watch[Frame]:
-        """The view, and then a frame for each commit that changes it."""
         return frames_of(ConversationView(self._engine, self.id, window))
 
     def events(self, *, window: int = WINDOW) -> Watch[ConversationEvent]:
-        """A `Snapshot`, and then what happens, as typed events."""
         return events_of(ConversationView(self._engine, self.id, window))
 
     def watch_document(self, document: Document[Any] | str) -> Watch[Frame]:
-        """A document's value as JSON data, and then each change."""
         return frames_of(DocumentView(self._engine, document, self.id))
 
     def watch_tasks(self) -> Watch[Frame]:
-        """Its live tasks and those of its subagents, and then each change."""
         return frames_of(TasksView(self._engine, self.id))
 
     async def _after_no_answer(self, answer: Answer, error: Unanswered) -> Submission | None:

@@ -180,10 +180,9 @@ def calling_attempt(engine: Engine) -> Attempt | None:
 
 @dataclass(frozen=True, slots=True)
 class Submission(Handle, SubmissionLike):
-    """An admitted input or write."""
+    """An input or a write that is safely stored. Use it to wait for the answer, or to take the input back."""
 
     async def info(self) -> Answer:
-        """Where it stands now."""
 
         def read(tx: Draft) -> Answer:
             tx.conversation(self.conversation_id)  # A deleted one's rows may not be swept yet.
@@ -192,7 +191,6 @@ class Submission(Handle, SubmissionLike):
         return await self._engine.ledger.read(read)
 
     async def wait(self, timeout: float | None = None) -> Answer:
-        """Waits until it is done or unanswered. A timeout or a cancellation ends the wait, never the work."""
         conversation_id = self.conversation_id
 
         def settled(tx: Draft) -> Answer | None:
@@ -211,7 +209,6 @@ class Submission(Handle, SubmissionLike):
         return await self._wait(conversation_id, topics, settled, timeout, refuse_cycle)
 
     async def withdraw(self) -> bool:
-        """Takes it back, unless it has been placed. Its request id stays taken."""
         inbox = self._engine.inbox
         target = f"withdraw {self.id}"
         return await commit_once(
@@ -221,6 +218,8 @@ class Submission(Handle, SubmissionLike):
 
 @dataclass(frozen=True, slots=True)
 class TaskHandle(Handle, TaskLike):
+    """Lets you wait for a task, signal it, abort it or retry it. Get one from `start` or `Harness.task`."""
+
     async def info(self) -> TaskInfo:
         engine = self._engine
 
@@ -231,7 +230,6 @@ class TaskHandle(Handle, TaskLike):
         return await engine.ledger.read(read)
 
     async def wait(self, timeout: float | None = None) -> TaskInfo:
-        """Waits until it has ended, whatever the outcome."""
         engine = self._engine
 
         def ended(tx: Draft) -> TaskInfo | None:
@@ -245,15 +243,10 @@ class TaskHandle(Handle, TaskLike):
         return await self._wait(self.conversation_id, (self.id,), ended, timeout, refuse_cycle)
 
     async def abort(self) -> None:
-        """Marks it, and all foreground work below it. `wait()` returns once their handlers have run."""
         tree = self._engine.tree
         await commit_from(self._origin, lambda tx: tree.abort(tx, [self.id]), needs=[keys.task(self.id)])
 
     async def signal(self, name: str, value: Json = None, *, request_id: str | None = None) -> waits.SignalResult:
-        """Wakes it if it sleeps on `name` ("delivered"), or keeps the signal until it does ("stored").
-
-        A `request_id` that it has seen gives "duplicate". After its end, abort or deadline, a signal is "late".
-        """
         tree, request_id = self._engine.tree, checked_request_id(request_id)
         name, value = checked_name(name, "A signal's name"), freeze_exact(value, "The signal's value")
         needs = [keys.task(self.id), keys.conversation(self.conversation_id)]
@@ -266,7 +259,6 @@ class TaskHandle(Handle, TaskLike):
         return await commit_once(self._origin, send, f"signal {name} to {self.id}", [value], needs=needs)
 
     async def retry(self) -> None:
-        """Sets a faulted task going again from where it stopped, or resends a dead letter. A live one is left alone."""
         tree = self._engine.tree
 
         def revive(tx: Draft) -> None:
@@ -285,7 +277,6 @@ class TaskHandle(Handle, TaskLike):
         await commit_once(self._origin, revive, f"retry {self.id}")
 
     async def traceback(self) -> str | None:
-        """Of a faulted task: the whole error. It may hold secrets, so show it only to operators."""
         return await self._engine.ledger.read(lambda tx: tx.task(self.id).traceback)
 
     def watch_document(self, document: Document[Value] | str) -> Watch[Frame]:
@@ -293,5 +284,6 @@ class TaskHandle(Handle, TaskLike):
         return frames_of(DocumentView(self._engine, document, self.conversation_id, self.id))
 
     async def document(self, document: Document[Value]) -> Value:
+        """Returns a private copy of a document's value as this task sees it, such as one of the task's own."""
         ledger = self._engine.ledger
         return await ledger.read(lambda tx: document._read(tx, document._owner(tx, self.conversation_id, self.id)))

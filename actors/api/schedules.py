@@ -24,6 +24,7 @@ class ScheduleHandle(Handle):
     """A schedule, whose `id` is its name."""
 
     async def info(self) -> ScheduleInfo:
+        """Returns when it is next due, and how its latest round went. Raises `NotFound` if there is none."""
         return await self._engine.ledger.read(lambda tx: _info(tx, self._task(tx)))
 
     async def pause(self) -> None:
@@ -31,6 +32,7 @@ class ScheduleHandle(Handle):
         await commit_from(self._origin, partial(self._set_paused, True))
 
     async def resume(self) -> None:
+        """Undoes `pause()`, so that it starts rounds again."""
         await commit_from(self._origin, partial(self._set_paused, False))
 
     async def ring(self, *, request_id: str | None = None) -> TaskHandle:

@@ -60,21 +60,26 @@ class Transaction:
         return value
 
     def set_document(self, document: Document[Value], value: Value, owner: HasId | str | None = None) -> None:
+        """Replaces a document's whole value in this commit. To edit a part of it, change what `document()` returns."""
         key = (self._owner_of(document, owner), document.name)
         if key not in self._documents:
             document._require_readable(self._draft, key[0])
         self._documents[key] = (document, value)
 
     def conversation(self, conversation: HasId | str | None = None) -> ConversationInfo:
+        """Returns a conversation's info with this commit's changes so far. By default, it is the commit's own."""
         return conversation_info(self._reading().conversation(self._target(conversation)))
 
     def entry(self, entry: HasId | str) -> Entry:
+        """Returns an entry of a transcript by its id, or raises `NotFound`."""
         return self._reading().entry(checked_id(entry, "e"))
 
     def submission(self, submission: HasId | str) -> Answer:
+        """Returns where a submission stands with this commit's changes so far, or raises `NotFound`."""
         return answer_of(self._draft, self._reading().submission(checked_id(submission, "s")))
 
     def task(self, task: HasId | str) -> TaskInfo:
+        """Returns a task's info with this commit's changes so far, or raises `NotFound`."""
         return task_info(self._engine, self._reading().task(checked_id(task, "t")))
 
     def append(

@@ -6,6 +6,8 @@ from typing import Literal
 
 @dataclass(frozen=True, slots=True)
 class ConversationCreated:
+    """Tells a subscriber that a conversation now exists. Forks and subagents count too."""
+
     conversation_id: str
     forked_at: str | None
     """The last inherited entry."""
@@ -13,17 +15,23 @@ class ConversationCreated:
 
 @dataclass(frozen=True, slots=True)
 class ConversationDeleted:
+    """Tells a subscriber that a conversation is gone, so that it can drop what it keeps about it."""
+
     conversation_id: str
 
 
 @dataclass(frozen=True, slots=True)
 class RunStarted:
+    """A conversation has become busy: a run has started to answer its input."""
+
     conversation_id: str
     run_id: str
 
 
 @dataclass(frozen=True, slots=True)
 class RunEnded:
+    """A run is over, with an answer or without. The next queued input may start another at once."""
+
     conversation_id: str
     run_id: str
     reason: str | None

@@ -108,6 +108,7 @@ class Agent:
 
     @classmethod
     def from_data(cls, data: Mapping[str, Json]) -> "Agent":
+        """Builds an agent from the JSON data that `to_data` returns."""
         return cls(**{**data, "budget": Budget(**data["budget"]) if data.get("budget") else None})
 
 

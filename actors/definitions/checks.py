@@ -19,7 +19,8 @@ _WHAT: Final = {"c": "conversation", "e": "entry", "s": "submission", "t": "task
 
 class HasId(Protocol):
     @property
-    def id(self) -> str: ...
+    def id(self) -> str:
+        """The id that the store gave it. It never changes, so you can keep it and find the thing again."""
 
 
 def id_of(thing: HasId | str) -> str:

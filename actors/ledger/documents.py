@@ -15,6 +15,8 @@ _REVISION_OVERHEAD: Final = 64
 
 @dataclass(frozen=True, slots=True)
 class DocumentChanged:
+    """Tells a subscriber that a commit has changed a document, and how."""
+
     owner: str
     """A conversation's id, a task's id, or "harness"."""
     name: str

@@ -11,6 +11,8 @@ _JITTER_SECONDS: Final = 0.1
 
 
 class Clock(Protocol):
+    """The time by which sleeps, retries and schedules fall due. In a test, pass `Harness(clock=FakeClock())`."""
+
     def now(self) -> float:
         """Seconds since the epoch."""
 

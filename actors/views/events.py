@@ -23,6 +23,8 @@ class TextDelta:
 
 @dataclass(frozen=True, slots=True)
 class ThinkingDelta:
+    """The next piece of the model's reasoning, while its response streams."""
+
     text: str
 
 
@@ -35,6 +37,8 @@ class Retracted:
 
 @dataclass(frozen=True, slots=True)
 class ToolPrinted:
+    """The next piece of what a running tool has written with `ctx.print`."""
+
     task_id: str
     call_id: str
     text: str

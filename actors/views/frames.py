@@ -14,6 +14,8 @@ Path: TypeAlias = Sequence[str | int]
 
 @dataclass(frozen=True)
 class Frame:
+    """One item of a watch: the whole view after a commit, and the changes that led to it."""
+
     seq: int
     """The view holds every commit up to this one."""
     view: Json

@@ -58,6 +58,8 @@ class Answer:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ConversationInfo:
+    """A conversation as it stood when it was read. Call `info()` again to see later changes."""
+
     id: str
     name: str | None
     metadata: Mapping[str, Json]
@@ -84,6 +86,8 @@ class ConversationInfo:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TaskInfo:
+    """A task as it stood when it was read: where it is, what it waits for, and how it ended."""
+
     id: str
     kind: str
     """The task's name, or "repertory.run", "repertory.tool" or "repertory.compaction"."""

@@ -28,6 +28,8 @@ _LAST_DATE: Final = 253_402_300_799
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TaskNode:
+    """One live task in the tree that `inspect()` returns, with its position and a description for people."""
+
     task: TaskInfo
     parent_id: str | None
     """The task above it, which for a subagent's run is the call that owns the subagent."""

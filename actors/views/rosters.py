@@ -44,6 +44,8 @@ class DeadLetter:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ScheduleInfo:
+    """A schedule as it stood when it was read: when it is next due, and how its latest round went."""
+
     name: str
     when: str | float
     """Its cron expression, or its interval in seconds."""

@@ -55,6 +55,7 @@ class Watch(Generic[Item]):
         return item
 
     async def aclose(self) -> None:
+        """Stops watching and frees what the watch holds. Leaving its `async with` block does the same."""
         await self._items.aclose()
 
 

@@ -12,12 +12,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from ...actors import Environment
 from .commands import run_command
 from .shell import CHUNK, failure, quote
 from .variables import checked_names, child_variables
 
 
-class LocalEnvironment:
+class LocalEnvironment(Environment):
     """Files and commands of this machine, with all the rights of this process. It is no sandbox.
 
     Commands inherit only harmless variables, such as `PATH`, and those named in `inherit`, with `variables` on top.

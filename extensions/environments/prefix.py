@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import PurePosixPath
 from typing import BinaryIO, Final
 
-from ...actors import InvalidInput
+from ...actors import Environment, InvalidInput
 from .commands import run_command
 from .shell import CHUNK, Shell, quote
 from .variables import checked_names, child_variables
@@ -71,7 +71,7 @@ cat >"$draft" && [ $(wc -c <"$draft") -eq "$size" ] && mv -f "$draft" "$target" 
 """
 
 
-class PrefixEnvironment:
+class PrefixEnvironment(Environment):
     """Does everything through a command prefix, such as `ssh build-host` or `docker exec -i box`.
 
     The far side needs `sh`, the basic file utilities, and `setsid` or `bash`. With no directory, or a relative one,

@@ -99,6 +99,7 @@ class HttpProvider(Provider):
 
     @property
     def base_url(self) -> str:
+        """The address that its requests go to, whether you gave it or it is the default."""
         return self._endpoint.base_url
 
     def __repr__(self) -> str:

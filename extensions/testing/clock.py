@@ -8,12 +8,12 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, Final
 
-from ...actors import Harness
+from ...actors import Clock, Harness
 
 START: Final = 1_800_000_000.0
 
 
-class FakeClock:
+class FakeClock(Clock):
     """Give it to `Harness(clock=...)`, and a wait of days passes in one call. It can outlive the harness."""
 
     def __init__(self, start: float = START) -> None:

@@ -29,6 +29,8 @@ class TrialFailed(AssertionError):
 
 @dataclass(frozen=True, slots=True)
 class Coverage:
+    """How much a crash test tried. Print it for a summary, or add several together."""
+
     trials: int = 0
     crashes: int = 0
     commits: int = 0

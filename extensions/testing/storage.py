@@ -26,7 +26,7 @@ class _Cue:
     when: Callable[[Batch], bool] | None
 
 
-class FaultyStorage:
+class FaultyStorage(Storage):
     """Wraps a store, by default one in memory. Once its writer is dead, every call fails until it is opened again.
 
     `delay` is awaited before and after each read and commit, to make a slow store.

@@ -41,6 +41,8 @@ from .handles import RemoteHandle, RemoteSubmission, RemoteTask, or_new
 
 @dataclass(frozen=True, slots=True)
 class RemoteConversation(RemoteHandle, ConversationLike):
+    """A conversation on a server, used like a local `Conversation`. Get one from `Client.conversation`."""
+
     name: str | None = None
 
     async def submit(

@@ -22,6 +22,8 @@ class RemoteHandle:
 
 @dataclass(frozen=True, slots=True)
 class RemoteSubmission(RemoteHandle, SubmissionLike):
+    """An input or a write that a server has stored. Use it to wait for the answer, or to take the input back."""
+
     async def info(self) -> Answer:
         return parse(Answer, await self._server.call("GET", f"/v1/submissions/{self.id}"))
 
@@ -30,7 +32,7 @@ class RemoteSubmission(RemoteHandle, SubmissionLike):
         return parse(Answer, await self._server.poll(path, lambda s: s["status"] in ("done", "unanswered"), timeout))
 
     async def withdraw(self) -> bool:
-        """True if it was taken back before it was placed, also by an earlier try whose answer was lost."""
+        """Takes it back if it is still queued. Returns True also if an earlier try did so, and its answer was lost."""
         if (await self._server.call("POST", f"/v1/submissions/{self.id}/withdraw"))["withdrawn"]:
             return True
         state = await self.info()
@@ -39,6 +41,8 @@ class RemoteSubmission(RemoteHandle, SubmissionLike):
 
 @dataclass(frozen=True, slots=True)
 class RemoteTask(RemoteHandle, TaskLike):
+    """Lets you wait for a task on a server, signal it, abort it or retry it. Get one from `Client.task`."""
+
     async def info(self) -> TaskInfo:
         return parse(TaskInfo, await self._server.call("GET", f"/v1/tasks/{self.id}"))
 

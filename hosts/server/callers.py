@@ -51,6 +51,8 @@ RIGHTS: Final[tuple[Right, ...]] = get_args(Right)
 
 @dataclass(frozen=True, slots=True)
 class Caller:
+    """Who sent a request to the server, and what they may reach and do."""
+
     name: str
     """Stored as the `sender` in the metadata of its submissions, and with its approvals."""
     read_only: bool = False

@@ -15,7 +15,7 @@ from ..errors import StorageCorrupt, StorageError, StorageRejected
 from ..lines import row_line, unseal
 from ..lock import WriterLock
 from ..migration import OldStore, announce, require_space
-from ..protocol import Batch, Durability, Reader, Row
+from ..protocol import Batch, Durability, Reader, Reclaims, Row, SelfChecks, Snapshots
 from ..sqlite.migration import readable_copy
 from ..sqlite.rows import SqliteReader
 from ..watch import Watch
@@ -26,7 +26,7 @@ _SIDECAR_NAME: Final = re.compile(rf"(?:{'|'.join(SIDECARS)})\.[0-9]+\.jsonl")
 _REMEDY: Final = "Check the disk's free space, and that the directory and its files can be written."
 
 
-class JsonlStorage(Backend):
+class JsonlStorage(Backend, Snapshots, SelfChecks, Reclaims):
     """Keeps every key in memory, and reads bodies from the files."""
 
     def __init__(

@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from ..backend import FORMAT, Backend, require_known_format
 from ..errors import StorageError
-from ..protocol import Batch, Durability, Reader, Row
+from ..protocol import Batch, Durability, Reader, Reclaims, Row, Snapshots
 from ..sqlite.migration import readable_copy
 from ..sqlite.rows import SqliteReader
 from .link import DatabaseError, Link
@@ -21,7 +21,7 @@ from .writer import Writer
 _SNAPSHOT: Final = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SELECT 1"
 
 
-class PostgresStorage(Backend):
+class PostgresStorage(Backend, Snapshots, Reclaims):
     """`schema` may also be given in the URL, as `?schema=NAME`. `timeout` bounds each wait for the server.
 
     With no `partition` it is partition 0, which it refuses to write if the store is a cluster's.

@@ -26,7 +26,7 @@ from ..backend import FORMAT, Backend, require_known_format
 from ..disk import LastingPool, make_file, make_folder, on_thread
 from ..errors import StorageError, StorageRejected
 from ..lock import WriterLock
-from ..protocol import Batch, Durability, Range, Reader, Row
+from ..protocol import Batch, Durability, Range, Reader, Reclaims, Row, SelfChecks, Snapshots, WordIndex
 from ..watch import Stamp, Watch, identity_of, stamp_of
 from . import word_index
 from .connection import Connection, FileConnection, beside
@@ -46,7 +46,7 @@ _LOG_OVERHEAD: Final = 1.05
 Result = TypeVar("Result")
 
 
-class SqliteStorage(Backend):
+class SqliteStorage(Backend, Snapshots, SelfChecks, Reclaims, WordIndex):
     """`vfs` names an apsw VFS to use in place of the system's."""
 
     def __init__(
