@@ -132,7 +132,7 @@ class Reply:
                         return
                     continue
                 if not hasattr(self, "turn"):
-                    self.turn = (await read_turns(self.chat, self.after or answer.input_id))[-1]
+                    self.turn = await self._turn_so_far(answer, answer.input_id)
                     yield Began()
                 newest = view["entries"][-1]["id"]
                 if answer.status == "placed" and newest < self.turn.last:  # The frame is older than what was read.
@@ -149,6 +149,20 @@ class Reply:
                 if inner or (parked and all(each["sleep"] for each in view["tools"])):
                     yield Ended(answer, [*parked, *inner], len(open_calls(view)))
                     return
+
+    async def _turn_so_far(self, answer: Answer, input_id: str) -> Turn:
+        """It is read backwards, so a long chat costs no more."""
+        told = []
+        async with aclosing(self.chat.entries(reverse=True)) as entries:
+            async for entry in entries:
+                if entry.id <= (self.after or input_id):
+                    told.append(entry)
+                if entry.id <= input_id:
+                    break
+        turn = Turn(answer.request_id or input_id, told[-1], answer.submission_id)
+        for entry in reversed(told):
+            turn.add(entry)
+        return turn
 
     async def _views(self) -> AsyncGenerator[tuple[Json, Sequence[Parked]], None]:
         """The view at each change. A subagent that parks changes nothing in it, so the task tree is watched too."""
