@@ -88,6 +88,7 @@ async def click_as_it_slides_under(page, place, selector):
 async def test_a_double_click_makes_one_payment(visit, host):
     await asking(host, "bills", 1, 2, 3)
     page = await visit(host.url, "bills")
+    await expect(page.locator("#asking")).to_have_text("3 calls wait for approval.")
     await button(page, "Allow").first.dblclick(delay=100)
     await expect(page.locator(".approval").first).to_contain_text("allowed by owner")
     await second_half_of_a_double_click(page)

@@ -71,7 +71,8 @@ function opened({ id, path, view, entries, earlier, away }, found) {
   const info = view.conversation;
   const tasks = use(`${path}/tasks?limit=${MOST_TASKS}`).value;
   const approvals = usePages(`${path}/approvals`, { size: 25 });
-  const { state, banner } = standing(stream, tasks?.items ?? [], approvals.value?.items.length);
+  const asking = approvals.value?.items.length;
+  const { state, banner } = standing(stream, tasks?.items ?? [], asking);
   const command = (label, work) => h("button.quiet", { onclick: () => work(path) }, label);
   const paging = `${stream.key} before ${entries[0]?.id}`;
   stream.title = titleOf(info);
@@ -91,7 +92,7 @@ function opened({ id, path, view, entries, earlier, away }, found) {
           !entries.length && h("p#empty", {}, "Nothing has been said yet."),
         ),
       ),
-      dock(id, approvalCards(approvals, id), banner, inbox(id, view.inbox), may() && composer(stream, pin)),
+      dock(id, asking > 1 && h("p#asking", {}, `${approvals.value.next ? "More than " : ""}${asking} calls wait for approval.`), approvalCards(approvals, id), banner, inbox(id, view.inbox), may() && composer(stream, pin)),
     ],
   };
 }

@@ -57,6 +57,7 @@ function article(conversation, entry, tree, cards, onFork) {
     const body = text && (raw ? h("pre.raw", {}, text) : markdown(text, tree));
     return h("article.assistant", { key }, thinking(data.thinking), body, (error || data.truncated) && pill("cut off"), (text || !cards.length) && footer, cards);
   }
+  if (kind === "approval_request") return h("article.note", { key }, "Approval was asked for ", h("code", {}, `${data.tool}(${gist(data.arguments)})`));
   if (kind === "approval_decision") return h("article.note.decision", { key, title: exactly(entry.time) }, decisionInWords(data));
   const sections = kind === "system" && Object.entries(data.sections ?? {}).map(([name, body]) => `[${name}]\n${body ?? "(gone)"}`);
   const known = Object.hasOwn(NOTES, kind);
