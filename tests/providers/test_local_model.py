@@ -58,7 +58,9 @@ async def weather(city: str) -> str:
 
 
 def local(protocol):
-    return {"local": PROTOCOLS[protocol](SERVER + ("" if protocol == "anthropic" else "/v1"), "none")}
+    return {
+        "local": PROTOCOLS[protocol](SERVER + ("" if protocol == "anthropic" else "/v1"), "none", stall_timeout=900)
+    }
 
 
 async def transcript(chat):
