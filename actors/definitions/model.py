@@ -73,10 +73,16 @@ class Formable:
         if forms is None:
             return make(self, *given)
         if (known := forms.get(make)) is None or known[0] != given:
-            known = forms[make] = given, make(self, *given)
-            if isinstance(known[1], Formable) and not hasattr(known[1], "_forms"):
-                keeping_forms(known[1])
+            known = given, make(self, *given)
+            if all(map(_is_settled, given)):
+                forms[make] = known
+                if isinstance(known[1], Formable) and not _is_settled(known[1]):
+                    keeping_forms(known[1])
         return known[1]
+
+
+def _is_settled(value: object) -> bool:
+    return not isinstance(value, Formable) or hasattr(value, "_forms")
 
 
 def keeping_forms(part: Part) -> Part:

@@ -14,7 +14,7 @@ from .reader import Reader
 from .schemas import closed_schema
 from .settings import NO_NATIVE_OUTPUT, NO_TEMPERATURE, merged
 from .tool_changes import ToolChange, ToolOffer, offer_tools
-from .wire import Base64, Encoded
+from .wire import Base64, Encoded, tool_list
 
 DROP_STALE_THINKING: Final = "drop_stale_thinking"
 OFF_IS_BETWEEN_TOOLS: Final = "off_is_between_tools"
@@ -73,7 +73,7 @@ class Anthropic(HttpProvider):
             "max_tokens": request.max_tokens or usual_limit,
         }
         if offer.first:
-            body["tools"] = [tool.form(_tool) for tool in offer.first]
+            body["tools"] = tool_list(offer.first, _tool)
         body |= _thinking(request, body["max_tokens"], workarounds)
         body = merged(body, self._extra_body, self._settings(request, workarounds), request.vendor_fields)
         if container := _open_container(request.messages):
@@ -233,8 +233,8 @@ def _assistant_blocks(message: Message, keep_thinking: bool, unpaired: Set[Json]
             yield part
 
 
-def _tool(tool: ToolSpec) -> Encoded:
-    return Encoded({"name": tool.name, "description": tool.description, "input_schema": tool.parameters})
+def _tool(tool: ToolSpec) -> Json:
+    return {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
 
 
 def _change_blocks(change: ToolChange) -> list[Json]:

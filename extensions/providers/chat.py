@@ -16,7 +16,7 @@ from .failures import EmptyReply, Rejection
 from .history import NO_REASONING, Turn, digest, result_text, tool_name, with_changes
 from .settings import TOOL_MODES, merged, openai_format, openai_settings
 from .tool_changes import ToolOffer
-from .wire import Base64, Encoded, data_url
+from .wire import Base64, Encoded, data_url, tool_list
 
 ALTERNATE_ROLES: Final = "alternate_roles"
 ALWAYS_REASONING_CONTENT: Final = "always_reasoning_content"
@@ -84,7 +84,7 @@ class OpenAIChat(HttpProvider):
         if NO_STREAM_OPTIONS not in needs:
             body["stream_options"] = {"include_usage": True}
         if request.tools:
-            body["tools"] = [tool.form(_tool) for tool in request.tools]
+            body["tools"] = tool_list(request.tools, _tool)
         if request.max_tokens and NO_OUTPUT_LIMIT not in needs:
             body["max_completion_tokens" if COMPLETION_TOKENS in needs else "max_tokens"] = request.max_tokens
 
@@ -125,9 +125,9 @@ class OpenAIChat(HttpProvider):
         return super()._advice(rejection)
 
 
-def _tool(tool: ToolSpec) -> Encoded:
+def _tool(tool: ToolSpec) -> Json:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return Encoded({"type": "function", "function": function})
+    return {"type": "function", "function": function}
 
 
 def _messages(request: Request, needs: Set[str], inline_system: bool) -> list[Json]:
@@ -162,7 +162,7 @@ def _messages(request: Request, needs: Set[str], inline_system: bool) -> list[Js
                 said += [f"{kind} from the tool {message.name}:", *message.images, *message.files]
         elif message.calls or message.text.strip():
             end_user_turn()
-            own_ids = [signed_ids.get(call.id) for call in message.calls]
+            own_ids = tuple([signed_ids.get(call.id) for call in message.calls]) if message.calls else ()
             turn: Json = message.form(_assistant, own_ids, ALWAYS_REASONING_CONTENT in needs, SIGN_CALLS in needs)
             if wire and wire[-1]["role"] == "assistant":
                 turn = {**turn, "content": "\n\n".join(filter(None, [wire.pop()["content"], turn["content"]]))}

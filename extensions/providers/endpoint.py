@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from copy import copy
+from functools import lru_cache
 from typing import Final, TypeAlias
 from urllib.parse import quote
 
@@ -56,9 +57,7 @@ class Endpoint:
             headers[name] = f"{headers[name]},{value}" if name == "anthropic-beta" and name in headers else value
         if body is not None:
             headers["content-length"] = str(body.length)
-        prefix, mark, query = self.url.raw_path.partition(b"?")
-        url = self.url.copy_with(raw_path=prefix.rstrip(b"/") + path.encode() + mark + query)
-        return httpx.Request("GET" if body is None else "POST", url, headers=headers, content=body)
+        return httpx.Request("GET" if body is None else "POST", _below(self.url, path), headers=headers, content=body)
 
     def presentable(self, text: str) -> str:
         in_headers = (value.split(" ")[-1] for name, value in self._headers.items() if _SECRET_NAME.search(name))
@@ -86,6 +85,12 @@ def is_among(base_url: str, *addresses: str | None) -> bool:
 
 def missing_key(variable: str) -> ModelError:
     return ModelError(f"No API key: set the environment variable {variable}, or pass api_key.")
+
+
+@lru_cache(maxsize=64)
+def _below(url: httpx.URL, path: str) -> httpx.URL:
+    prefix, mark, query = url.raw_path.partition(b"?")
+    return url.copy_with(raw_path=prefix.rstrip(b"/") + path.encode() + mark + query)
 
 
 def _is_this_machine(host: str) -> bool:

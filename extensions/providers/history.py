@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Final, TypeAlias
 
-from ...actors import Json, Message, Request
+from ...actors import Json, Message, Request, ToolSpec
 from .attachments import NO_FILES, NO_IMAGES, with_readable_attachments
 from .schemas import fitted_tool
 from .tool_changes import ToolChange
@@ -51,8 +51,13 @@ def fitted(
     if messages and messages[0].role == "assistant" and not (resumes_turns and messages[0].native):
         messages.insert(0, Message("user", "Go on."))
     claude = protocol == "anthropic" or "claude" in request.model
-    tools = [tool.form(fitted_tool, claude) for tool in request.tools]
+    tools = request.tools[0].form(_fitted_tools, claude, *request.tools) if request.tools else ()
     return replace(request, messages=messages[::-1], tools=tools)
+
+
+def _fitted_tools(first: ToolSpec, ascii_names: bool, *tools: ToolSpec) -> tuple[ToolSpec, ...]:
+    """A list's form is kept with the `first` of its tools."""
+    return tuple(tool.form(fitted_tool, ascii_names) for tool in tools)
 
 
 def _without_reasoning(message: Message) -> Message:

@@ -24,7 +24,7 @@ _STOPS: Final[dict[Stop, re.Pattern[str]]] = {
     "end": re.compile(r"^((stop|end|eos|complete|finish|tool|function)\w*|done|normal|null|none|)$"),
 }
 _BYTES_PER_TOKEN: Final = 4
-_USAGE_GROUPS: Final = ((), ("prompt_tokens_details",), ("prompt_token_details",), ("input_tokens_details",))
+_USAGE_GROUPS: Final = ("prompt_tokens_details", "prompt_token_details", "input_tokens_details")
 _CACHE_READS: Final = (
     "cached_tokens",
     "cache_read_input_tokens",
@@ -167,8 +167,10 @@ def reported_cost(usage: Json) -> float:
 
 def openai_usage(usage: Json) -> Usage:
     """Both of OpenAI's protocols, in the spellings of their many servers."""
+    fields = usage if isinstance(usage, dict) else {}
+    groups = [each for each in (fields, *map(fields.get, _USAGE_GROUPS)) if isinstance(each, dict)]
     read, written = (
-        max(tokens(usage, *group, name) for name in names for group in _USAGE_GROUPS)
+        max((tokens(group, name) for group in groups for name in names if name in group), default=0)
         for names in (_CACHE_READS, _CACHE_WRITES)
     )
     given = tokens(usage, "prompt_tokens") or tokens(usage, "input_tokens")

@@ -19,7 +19,7 @@ from .reader import Reader
 from .responses_reader import Acknowledgement, ResponsesReader
 from .settings import TOOL_MODES, merged, openai_format, openai_settings
 from .tool_changes import ToolChange, ToolOffer, offer_tools
-from .wire import Encoded, data_url
+from .wire import Encoded, data_url, tool_list
 
 NO_INCLUDE: Final = "no_include"
 NO_SUMMARY: Final = "no_summary"
@@ -115,7 +115,7 @@ class OpenAIResponses(HttpProvider):
         if NO_INCLUDE not in workarounds:
             body["include"] = ["reasoning.encrypted_content"]
         if offer.first:
-            body["tools"] = [tool.form(_tool) for tool in offer.first]
+            body["tools"] = tool_list(offer.first, _tool)
         if request.max_tokens:
             body["max_output_tokens"] = max(request.max_tokens, 16)  # The least that OpenAI takes.
         if level := effort(request, workarounds):
@@ -138,10 +138,10 @@ class OpenAIResponses(HttpProvider):
         yield from (name for name, sign in _NEEDED_ON_REFUSAL.items() if sign.search(rejection.evidence))
 
 
-def _tool(tool: ToolSpec) -> Encoded:
+def _tool(tool: ToolSpec) -> Json:
     # Strict mode, the default here, would make every optional parameter required.
     fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return Encoded({"type": "function", **fields, "strict": False})
+    return {"type": "function", **fields, "strict": False}
 
 
 def _items(message: Turn) -> list[Json]:

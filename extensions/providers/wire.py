@@ -2,14 +2,14 @@
 
 import json
 import secrets
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby
 from typing import Any, Final, TypeAlias
 
 import pybase64
 
-from ...actors import File, Image, Json
+from ...actors import File, Image, Json, ToolSpec
 from ...storage import clean_text
 
 _GAP: Final = secrets.token_hex(16)
@@ -64,6 +64,27 @@ class Encoded(Mapping[str, Json]):
         return len(self._fields)
 
 
+@dataclass(frozen=True, slots=True)
+class _Items:
+    """Stands in an array for several of its items."""
+
+    text: bytes
+
+
+def tool_list(tools: Sequence[ToolSpec], wire_form: Callable[[ToolSpec], Json]) -> list[Json]:
+    """An array of at least one tool. The last stands alone, so that it can be marked for caching."""
+    return list(tools[0].form(_tool_list, wire_form, *tools))
+
+
+def _tool_list(first: ToolSpec, wire_form: Callable[[ToolSpec], Json], *tools: ToolSpec) -> list[Json]:
+    *most, last = (tool.form(_encoded, wire_form) for tool in tools)
+    return [_Items(b",".join(each.pieces[0] for each in most)), last] if most else [last]
+
+
+def _encoded(tool: ToolSpec, wire_form: Callable[[ToolSpec], Json]) -> Json:
+    return Encoded(wire_form(tool))
+
+
 class Body:
     """Can be sent again, and holds no copy of what it sends."""
 
@@ -84,6 +105,8 @@ def _pieces(fields: Mapping[str, Json]) -> tuple[_Piece, ...]:
     def leave_gap(value: object) -> str:
         if type(value) is Encoded:
             gaps.append(value.pieces)
+        elif isinstance(value, _Items):
+            gaps.append((value.text,))
         elif isinstance(value, Base64):
             gaps.append((value,))
         else:

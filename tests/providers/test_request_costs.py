@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from repertory.actors import Agent, Extension, File, Harness, Image, Message, Provider, Response, Tool
+from repertory.actors import Agent, Extension, File, Harness, Image, Message, Provider, Response, Tool, ToolSpec
 from repertory.extensions import Scripted
 from repertory.extensions.providers import wire
 from repertory.storage import MemoryStorage
@@ -77,11 +77,12 @@ async def test_only_what_is_new_is_encoded(server, encoded, protocol, model):
 
 async def test_a_hook_that_rewrites_old_messages_is_heard_each_time(server, protocol, encoded):
     pictures, words = [], ["first"]
-    own = Message("user", "Look.", pictures)
+    own, schema = Message("user", "Look.", pictures), {"type": "object", "properties": {}}
+    own_tool = ToolSpec("own", "Is made once.", schema)
 
     async def rewrite(ctx, request):
         first, *rest = request.messages
-        tools = [replace(request.tools[0], description=words[-1]), *request.tools[1:]]
+        tools = [*request.tools[:-1], replace(request.tools[-1], description=words[-1]), own_tool]
         return replace(request, messages=[own, replace(first, text=words[-1]), *rest], tools=tools)
 
     async with harness_of(server.provider(protocol), hooks={"before_request": rewrite}) as harness:
@@ -90,11 +91,12 @@ async def test_a_hook_that_rewrites_old_messages_is_heard_each_time(server, prot
         await chat.ask("A secret.")
         await chat.ask("Go on.")
         words.append("second")
+        schema["properties"]["second"] = {"type": "string"}
         pictures.append(Image(b"picture"))
         encoded.clear()
         await chat.ask("Go on.")
     sent = json.dumps(server.last)
-    assert (sent.count("second"), "first" in sent, "secret" in sent) == (2, False, False)
+    assert (sent.count("second"), "first" in sent, "secret" in sent) == (3, False, False)
     assert base64.b64encode(b"picture").decode() in sent
     assert sum(encoded) < len(PAGE)
 
