@@ -9,26 +9,35 @@ from repertory.actors import (
     Call,
     Deferred,
     Extension,
+    HandlerFailed,
     ModelError,
     NotFound,
     Response,
+    SelfWait,
     Sleep,
     ToolContext,
     ToolResult,
     tool,
 )
-from repertory.extensions import Scripted
+from repertory.extensions import Approvals, Scripted, Subagents
 
 from .audit import check_request
+from .bank import Account, random_message
 from .trees import Planned, deliver, node, random_tree
+from .workflows import FLOWS
 from .world import SIGNAL, tally
 
-TOOLS = {"look": 3, "charge": 4, "stall": 1, "delegate": 3, "ask_person": 2, "nest": 2, "grow": 1, "mark": 2}
-TOOLS |= {"message": 1, "stop": 1, "unknown": 0.3}
+TOOLS = {"look": 3, "charge": 4, "stall": 1, "hand_over": 3, "ask_person": 2, "nest": 2, "grow": 1, "mark": 2}
+TOOLS |= {"message": 1, "stop": 1, "unknown": 0.3, "bank": 1.5}
+SUBAGENT_TOOLS = {"delegate": 3, "spawn_subagent": 3, "message_subagent": 2, "list_subagents": 0.5, "stop_subagent": 1}
 
 
 def random_call(world):
-    name = world.pick(TOOLS)
+    name = world.pick(TOOLS | SUBAGENT_TOOLS if world.has_subagents else TOOLS)
+    if name in SUBAGENT_TOOLS:
+        who, job = {"name": world.luck.choice(("x", "x", "y"))}, world.unique("job")
+        arguments = {"delegate": {"job": job}, "list_subagents": {}, "stop_subagent": who}
+        return Call(name, arguments.get(name, {**who, "job" if name == "spawn_subagent" else "message": job}))
     gate = world.pick({"open": 8, "block": 1, "park": 2, "rewrite": 1})
     return Call(name, {"plan": {"gate": gate, "way": world.luck.randrange(4), "tag": world.unique("call")}})
 
@@ -79,6 +88,9 @@ async def charge(ctx: ToolContext, plan: dict) -> str:
     """."""
     world = ctx.deps
     world.charges[plan["tag"]] += 1
+    if world.has_approvals:
+        verdict = world.verdicts.get(ctx.task_id)
+        world.expect(verdict == "allowed", f"{ctx.task_id} charged, and the stored verdict is {verdict}")
     with world.occupying("charges", ctx.task_id, world.charge_cap):
         ctx.print("charging\n")
         await world.dawdle()
@@ -97,10 +109,10 @@ async def stall(ctx: ToolContext, plan: dict) -> str:
 
 
 @tool(replay="safe")
-async def delegate(ctx: ToolContext, plan: dict) -> str | Sleep:
+async def hand_over(ctx: ToolContext, plan: dict) -> str | Sleep:
     """."""
     if ctx.wake is not None:
-        ctx.deps.woke(ctx, "delegate")
+        ctx.deps.woke(ctx, "hand_over")
         return ctx.wake.value.text
     child, job = await ctx.conversation(background=plan["way"] == 0), f"job of {ctx.task_id}"
     if plan["way"] == 1:
@@ -123,7 +135,7 @@ async def ask_person(ctx: ToolContext, plan: dict) -> str | Sleep:
 @tool(replay="safe")
 async def nest(ctx: ToolContext, plan: dict) -> str:
     """."""
-    names = (["charge"], ["charge", "look"], ["delegate", "charge"], ["ask_person", "mark"])[plan["way"]]
+    names = (["charge"], ["charge", "look"], ["hand_over", "charge"], ["ask_person", "mark"])[plan["way"]]
     calls = [ctx.call(name, {"plan": {**plan, "way": 1, "tag": f"{plan['tag']}{name}"}}) for name in names]
     return " ".join(each.error or "fine" for each in await asyncio.gather(*calls))
 
@@ -161,8 +173,22 @@ async def stop(ctx: ToolContext, plan: dict) -> ToolResult:
     return ToolResult("over", terminate=plan["way"] < 2, handoff=f"note {plan['tag']}" if plan["way"] % 2 else None)
 
 
+@tool(replay="safe")
+async def bank(ctx: ToolContext, plan: dict) -> str:
+    """."""
+    sent = await ctx.memo("message", random_message(ctx.deps))
+    account = ctx.actor(Account, sent["to"])
+    if plan["way"] % 2:
+        await account.tell(Account.act, sent, delay=sent["delay"])
+        return "told"
+    try:
+        return (await account.ask(Account.act, sent))[-1]
+    except (HandlerFailed, SelfWait):
+        return "refused"
+
+
 async def gate(ctx, call):
-    plan = call.arguments["plan"]
+    plan = call.arguments.get("plan", {"gate": "open"})
     if plan["gate"] == "park":
         if ctx.wake is None:
             return Sleep(signal=SIGNAL)
@@ -174,7 +200,8 @@ async def gate(ctx, call):
 
 
 async def obeys_gate(ctx, call, proceed):
-    ctx.deps.expect(call.arguments["plan"]["gate"] in ("open", "park"), f"{ctx.task_id} slipped past its hook")
+    plan = call.arguments.get("plan", {"gate": "open"})
+    ctx.deps.expect(plan["gate"] in ("open", "park"), f"{ctx.task_id} slipped past its hook")
     return await proceed(call)
 
 
@@ -197,10 +224,15 @@ async def weather(ctx):
 
 def extensions(world):
     capped = tool(max_concurrent=world.charge_cap)(charge)
-    tools = [look, capped, stall, delegate, ask_person, nest, grow, mark, message, stop]
+    tools = [look, capped, stall, hand_over, ask_person, nest, grow, mark, message, stop, bank]
     optional = (
         Extension("gate", before_tool=gate, wrap_tool={"*": obeys_gate}),
         Extension("chatty", on_yield=go_on, before_compaction=before_compaction, sections={"weather": weather}),
     )
     chosen = [each for each in optional if world.chance(0.5)]
-    return [Extension("world", tools=tools, tasks=[node, deliver], before_request=check_request), *chosen]
+    if world.has_subagents:
+        chosen.append(Subagents(max_depth=2, max_children=world.luck.choice((1, 8))))
+    if world.has_approvals:
+        chosen.append(Approvals([capped], timeout=world.luck.choice((None, 5))))
+    tasks = [node, deliver, *FLOWS.values()]
+    return [Extension("world", tools=tools, tasks=tasks, actors=[Account], before_request=check_request), *chosen]

@@ -2,12 +2,14 @@
 
 from collections import Counter
 
-from repertory.actors import Entry, NotFound, Streamed, Unanswered
+from repertory.actors import Entry, HandlerFailed, NotFound, Streamed, ToolError, Unanswered
 from support.internals import actor_cells
 
 from .trees import Planned
+from .workflows import FLOWS
 from .world import TALLY
 
+REPORT = "Report from your subagent"
 PERMANENT_ACTORS = ["LedgerActor", "RootSupervisor", "Timers"]
 
 
@@ -54,10 +56,26 @@ async def check_request(ctx, request):
     world.expect(turns < world.budgets.get(ctx.conversation_id, turns + 1), f"{ctx.conversation_id} is over budget")
 
 
+def check_commit(world, batch):
+    """Notes the verdicts on held calls, and what is pruned."""
+    for key, row in batch.items():
+        old = world.rows.get(key)
+        if key.startswith("entry/") and row and not old and row["kind"] == "approval_decision":
+            call, verdict = row["data"]["approval"], row["data"]["verdict"]
+            world.expect(call not in world.verdicts, f"{call} was decided twice")
+            world.verdicts[call] = verdict
+            world.exercised[f"verdict: {verdict}"] += 1
+        elif key.startswith("task/") and old and not row and not world.is_deleted(old["id"]):
+            home = f"conversation/c{old['id'][1:].rpartition('_')[0]}"
+            if home not in batch:
+                world.expect("ended" in old and not old.get("dead_letter"), f"{old} was pruned")
+            world.pruned_tasks.add(old["id"])
+
+
 def check_acknowledged(world):
     for text, (conversation_id, submission_id) in world.acknowledged.items():
         if world.is_deleted(conversation_id):
-            erased = world.erased and conversation_id in world.forks
+            erased = world.pruned_conversations or (world.erased and conversation_id in world.forks)
             assert erased or conversation_id in world.condemned.values(), f"{conversation_id} was lost"
         else:
             assert f"submission/{submission_id}" in world.rows, f"{text} was lost"
@@ -83,6 +101,7 @@ async def check_the_end(world, harness):
         assert of_deleted == 0 or (of_deleted > 0 and world.condemned), f"The usage of {info.id} does not add up"
     check_submissions(world, own)
     check_tasks(world, own)
+    await world.bookkeeper.check_the_end(world, harness)
     for conversation_id, mark in world.marks:
         assert world.is_deleted(conversation_id) or mark in texts(own[conversation_id], "tally"), f"{mark} was lost"
     for tag, (conversation_id, shown) in world.streams.items():
@@ -93,8 +112,8 @@ async def check_the_end(world, harness):
     for report in world.trial.reports:
         world.exercised[f"report: {report.kind}"] += 1
         missed = isinstance(report.error, NotFound) and world.condemned
-        decided = report.kind == "restart_limit" or (report.kind, report.error) == ("failed", None)
-        assert isinstance(report.error, Planned | Unanswered) or missed or decided, report
+        decided = report.kind == "restart_limit" or (report.kind in ("failed", "restarted") and report.error is None)
+        assert isinstance(report.error, Planned | Unanswered | HandlerFailed | ToolError) or missed or decided, report
 
 
 def texts(entries, kind):
@@ -106,7 +125,7 @@ def check_transcript(world, info, entries):
     ids = {each.id for each in shown}
     assert [each for each in entries if each.id in ids] == shown, f"{info.id} was shown otherwise than it is stored"
     for kind in ("user", "tally", "ended", "delivered"):
-        twice = [text for text, count in Counter(texts(entries, kind)).items() if count > 1]
+        twice = [text for text, count in Counter(texts(entries, kind)).items() if count > 1 and REPORT not in text]
         assert not twice, f"{info.id} has the {kind} entries {twice} twice"
     answers = [each for each in entries if each.kind == "assistant" and each.error is None]
     assert info.usage.turns == len(answers)
@@ -115,12 +134,23 @@ def check_transcript(world, info, entries):
     assert sorted(each.data["call"] for each in results) == sorted(calls), f"Calls and results of {info.id} differ"
     for result in results:
         call = calls[result.data["call"]]
-        if result.error == "tool_error":
+        if result.error == "tool_error" and "plan" in call["arguments"]:
             causes = ["Planned", "Unanswered", "Superseded"] + ["NotFound"] * len(world.condemned)
             assert any(each in result.text for each in causes), result
         if call["name"] == "charge" and result.error in (None, "blocked"):
             assert world.charges[call["arguments"]["plan"]["tag"]] == (result.error is None), result
+    check_reports(world, info, calls, results, [each for each in texts(entries, "user") if REPORT in each])
     world.exercised.update(f"entry: {each.kind} {each.error or ''}".strip() for each in entries)
+
+
+def check_reports(world, info, calls, results, reports):
+    """A background subagent reports at most once for each job, and no answer of its comes twice."""
+    names = [calls[each.data["call"]]["name"] for each in results]
+    world.exercised.update(f"tool: {name}" for name, each in zip(names, results, strict=True) if not each.error)
+    world.exercised["subagent's report"] += len(reports)
+    assert len(reports) <= names.count("spawn_subagent") + names.count("message_subagent"), f"{info.id}: {reports}"
+    answers = [each for each in reports if "\nanswer" in each]
+    assert len(set(answers)) == len(answers), f"{info.id} got a report twice: {answers}"
 
 
 def check_submissions(world, own):
@@ -145,7 +175,8 @@ def check_submissions(world, own):
                     for each in records(world, "task/")
                     if each["kind"] == "deliver" and each["outcome"] == "faulted"
                 ]
-                assert any(each["result"] == "restart_limit" for each in given_up), f"{text} was never delivered"
+                excused = world.pruned_tasks or any(each["result"] == "restart_limit" for each in given_up)
+                assert excused, f"{text} was never delivered"
 
 
 def check_tasks(world, own):
@@ -158,9 +189,9 @@ def check_tasks(world, own):
             assert (row["id"] in ended) == planned, f"The last step of {row} and its writes were parted"
             assert row["outcome"] != "aborted" or row["id"] in world.handled_aborts, f"{row} never cleaned up"
         for task_id, value in world.signals_delivered:
-            if task_id == row["id"] and row["outcome"] == "completed":
+            if task_id == row["id"] and row["outcome"] == "completed" and row["kind"] not in FLOWS:
                 assert value in world.signals_heard, f"{value} was delivered to {task_id}, which never heard it"
-        if "owner" in row:
+        if "owner" in row and row["owner"] not in world.pruned_tasks:
             assert row["ended"] <= world.rows[f"task/{row['owner']}"]["ended"], f"{row} outlived its owner"
 
 

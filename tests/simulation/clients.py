@@ -7,6 +7,7 @@ from repertory.actors import (
     Agent,
     Budget,
     ConversationBusy,
+    HandlerFailed,
     InboxStalled,
     InvalidInput,
     NotFound,
@@ -14,11 +15,15 @@ from repertory.actors import (
     RequestConflict,
     StorageRejected,
 )
+from repertory.extensions import Approvals
 from support.internals import actor_cells
 
-from .audit import PERMANENT_ACTORS
+from .audit import PERMANENT_ACTORS, records
+from .bank import KEYS, Account, random_message
+from .schedules import SCHEDULE
 from .screens import Screen
 from .trees import Planned, deliver, node, random_tree
+from .workflows import FLOWS, random_program
 from .world import SIGNAL, STARTED, tally
 
 
@@ -27,6 +32,8 @@ class Client:
         self.world = world
         self.patience = world.luck.choice((0.2, 1))
         weights = {name: weight * world.luck.choice((0, 1, 1, 3)) for name, weight in ACTIONS.items()} | {"submit": 8}
+        weights |= {name: 0 for name in ("pause", "ring") if not world.timekeeper.wanted}
+        self.messages = {}
         self.script = [self._plan(world.pick(weights)) for _ in range(world.luck.randint(2, 10))]
 
     def _plan(self, action):
@@ -51,7 +58,7 @@ class Client:
             except StorageRejected:
                 continue
             except NotFound:
-                if not world.condemned:
+                if not (world.condemned or world.pruned_tasks):
                     raise
             except RepertoryError as error:
                 if "Try again" not in str(error):
@@ -79,7 +86,7 @@ class Client:
         return chat
 
     async def _some_task(self, harness):
-        nodes = [each.task for each in await harness.inspect() if each.task.kind != deliver.name]
+        nodes = [each.task for each in await harness.inspect() if each.task.kind not in (deliver.name, SCHEDULE)]
         return self.world.luck.choice(nodes) if nodes else None
 
     def _some_submission(self, chat):
@@ -144,6 +151,65 @@ class Client:
         tree = random_tree(self.world)
         await self._once(chat, tag, lambda tx: tx.start(node, tree, background=tree["background"]))
 
+    async def start_flow(self, harness, chat, tag, number):
+        program, kind = random_program(self.world), list(FLOWS)[number % 2]
+        await self._once(chat, tag, lambda tx: tx.start(kind, program, background=number % 5 == 0))
+
+    async def retry_task(self, harness, chat, tag, number):
+        await asyncio.sleep(number % 3 * 5)
+        rows = [row for row in records(self.world, "task/") if row.get("outcome") == "faulted" and "ended" in row]
+        if faulted := [row["id"] for row in rows if row["kind"] in FLOWS]:
+            with contextlib.suppress(InvalidInput):  # Another client was first.
+                await (await harness.task(self.world.luck.choice(faulted))).retry()
+                self.world.exercised["retried by hand"] += 1
+
+    async def tell(self, harness, chat, tag, number):
+        message = self.messages.setdefault(tag, random_message(self.world))
+        account = harness.actor(Account, message["to"])
+        for _ in range(1 + number % 2):
+            await account.tell(Account.act, message, request_id=tag, delay=message["delay"])
+        self.world.bookkeeper.acknowledged.add(message["tag"])
+
+    async def ask(self, harness, chat, tag, number):
+        message = self.messages.setdefault(tag, random_message(self.world))
+        with contextlib.suppress(HandlerFailed, TimeoutError):
+            reply = await harness.actor(Account, message["to"]).ask(Account.act, message, request_id=tag, timeout=20)
+            assert reply[-1] == message["tag"]
+        self.world.bookkeeper.acknowledged.add(message["tag"])
+
+    async def dead_letter(self, harness, chat, tag, number):
+        await asyncio.sleep(number % 3 * 5)
+        for letter in [each async for each in harness.dead_letters()]:
+            with contextlib.suppress(InvalidInput):  # Another client was first.
+                await (harness.drop(letter) if number % 4 == 0 else harness.resend(letter))
+                self.world.exercised["dead letter: " + ("dropped" if number % 4 == 0 else "resent")] += 1
+
+    async def delete_actor(self, harness, chat, tag, number):
+        self.world.condemn_unnamed(tag)
+        with contextlib.suppress(HandlerFailed, TimeoutError):
+            await asyncio.wait_for(harness.actor(Account, KEYS[number % 3]).delete(), 20)
+
+    async def pause(self, harness, chat, tag, number):
+        for name in self.world.timekeeper.schedules:
+            await (harness.schedule(name).pause() if number % 3 else harness.schedule(name).resume())
+
+    async def ring(self, harness, chat, tag, number):
+        for name in self.world.timekeeper.schedules:
+            rounds = [await harness.schedule(name).ring(request_id=tag) for _ in range(2)]
+            assert rounds[0].id == rounds[1].id
+
+    async def approve(self, harness, chat, tag, number):
+        for approval in await Approvals.pending(harness):
+            await answer_approval(self.world, harness, approval, allow=number % 3 > 0)
+
+    async def prune(self, harness, chat, tag, number):
+        conversations = (None, None, None, 0, 5)[number % 5]
+        if conversations is not None:
+            self.world.condemn_unnamed(tag)
+            self.world.pruned_conversations = True
+        pruned = await harness.prune(tasks=(0, 1, 10)[number % 3], conversations=conversations)
+        self.world.exercised.update({"pruned: tasks": pruned.tasks, "pruned: conversations": pruned.conversations})
+
     async def _once(self, chat, tag, change):
         """Returns the conversation that took the change. Since then, its name may have passed to another."""
 
@@ -194,7 +260,16 @@ class Client:
 
 ACTIONS = {"resend": 1, "wait": 2, "withdraw": 1.5, "write": 1.5, "reset": 0.7, "retry": 0.7, "compact": 1}
 ACTIONS |= {"configure": 0.5, "edit": 1, "start": 3, "abort": 1.5, "abort_task": 2, "signal": 3, "close": 1}
-ACTIONS |= {"delete": 0.7, "crash": 0.5, "break_actor": 1.5, "watch": 2}
+ACTIONS |= {"delete": 0.7, "crash": 0.5, "break_actor": 1.5, "watch": 2, "prune": 1.5, "approve": 1}
+ACTIONS |= {"start_flow": 5, "retry_task": 2, "tell": 3, "ask": 2, "dead_letter": 1.5, "delete_actor": 0.7}
+ACTIONS |= {"pause": 1.5, "ring": 1.5}
+
+
+async def answer_approval(world, harness, approval, *, allow):
+    receipt = await (Approvals.allow if allow else Approvals.deny)(harness, approval)
+    world.exercised[f"approval: {receipt.status}"] += 1
+    if receipt.status == "accepted":
+        assert world.verdicts[approval.id] == ("allowed" if allow else "denied")
 
 
 async def send_signal(world, harness, task_id, value):

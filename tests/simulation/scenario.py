@@ -6,10 +6,14 @@ from collections import Counter
 from functools import partial
 
 from repertory.actors import Agent, CompactionPolicy, HarnessClosed, InboxStalled, RetryPolicy
+from repertory.extensions import Approvals
 
 from . import audit
 from .agents import extensions, model
-from .clients import Client, send_signal
+from .bank import Bookkeeper
+from .clients import Client, answer_approval, send_signal
+from .schedules import Timekeeper
+from .workflows import FLOWS, Runs
 from .world import SIGNAL, World
 
 EXERCISED = Counter()
@@ -22,10 +26,12 @@ _MOST_ROUNDS = 100
 async def simulation(trial):
     world = World(trial, EXERCISED)
     luck = world.luck
+    world.runs, world.bookkeeper, world.timekeeper = Runs(), Bookkeeper(), Timekeeper(world)
+    world.follow_commits([world.runs.stored, world.bookkeeper.stored, world.timekeeper.stored, audit.check_commit])
+    lasting = extensions(world)
     clients = [Client(world) for _ in range(luck.randint(1, 3))]
     options = {
         "providers": {"random": model(world)},
-        "extensions": extensions(world),
         "agent": Agent(model="random/model"),
         "deps": world,
         "retry": RetryPolicy(retries=2),
@@ -38,8 +44,10 @@ async def simulation(trial):
     }
 
     try:
-        while not await trial.run(partial(serve, world, clients), **options):
-            pass
+        finished = False
+        while not finished:
+            deployed = [*lasting, world.timekeeper.extension(world)]
+            finished = await trial.run(partial(serve, world, clients), extensions=deployed, **options)
     finally:
         assert not world.faults, world.faults
 
@@ -52,6 +60,7 @@ async def serve(world, clients, harness):
         audit.watch(world, harness)
         for screen in world.screens:
             screen.attach(harness)
+    await world.timekeeper.check_opening(harness)
     await world.dawdle()
     await harness.resume()
     acting = [asyncio.create_task(each.act(harness)) for each in clients]
@@ -62,7 +71,12 @@ async def serve(world, clients, harness):
     finally:
         for each in acting:
             each.cancel()
+    if harness.is_open and world.timekeeper.schedules:  # They would ring for ever, so a deploy removes them.
+        await asyncio.sleep(world.luck.choice((0, 30, 70)))
+        world.timekeeper.wanted = False
+        await harness.close(0)
     if not harness.is_open:
+        await asyncio.sleep(world.luck.choice((0, 0, 100)))
         return False
     await run_out(world, harness)
     await audit.check_the_end(world, harness)
@@ -79,8 +93,10 @@ async def run_out(world, harness):
             for screen in world.screens:
                 await screen.check(harness)
         for task in (each.task for each in live):
-            if task.sleep and task.sleep.get("signal") == SIGNAL:
+            if task.kind in FLOWS or (task.sleep and task.sleep.get("signal") == SIGNAL):
                 await send_signal(world, harness, task.id, world.unique("signal"))
+        for approval in await Approvals.pending(harness):
+            await answer_approval(world, harness, approval, allow=world.chance(0.7))
         if (
             not live
             and not await free_stalled(world, harness)

@@ -2,9 +2,12 @@
 
 import asyncio
 import itertools
+import traceback
 from collections import Counter, defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+
+import msgpack
 
 from repertory.actors import Document
 
@@ -38,6 +41,11 @@ class World:
         self.window = luck.choice((None, 500, 700, 1200))
         self.run_cap = luck.choice((None, None, 1, 2))
         self.charge_cap = luck.choice((None, 1, 2))
+        self.has_subagents, self.has_approvals = self.chance(0.4), self.chance(0.3)
+        self.verdicts = {}
+        """The stored decision on each call that was held for approval."""
+        self.pruned_conversations = False
+        self.pruned_tasks = set()
         self.faults = []
         self.names = []
         self.budgets = {}
@@ -63,6 +71,22 @@ class World:
         self._numbers = itertools.count(1)
         self._busy = defaultdict(Counter)
 
+    def follow_commits(self, observers):
+        """Each is called with the rows of every commit that is stored, while `rows` is still as it was before."""
+        store = self.trial._store
+        commit = store.commit
+
+        async def observed(batch):
+            await commit(batch)
+            rows = {key: body and msgpack.unpackb(body) for key, body in batch.items()}
+            for each in observers:
+                try:
+                    each(self, rows)
+                except Exception:
+                    self.faults.append(traceback.format_exc())
+
+        store.commit = observed
+
     def unique(self, prefix):
         return f"{prefix}{next(self._numbers)}."
 
@@ -84,6 +108,10 @@ class World:
         conversation_id = any_id if any_id[0] == "c" else "c" + any_id[1:].rpartition("_")[0]
         row = self.rows.get(f"conversation/{conversation_id}")
         return row is None or row.get("deleted", False)
+
+    def condemn_unnamed(self, tag):
+        """Conversations may go that no client can name beforehand: an actor's, or those that are idle."""
+        self.condemned[tag] = None
 
     def expect(self, holds, fault):
         """For checks inside tools, hooks and phases, where the harness would catch a failed assertion."""
