@@ -221,15 +221,17 @@ class Attempt:
         """For a part whose function was kept in memory while its task was parked."""
         self.task, self._whole = later.task, later
 
-    def retry_after(self, error: BaseException, policy: RetryPolicy | None) -> Decision | None:
-        """The decision to try the task again after a backoff, if the policy allows that."""
-        failures, tree = self.task.failures + 1, self.engine.tree
+    def retry_after(
+        self, error: BaseException, policy: RetryPolicy | None, earlier: int | None = None
+    ) -> Decision | None:
+        """The decision to try the task again after a backoff, if the policy allows one after `earlier` failures."""
+        failures, tree = (self.task.failures if earlier is None else earlier) + 1, self.engine.tree
         if policy is None or not policy.allows(error, failures):
             return None
         seconds = self.backoff(error, policy, failures, self.task.kind)
 
         def decide(tx: Draft, task: TaskRecord) -> None:
-            task.failures += 1
+            task.failures = failures
             park(tree, tx, task, {"until": tx.now + seconds})
 
         return decide

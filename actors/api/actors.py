@@ -127,8 +127,8 @@ class ActorHandle(Handle, ActorLike[State]):
             if ended.outcome != "completed":
                 raise handler_failed(letter.actor, letter.key, letter.handler, ended.id, ended.error)
         except RepertoryError as error:
-            if (journal := journal_of(caller)) is not None and (line := journal.line_with(task_id)) is not None:
-                journal.blame(error, line)
+            if (journal := journal_of(caller)) is not None:
+                journal.failed_asks.append((error, task_id))
             raise
         return ended.result
 

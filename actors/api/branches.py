@@ -1,49 +1,113 @@
-"""What a function's branches are waiting for. asyncio has no public way to ask, so this reads its tasks and futures."""
+"""What a function's branches are waiting for. asyncio has no public way to ask, so this reads its tasks and frames."""
 
 import asyncio
 import gc
-from collections.abc import Container
-from types import MethodType
-from typing import Any
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, field
+from types import GeneratorType, MethodType
+from typing import Any, TypeAlias
+
+Branch: TypeAlias = "asyncio.Task[Any]"
 
 
-def first_busy(body: "asyncio.Task[Any]", idle: Container[object]) -> "asyncio.Future[Any] | None":
-    """None if every branch, through `gather` and task groups, waits for one of the `idle` futures.
+@dataclass(slots=True)
+class Survey:
+    busy: "asyncio.Future[Any] | None" = None
+    """None if every branch is inside a journalled call, or only waits for other branches.
 
     Otherwise a future after which that may have changed. It is done already if a branch is about to run.
     """
-    branches: list[Any] = [body]
-    while branches:
-        branch = branches.pop()
+    timers: dict[Branch, list[asyncio.TimerHandle]] = field(default_factory=dict)
+    """Python's own timeouts around each branch that has any. They are in memory only."""
+
+
+def survey(body: Branch, others: Iterable[Branch], in_calls: Container[Branch]) -> Survey:
+    """Follows `gather`, task groups, `wait`, `wait_for` and `as_completed` down from the body and the other roots."""
+    found, seen, ready = Survey(), set(), None
+    loose: list[Any] = [*others, body]
+    below: list[tuple[Any, list[asyncio.TimerHandle]]] = []
+    while below or loose:
+        if not below and loose[-1].done():
+            loose.pop()
+            continue
+        branch, timers = below.pop() if below else (loose.pop(), [])
+        if branch in seen:
+            continue
+        seen.add(branch)
         if branch.done():
-            return branch  # type: ignore[no-any-return]
+            ready = branch
+            continue
         if not isinstance(branch, asyncio.Task):
             if hasattr(branch, "_children"):  # It is a `gather`.
-                branches += [each for each in branch._children if not each.done()] or branch._children
-            elif branch not in idle:
-                return branch  # type: ignore[no-any-return]
+                below += [(each, timers) for each in _unfinished(branch._children)]
+            else:
+                found.busy = branch
             continue
-        if (awaited := branch._fut_waiter) is None:  # type: ignore[attr-defined]
+        awaited = branch._fut_waiter  # type: ignore[attr-defined]
+        if awaited is None or awaited.done():
             (ready := body.get_loop().create_future()).set_result(None)
-            return ready
-        blocks = _blocks_around(branch)
-        if any(isinstance(each, asyncio.Timeout) for each in blocks):
-            return branch  # Its timer is in memory only.
-        groups: list[Any] = [each for each in blocks if isinstance(each, asyncio.TaskGroup)]
-        members = [task for group in groups for task in group._tasks]
-        ending = members and any(awaited is group._on_completed_fut for group in groups)
-        branches += members if ending else [*members, awaited]
+            continue
+        held, joined = _held_by(branch)
+        groups: list[Any] = [each for each in held if isinstance(each, asyncio.TaskGroup)]
+        if timers := [*timers, *_timers_in(held)]:
+            found.timers[branch] = timers
+        loose += [each for each in held if isinstance(each, asyncio.Task)]
+        below += [(task, timers) for group in groups for task in group._tasks]
+        if branch not in in_calls and not any(awaited is group._on_completed_fut for group in groups):
+            below += [(each, timers) for each in _unfinished(joined) or [awaited]]
+    return Survey(ready or found.busy, found.timers)
+
+
+def expire(timers: Iterable[asyncio.TimerHandle]) -> None:
+    """Lets the nearest of these timeouts pass now."""
+    if nearest := min(timers, key=asyncio.TimerHandle.when, default=None):
+        nearest._run()
+        nearest.cancel()
+
+
+def joiner_of(branch: Branch) -> object:
+    """Stands for the `gather` or task group that awaits it, if nothing else does. Those heed no order of returns."""
+    match [callback for callback, _ in branch._callbacks or ()]:
+        case [only] if getattr(only, "__name__", "") in ("_done_callback", "_on_task_done"):
+            return only
     return None
 
 
-def _blocks_around(task: "asyncio.Task[Any]") -> list[object]:
-    """Among these are the managers of the `async with` blocks that it is inside."""
-    found: list[object] = []
-    coroutine: Any = task.get_coro()
+def _unfinished(futures: Iterable[Any]) -> list[Any]:
+    """Or, if all are finished, all: whoever waits for them is about to run."""
+    futures = list(futures)
+    return [each for each in futures if not each.done()] or futures
+
+
+def _held_by(branch: Branch) -> tuple[list[object], Iterable[Any]]:
+    """What its frames hold, with the managers of its `async with` blocks; and the tasks that it is joining."""
+    held: list[object] = []
+    coroutine: Any = branch.get_coro()
     while hasattr(coroutine, "cr_await"):
-        found += [
-            getattr(each, "__self__", None) if type(each) is MethodType else each
-            for each in gc.get_referents(coroutine)
-        ]
+        referents = gc.get_referents(coroutine)
+        held += [each.__self__ if type(each) is MethodType else each for each in referents]
+        if (frame := coroutine.cr_frame).f_globals is vars(asyncio.tasks):
+            names = frame.f_locals
+            if frame.f_code.co_name == "_wait":
+                return held, names["fs"]
+            if frame.f_code.co_name == "wait_for" and "waiter" in names:  # From Python 3.12, it is a `timeout` block.
+                return held, [names["fut"]]
+            if frame.f_code.co_name == "_wait_for_one":
+                state = _state_of_as_completed(names, held)
+                return [*held, state.get("timeout_handle")], state.get("todo", ())
         coroutine = coroutine.cr_await
-    return found
+    return held, ()
+
+
+def _state_of_as_completed(names: dict[str, Any], held: Iterable[object]) -> dict[str, Any]:
+    if "self" in names:  # From Python 3.13, it is a class.
+        return {name.lstrip("_"): value for name, value in vars(names["self"]).items()}
+    frames = (each.gi_frame for each in held if isinstance(each, GeneratorType) and each.gi_frame)
+    return next((dict(each.f_locals) for each in frames if each.f_locals.get("done") is names["done"]), {})
+
+
+def _timers_in(held: Iterable[Any]) -> Iterator[asyncio.TimerHandle]:
+    for each in held:
+        timer = each._timeout_handler if isinstance(each, asyncio.Timeout) else each  # type: ignore[attr-defined]
+        if isinstance(timer, asyncio.TimerHandle) and not timer.cancelled():
+            yield timer

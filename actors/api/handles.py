@@ -21,10 +21,10 @@ from ..views.document import DocumentView
 from ..views.frames import Frame
 from ..views.infos import Answer, TaskInfo, answer_of, task_info
 from ..views.watch import Watch, frames_of
-from .journal import Journal, current_journal
+from .journal import Journal, OpenCall, current_journal
 from .once import digest, digest_of_function, once_by_content
 from .protocols import SubmissionLike, TaskLike
-from .steps import wait_for_work
+from .steps import call_or_fail, wait_for_work
 from .transaction import kept, restored
 
 Value = TypeVar("Value")
@@ -79,7 +79,9 @@ class Handle:
                 begin(tx, task_id, wait)
             return look(tx)
 
-        if (journal := journal_of(caller)) is not None and journal.may_park and self.id[0] != "c":
+        # What was sent through the harness's own handles is not journalled, so a rerun would send it again.
+        journal = journal_of(caller) if self._origin is caller else None
+        if journal is not None and journal.may_park and self.id[0] != "c":
             task_id, wait = journal.attempt.task.id, InlineWait(self.id, endless=timeout is None)
             with engine.tree.waits.recorded(task_id, wait):
                 return await wait_for_work(journal, self.id, topics, look_before_parking, timeout)
@@ -134,15 +136,18 @@ async def commit_once(
     if (journal := journal_of(origin)) is None or origin.ended:
         once: Result = await commit_from(origin, once_by_content(origin, target, content, change), **options)
         return once
-    line = await journal.claim(target, digest(content), whatever_arguments=whatever_content)
     results: list[Result] = []
 
-    def record(tx: Draft) -> Mapping[str, Json] | None:
-        results.append(change(tx))
-        return {"value": results[-1]} if tx.writes else None
+    async def work(call: OpenCall) -> None:
+        ordered = journal.is_ordered(call)
 
-    if "value" not in line.data:
-        await journal.write(line, record, only_sends=True, **options)
+        def record(tx: Draft) -> Mapping[str, Json] | None:
+            results.append(change(tx))
+            return {"value": results[-1]} if tx.writes or (ordered and results[-1] is not None) else None
+
+        await journal.write(call, record, only_sends=True, **options)
+
+    line = await call_or_fail(journal, target, digest(content), work, whatever_arguments=whatever_content)
     return results[-1] if results else line.data["value"]
 
 

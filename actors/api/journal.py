@@ -1,38 +1,32 @@
 """The journal of a phase or a handler: what its function has done, so that a rerun gets the same results back.
 
-A line is matched by its name, its arguments and its occurrence, and not by its position. So parallel branches may
-end in another order, and a deploy may add steps. The journal also knows when the function does nothing but wait,
-which is when its task can park.
+Each call has a line (`lines.py`), and calls that run side by side return in a stored order (`turns.py`). The journal
+also knows when the function does nothing but wait, which is when its task can park.
 """
 
 import asyncio
 import math
-from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Final, NamedTuple, TypeVar
+from typing import Any, Final, NamedTuple, TypeAlias, TypeVar
 
-from ...storage import Json, LimitExceeded, keys
+from ...storage import Json, LimitExceeded, RepertoryError, keys
 from ..engine import Attempt, Blocked
 from ..ledger.draft import Draft
-from .branches import first_busy
+from .branches import Branch, Survey, expire, joiner_of, survey
+from .lines import JournalLine, Lines
+from .turns import Place, Turns
 
 MAX_JOURNAL_LINES: Final = 25_000
 _STALLED_REPLAY_SECONDS: Final = 5.0
+"""How long a rerun waits for a branch that is busy outside the journal, and that has stored lines to claim."""
 
 Result = TypeVar("Result")
-
-
-@dataclass(slots=True, eq=False)
-class JournalLine:
-    name: str
-    arguments: str
-    data: Mapping[str, Json] = field(default_factory=dict)
-    """Any of its `value`, its `error`, its `failures` so far, and the time `until` which it waits."""
-    number: int | None = None
-    occurrence: int = 0
+Change: TypeAlias = Callable[[Draft], Mapping[str, Json] | None]
+"""Gives a line's new data, or None to leave it as it is."""
 
 
 class Wanted(NamedTuple):
@@ -44,29 +38,43 @@ class Wanted(NamedTuple):
     """The id of a task or a submission."""
 
 
+@dataclass(slots=True, eq=False)
+class OpenCall:
+    line: JournalLine
+    branch: Branch
+    beside_others: bool
+    undo: Callable[[Draft, Json], None] | None
+    """For an outcome that is stored, and that the function then does not take."""
+    place: Place | None = None
+    writing: "asyncio.Future[Any] | None" = None
+
+
 class Journal:
-    body: "asyncio.Task[Any]"
+    body: Branch
     """Runs the function."""
 
     def __init__(self, attempt: Attempt, rows: Sequence[Json], *, may_park: bool) -> None:
         self.attempt = attempt
         self.may_park = may_park
-        self.length = len(rows)
-        """Its lines and its waits so far, which is what a replay would have to go through."""
-        self.steps_in_flight = 0
+        self.lines = Lines(rows)
+        self.calls = 0
         self.has_waited = False
         """Then running the phase again from the same checkpoint is no spin."""
+        self.failures: list[tuple[BaseException, JournalLine]] = []
+        """What its calls have raised."""
+        self.failed_asks: list[tuple[BaseException, str]] = []
+        """The same for asks of actors, each with the task that it waited for."""
         self._loop = attempt.engine.ledger.loop
-        self._lines = [
-            JournalLine(row["name"], row["arguments"], row["data"], number) for number, row in enumerate(rows)
-        ]
-        self._unclaimed: dict[str, dict[str, deque[JournalLine]]] = {}
-        for line in self._lines:
-            self._unclaimed.setdefault(line.name, {}).setdefault(line.arguments, deque()).append(line)
-        self._occurrences: Counter[tuple[str, str]] = Counter()
-        self._failed: list[tuple[BaseException, JournalLine]] = []
-        self._idle: dict[asyncio.Future[None], Wanted | str] = {}
-        """What branches wait on: with what they want, or with the name of a line that is held back."""
+        self._turns = Turns(self._loop, self.lines, self._note_change)
+        self._branches: dict[Branch, None] = {}
+        """The tasks that have made calls, besides the body. Their order makes a simulation repeatable."""
+        self._open: dict[Branch, OpenCall] = {}
+        self._idle: dict[asyncio.Future[None], Wanted] = {}
+        self._held: dict[asyncio.Future[None], tuple[Branch, str | None]] = {}
+        """Calls that wait for the rest of the replay: for other lines of a name, or to be cancelled again."""
+        self._given_up: list[tuple[OpenCall, Sequence[int]]] = []
+        """Calls that were cancelled, and their turns, until `_storing` has taken them."""
+        self._storing: asyncio.Task[None] | None = None
         self._changed: asyncio.Future[None] = self._loop.create_future()
         self._parked: asyncio.Event | None = None
         self._blocked: Blocked | None = None
@@ -74,74 +82,84 @@ class Journal:
 
     # For the function's calls.
 
-    async def claim(self, name: str, arguments: str, *, whatever_arguments: bool = False) -> JournalLine:
-        """The stored line of this call, or a new one.
-
-        If lines of its name are left with other arguments, it is held back, since another branch may yet claim them.
-        """
+    async def call(
+        self,
+        name: str,
+        arguments: str,
+        work: Callable[[OpenCall], Awaitable[object]],
+        *,
+        whatever_arguments: bool = False,
+        undo: Callable[[Draft, Json], None] | None = None,
+    ) -> JournalLine:
+        """Has `work` write the call's outcome, unless that is stored. Returns its line when its turn has come."""
         self._require_open()
-        others = self._unclaimed.get(name, {})
-        if others and arguments not in others:
-            await self._idle_on(self._loop.create_future(), name)
-        if others and arguments not in others:
-            if not whatever_arguments:
-                await self.block(
-                    f"It ran {name} before with other arguments, so running it now might repeat its effect. Make the "
-                    "arguments the same in each rerun, by computing what varies in a step. If the call is a new one, "
-                    "give it a key or a request id."
-                )
-            arguments = next(iter(others))
-        if others:
-            line = others[arguments].popleft()
-            if not others[arguments]:
-                del others[arguments]
-            if not others:
-                self._release(name)
-        else:
-            self._lines.append(line := JournalLine(name, arguments))
-            self.length += 1
-        self._occurrences[name, arguments] += 1
-        line.occurrence = self._occurrences[name, arguments]
+        branch = asyncio.current_task()
+        assert branch is not None
+        if branch is not self.body:
+            self._branches[branch] = None
+        line = self.lines.claim(name, arguments) or await self._claim_later(branch, name, arguments, whatever_arguments)
+        if self._held and not self.lines.awaits(name):
+            self._release(name)
+        line.claimed_at = self.calls = self.calls + 1
+        call = self._open[branch] = OpenCall(line, branch, branch is not self.body or bool(self._open), undo)
+        try:
+            await self._see_through(call, work)
+        except asyncio.CancelledError as cancelled:
+            self.failures.append((cancelled, line))
+            if not self._closed:
+                self._give_up(call)
+            raise
+        finally:
+            line.ended_at = self.calls
+            del self._open[branch]
+            if call.place is not None:
+                call.place.granted.cancel()
+            self._note_change()
         return line
 
-    async def write(
-        self,
-        line: JournalLine,
-        change: Callable[[Draft], Mapping[str, Json] | None],
-        *,
-        only_sends: bool = False,
-        **options: Any,
-    ) -> None:
-        """Commits a change, and with it the line's new data, if the change gives any."""
+    def is_ordered(self, call: OpenCall) -> bool:
+        """Whether it may be part of a race. Then its end is stored, even if that could be read again."""
+        return call.beside_others or self.calls > call.line.claimed_at
 
-        def record(tx: Draft) -> tuple[Mapping[str, Json], int | None]:
+    async def write(self, call: OpenCall, change: Change, **options: Any) -> None:
+        """Commits a change, and with it the line's new data, if the change gives any."""
+        self._require_open()
+        line, place = call.line, self._turns.reserve() if self.is_ordered(call) else None
+
+        def record(tx: Draft) -> JournalLine | None:
             if (data := change(tx)) is None:
-                return line.data, line.number
-            task = tx.edit_task(self.attempt.task.id)
-            number = task.journal if line.number is None else line.number
-            if number >= MAX_JOURNAL_LINES:
+                return None
+            written = replace(line, data=data, cancelled=False)
+            written.turn = place.turn if place is not None and written.has_outcome else ()
+            if "value" in data:
+                task = tx.edit_task(self.attempt.task.id)
+                task.crashes = task.failures = 0
+            return self.put(tx, written)
+
+        call.place = place
+        try:
+            await asyncio.shield(self._commit(call, record, **options))
+        finally:
+            if place is not None and not line.has_outcome:
+                place.granted.cancel()
+                call.place = None
+
+    def put(self, tx: Draft, line: JournalLine) -> JournalLine:
+        task_id = self.attempt.task.id
+        if line.number is None:
+            task = tx.edit_task(task_id)
+            if task.journal >= MAX_JOURNAL_LINES:
                 raise LimitExceeded(
                     f"This function has taken {MAX_JOURNAL_LINES:,} steps, which is the limit. In a long loop, return "
                     "Goto or Sleep with a state now and then: that starts a fresh journal."
                 )
-            task.journal = max(task.journal, number + 1)
-            if "value" in data:
-                task.crashes = 0
-                # Sending is no success, or a retry that asks again would earn itself the next.
-                task.failures = task.failures if only_sends else 0
-            tx.put(
-                keys.memo(task.id, "step", str(number)), {"name": line.name, "arguments": line.arguments, "data": data}
-            )
-            return data, number
-
-        self._require_open()
-        line.data, line.number = await self.attempt.commit(record, **options)
+            line.number, task.journal = task.journal, task.journal + 1
+        tx.put(keys.memo(task_id, "step", str(line.number)), line.to_row())
+        return line
 
     async def wait(self, look: Callable[[], Awaitable[Result | None]], wanted: Wanted, topics: Sequence[str]) -> Result:
         """Asks `look` again at each of the topics, and at the time that is wanted, until it has an answer."""
         ledger = self.attempt.engine.ledger
-        self.length += 1
-        self.has_waited |= wanted.work is None
         while True:
             self._require_open()
             if self._parked is not None:
@@ -154,8 +172,11 @@ class Journal:
                     return answer
                 if wanted.until is not None:
                     cancel_alarm = ledger.clock.call_at(wanted.until, partial(_resolve, announced))
-                await self._idle_on(announced, wanted)
+                self._idle[announced] = wanted
+                self._note_change()
+                await announced
             finally:
+                self._idle.pop(announced, None)
                 ledger.feed.unwatch(topics, announced)
                 if cancel_alarm is not None:
                     cancel_alarm()
@@ -163,19 +184,8 @@ class Journal:
     async def block(self, reason: str) -> Any:
         """Never returns. The task is blocked, in a way that the function cannot catch."""
         self._blocked = Blocked(reason)
-        self.note_change()
+        _resolve(self._changed)
         await self._loop.create_future()
-
-    def blame(self, error: BaseException, line: JournalLine) -> None:
-        """If this error ends the function, a retry does the line again."""
-        self._failed.append((error, line))
-
-    def line_with(self, value: Json) -> JournalLine | None:
-        return next((each for each in reversed(self._lines) if each.data.get("value") == value), None)
-
-    def note_change(self) -> None:
-        if self._idle or self._blocked:
-            _resolve(self._changed)
 
     # For the kind of task that runs the function.
 
@@ -184,25 +194,29 @@ class Journal:
 
     async def settle(self) -> Mapping[str, Json] | None:
         """Waits until the function has ended, or does nothing but wait. Then returns the sleep to park with."""
+        stalled_since = self._loop.time()
         while not self.body.done():
             if self._blocked is not None:
                 raise self._blocked
             self._changed = self._loop.create_future()
-            if not self._idle:
+            is_stuck = self._is_stuck
+            if not (is_stuck or self._only_waits):
                 await self._changed
+                stalled_since = self._loop.time()
                 continue
-            held = next((each for each in self._idle.values() if isinstance(each, str)), None)
-            busy = self._changed if self.steps_in_flight else first_busy(self.body, self._idle)
-            if busy is None and held is None and self.may_park:
-                self._parked = asyncio.Event()
-                return _sleep_for([each for each in self._idle.values() if isinstance(each, Wanted)])
-            if busy is not None and busy.done():
+            found, patience = self._survey(), stalled_since + _STALLED_REPLAY_SECONDS - self._loop.time()
+            if found.busy is not None and found.busy.done():
                 await asyncio.sleep(0)
-                continue
-            patience = None if held is None or self.steps_in_flight else 0 if busy is None else _STALLED_REPLAY_SECONDS
-            events = {self.body, self._changed, busy or self._changed}
-            if not (await asyncio.wait(events, timeout=patience, return_when=asyncio.FIRST_COMPLETED))[0] and held:
-                self._release(held, most=1)
+            elif is_stuck and (found.busy is None or patience <= 0):
+                self._free_replay(for_good=found.busy is not None)
+                await asyncio.sleep(0)
+            elif found.busy is None and not found.timers and self.may_park:
+                self._parked = asyncio.Event()
+                return _sleep_for(list(self._idle.values()))
+            else:
+                events = {self._changed, found.busy or self._changed, *self._branches}
+                await asyncio.wait(events, timeout=patience if is_stuck else None, return_when=asyncio.FIRST_COMPLETED)
+                stalled_since = self._loop.time() if self._changed.done() else stalled_since
         return None
 
     def resume(self, attempt: Attempt) -> None:
@@ -213,36 +227,149 @@ class Journal:
             parked.set()
         now = attempt.engine.ledger.clock.now()
         for waiter, wanted in self._idle.items():
-            if isinstance(wanted, Wanted) and (wanted.until or math.inf) <= now:
+            if (wanted.until or math.inf) <= now:
                 _resolve(waiter)
 
-    async def forget_failures(self, error: BaseException) -> None:
-        """The function ended with this error. The steps that caused it are to be done again by a retry."""
-        causes = [error]
-        for each in causes:
-            behind = (each.__cause__, each.__context__, *getattr(each, "exceptions", ()))
-            causes += [one for one in behind if one is not None and one not in causes]
-        if lines := [line for failure, line in self._failed if failure in causes]:
-            await asyncio.gather(*(self.write(line, lambda tx: {}) for line in lines))
+    async def wind_up(self) -> None:
+        """The function has ended. Cancels the branches that it left behind, and waits until its lines are stored."""
+        self._closed = True
+        for call in self._open.values():
+            self._give_up(call)
+        for branch in self._branches:
+            branch.cancel()
+        if self._storing is not None:
+            await asyncio.wait([self._storing])
 
-    def close(self) -> None:
-        """No more of the function runs. Branches that it left behind end at their next call."""
+    def close(self) -> list[Branch]:
+        """No more of the function runs. Returns the tasks that have yet to end."""
         self._closed = self.attempt.ended = True
-        self.attempt.revoked = self.body.cancel()
-        for waiter in self._idle:
-            waiter.cancel()
+        self.attempt.revoked = not self.body.done()
+        left = [each for each in (self.body, *self._branches) if not each.done()]
+        for each in left:
+            if not each.cancelling():  # Cancelling one above it may have reached it.
+                each.cancel()
+        return left
 
-    async def _idle_on(self, waiter: "asyncio.Future[None]", wanted: Wanted | str) -> None:
-        self._idle[waiter] = wanted
-        self.note_change()
+    async def _claim_later(self, branch: Branch, name: str, arguments: str, whatever_arguments: bool) -> JournalLine:
+        """Lines of its name are left with other arguments. It waits, since another branch may yet claim them."""
+        await self._hold(branch, name)
+        line = self.lines.claim(name, arguments) or self.lines.adopt(name, only_loose=not whatever_arguments)
+        return line or await self.block(
+            f"It ran {name} before with other arguments, so running it now might repeat its effect. Make the "
+            "arguments the same in each rerun, by computing what varies in a step. If the call is a new one, "
+            "give it a key or a request id."
+        )
+
+    async def _see_through(self, call: OpenCall, work: Callable[[OpenCall], Awaitable[object]]) -> None:
+        line = call.line
+        if line.turn:
+            call.place = self._turns.place_at(line.turn)
+            await self._turns.take(call.place, None if line.cancelled else self._group_of(call))
+        if line.cancelled:
+            await self._await_cancellation(call)
+        if line.has_outcome:
+            return
+        if self._turns.replaying:
+            await self._turns.caught_up()
+        if self._parked is not None:
+            await self._parked.wait()
+        if self._storing is not None:  # This call may follow from a cancellation, which is to be stored first.
+            await asyncio.wait([self._storing])
+        call.place = None
+        await work(call)
+        if call.place is not None:
+            await self._turns.take(call.place, self._group_of(call))
+
+    def _group_of(self, call: OpenCall) -> object:
+        return None if call.line.has_failed else joiner_of(call.branch)
+
+    async def _await_cancellation(self, call: OpenCall) -> None:
+        """By now it was cancelled before. If a timeout did that, it is not sat out again."""
+        self._loop.call_soon(lambda: expire(self._survey().timers.get(call.branch, ())))
+        await self._hold(call.branch, None)
+        data = call.line.data  # The code has changed, and wants the outcome after all.
+        await self.write(call, lambda tx: data)
+        if call.place is not None:
+            await self._turns.take(call.place)
+
+    def _give_up(self, call: OpenCall) -> None:
+        """Has it stored as cancelled, so that a rerun neither does it nor gets its outcome."""
+        if not call.line.cancelled:
+            self._given_up.append((call, self._turns.now()))
+            self._storing = self._storing or self._loop.create_task(self._store_given_up())
+
+    async def _store_given_up(self) -> None:
+        def record(calls: Sequence[tuple[OpenCall, Sequence[int]]], tx: Draft) -> list[JournalLine]:
+            lines = [replace(call.line, cancelled=True, turn=turn) for call, turn in calls]
+            for (call, _), line in reversed([*zip(calls, lines, strict=True)]):
+                line.spare |= line.number is None
+                if call.undo is not None and "value" in line.data:
+                    call.undo(tx, line.data["value"])
+                    line.data = {}
+            return [self.put(tx, each) for each in lines]
+
+        with suppress(RepertoryError):  # The attempt is over, or its next write fails as well.
+            while self._given_up:
+                calls, self._given_up = self._given_up, []
+                await asyncio.gather(*(call.writing for call, _ in calls if call.writing), return_exceptions=True)
+                for (call, _), line in zip(calls, await self.attempt.commit(partial(record, calls)), strict=True):
+                    call.line.follow(line)
+        self._storing = None
+        self._note_change()
+
+    def _commit(
+        self, call: OpenCall, record: Callable[[Draft], JournalLine | None], **options: Any
+    ) -> "asyncio.Future[Any]":
+        """The line follows the store, also if its call is cancelled meanwhile."""
+
+        def follow(done: "asyncio.Future[JournalLine | None]") -> None:
+            if not done.cancelled() and done.exception() is None and (written := done.result()) is not None:
+                call.line.follow(written)
+
+        call.writing = self.attempt.commit(record, **options)
+        call.writing.add_done_callback(follow)
+        return call.writing
+
+    async def _hold(self, branch: Branch, name: str | None) -> None:
+        self._held[waiter := self._loop.create_future()] = branch, name
+        self._note_change()
         try:
             await waiter
         finally:
-            del self._idle[waiter]
+            del self._held[waiter]
 
-    def _release(self, name: str, most: int | None = None) -> None:
-        for waiter in [each for each, held in self._idle.items() if held == name and not each.done()][:most]:
+    def _release(self, name: str | None, most: int | None = None) -> bool:
+        waiters = [each for each, (_, held) in self._held.items() if held == name and not each.done()][:most]
+        for waiter in waiters:
             waiter.set_result(None)
+        return bool(waiters)
+
+    @property
+    def _is_stuck(self) -> bool:
+        """The replay waits for a line that no call has claimed."""
+        if self._turns.is_moving or not (self._held or self._turns.missing):
+            return False
+        waiting = len(self._idle) + sum(name is None for _, name in self._held.values())
+        return self._turns.missing is not None or waiting == len(self._open)
+
+    @property
+    def _only_waits(self) -> bool:
+        return 0 < len(self._idle) == len(self._open) and not (self._held or self._storing)
+
+    def _free_replay(self, *, for_good: bool) -> None:
+        if (missing := self._turns.missing) is not None:
+            if missing.spare or not self._release(missing.name, most=1):
+                self._turns.go_on(for_good=for_good)
+        elif not self._release(None):
+            self._release(next(iter(self._held.values()))[1], most=1)
+
+    def _survey(self) -> Survey:
+        self._branches = {each: None for each in self._branches if not each.done()}
+        return survey(self.body, self._branches, {*self._open, *(branch for branch, _ in self._held.values())})
+
+    def _note_change(self) -> None:
+        if self._idle or self._held or self._turns.replaying:
+            _resolve(self._changed)
 
     def _require_open(self) -> None:
         if self._closed:

@@ -1,8 +1,8 @@
 """What a function does through its journal: steps, sleeps, and waits for signals and for other work."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields, is_dataclass
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import fields, is_dataclass, replace
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -13,15 +13,19 @@ from uuid import UUID
 
 from pydantic import BaseModel
 
-from ...storage import Json, RepertoryError
-from ...storage.values import clean_text, freeze_exact, thaw
+from ...storage import Json, StorageError
+from ...storage.records import MESSAGE
+from ...storage.values import thaw
 from ..definitions.retries import RetryPolicy
 from ..definitions.typed import Codec
-from ..errors import DefinitionError, InvalidInput, describe
+from ..errors import DefinitionError, HarnessClosed, HarnessPoisoned, InvalidInput, Superseded
 from ..ledger.draft import Draft
 from ..system.effects import call_user_code
-from ..tasks.waits import mail_topic, take_signal
-from .journal import Journal, JournalLine, Wanted, current_journal
+from ..tasks.waits import mail_topic, put_back_signal, take_signal
+from ..views.infos import Answer, TaskInfo, task_info
+from .failures import raise_failure, stored_error, wait_for_name
+from .journal import Journal, OpenCall, Wanted, current_journal
+from .lines import JournalLine
 from .once import RunningStep, captured_by, current_step, digest
 
 Result = TypeVar("Result")
@@ -38,26 +42,28 @@ async def run_step(
     name, codec = _described(function)
     values = [*_captured(function), *args, kwargs] if key is None else []
     deps = journal.attempt.engine.config.deps()
-    arguments = digest(_comparable(values, deps)) if any(values) or args else ""
-    line = await journal.claim(f"the step {name}" if key is None else f"the step with the key {key!r}", arguments)
-    if line.number is None and arguments:
-        # So that a rerun with other arguments is noticed, even if this one is cut off.
-        await journal.write(line, lambda tx: {})
+    arguments = digest(_comparable(values, deps)) if len(values) > 1 or (values and kwargs) else ""
     error: BaseException | None = None
-    outcome: Mapping[str, Json]
-    limit = policy.timeout if policy else None
-    while not line.data.keys() & {"value", "error"}:
-        if "until" in line.data:
-            await _until(journal, line.data["until"])
-        try:
-            value = await _try_step(journal, line, partial(function, *args, **kwargs), limit)
-            outcome = {"value": codec.dump(value)}
-        except Exception as raised:
-            error, outcome = raised, _after_failure(journal, line, raised, policy)
-        await journal.write(line, lambda tx: outcome)  # noqa: B023
-    if "error" in line.data:
-        journal.blame(error := error or _rebuilt(*line.data["error"]), line)
-        raise error
+
+    async def work(call: OpenCall) -> None:
+        nonlocal error
+        line, limit = call.line, policy.timeout if policy else None
+        outcome: Mapping[str, Json]
+        if line.number is None and arguments:
+            # So that a rerun with other arguments is noticed, even if this one is cut off.
+            await journal.write(call, lambda tx: {})
+        while not line.has_outcome:
+            if "until" in line.data:
+                await _until(journal, line.data["until"])
+            try:
+                value = await _try_step(journal, line, partial(function, *args, **kwargs), limit)
+                outcome = {"value": codec.dump(value)}
+            except Exception as raised:
+                error, outcome = raised, _after_failure(journal, line, raised, policy)
+            await journal.write(call, lambda tx: outcome)  # noqa: B023
+
+    line = await journal.call(f"the step {name}" if key is None else f"the step with the key {key!r}", arguments, work)
+    raise_failure(journal, line, error)
     try:
         return codec.load(line.data["value"])
     except DefinitionError as unreadable:
@@ -68,7 +74,6 @@ async def _try_step(journal: Journal, line: JournalLine, work: Callable[[], Any]
     attempt = journal.attempt
     key = digest([attempt.task.key, attempt.stage, line.name, line.arguments, line.occurrence])
     outside = current_journal.set(None), current_step.set(RunningStep(key, {}))
-    journal.steps_in_flight += 1
     try:
         if limit is None:
             return await call_user_code(work)
@@ -77,8 +82,6 @@ async def _try_step(journal: Journal, line: JournalLine, work: Callable[[], Any]
     finally:
         current_journal.reset(outside[0])
         current_step.reset(outside[1])
-        journal.steps_in_flight -= 1
-        journal.note_change()
 
 
 def _after_failure(
@@ -89,53 +92,47 @@ def _after_failure(
     if policy is not None and policy.allows(error, failures):
         seconds = attempt.backoff(error, policy, failures, line.name)
         return {"failures": failures, "until": attempt.engine.ledger.clock.now() + seconds}
-    try:
-        args = freeze_exact(list(error.args), "An error")
-    except RepertoryError:
-        args = [clean_text(describe(error).partition(": ")[2])]
-    return {"error": [[_full_name(each) for each in type(error).__mro__], args]}
-
-
-def _rebuilt(class_names: Sequence[str], args: Sequence[Json]) -> Exception:
-    """A stored failure, as the nearest of its classes that this process has loaded. Nothing is imported."""
-    kind: type[Exception] = Exception
-    for name in reversed(class_names):
-        kind = next((each for each in kind.__subclasses__() if _full_name(each) == name), kind)
-    error = Exception.__new__(Exception) if issubclass(kind, BaseExceptionGroup) else kind.__new__(kind)
-    error.args = tuple(thaw(args))
-    error.add_note("A step raised this in an earlier run of the function.")
-    return error
-
-
-def _full_name(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"
+    return stored_error(error)
 
 
 async def sleep_for(journal: Journal, seconds: float) -> None:
-    await _until(
-        journal,
-        await _deadline(journal, await journal.claim("a sleep", repr(seconds), whatever_arguments=True), seconds),
-    )
+    loop, clock = asyncio.get_running_loop(), journal.attempt.engine.ledger.clock
+
+    async def work(call: OpenCall) -> None:
+        await _until(journal, until := await _deadline(journal, call, seconds))
+        if journal.is_ordered(call):
+            # After a long stop, signals that came go first, and then sleeps in the order of their ends.
+            loop.call_at(loop.time() + until - clock.now(), (due := asyncio.Event()).set)
+            await due.wait()
+            await journal.write(call, lambda tx: {"value": None})
+
+    journal.has_waited = True
+    await journal.call("a sleep", repr(seconds), work, whatever_arguments=True)
 
 
 async def receive_signal(journal: Journal, name: str, timeout: float | None) -> Json:
-    line, task_id = await journal.claim(f"a wait for the signal {name!r}", ""), journal.attempt.task.id
+    task_id, silence = journal.attempt.task.id, TimeoutError(f"No signal {name!r} came within {timeout} s.")
 
-    def take(tx: Draft) -> Mapping[str, Json] | None:
-        if (found := take_signal(tx, tx.task(task_id), name, until)) is not None:
-            return {"value": found[0]}
-        return {"error": "timeout"} if until is not None and until <= tx.now else None
+    async def work(call: OpenCall) -> None:
+        until = None if timeout is None else await _deadline(journal, call, timeout)
 
-    async def look() -> bool | None:
-        await journal.write(line, take)
-        return bool(line.data.keys() & {"value", "error"}) or None
+        def take(tx: Draft) -> Mapping[str, Json] | None:
+            if (found := take_signal(tx, tx.task(task_id), name, until)) is not None:
+                return {"value": found[0]}
+            return stored_error(silence) if until is not None and until <= tx.now else None
 
-    if not line.data.keys() & {"value", "error"}:
-        until = None if timeout is None else await _deadline(journal, line, timeout)
+        async def look() -> bool | None:
+            await journal.write(call, take)
+            return call.line.has_outcome or None
+
         await journal.wait(look, Wanted(until, signal=name), [mail_topic(task_id)])
-    if "error" in line.data:
-        journal.blame(error := TimeoutError(f"No signal {name!r} came within {timeout} s."), line)
-        raise error
+
+    def put_back(tx: Draft, value: Json) -> None:
+        put_back_signal(tx, task_id, name, value)
+
+    journal.has_waited = True
+    line = await journal.call(f"a wait for the signal {name!r}", "", work, undo=put_back)
+    raise_failure(journal, line, silence)
     return thaw(line.data["value"])
 
 
@@ -146,30 +143,66 @@ async def wait_for_work(
     query: Callable[[Draft], Result | None],
     timeout: float | None,
 ) -> Result:
-    """The end of a task or a submission is there to be read again, so only a timeout is journalled."""
+    """The end of a task or a submission is there to be read again, so only a failure is always journalled."""
     ledger = journal.attempt.engine.ledger
-    if timeout is None:
-        return await journal.wait(partial(ledger.read, query), Wanted(work=work_id), topics)
-    line = await journal.claim(f"a wait for {work_id}", "")
+    answer: Any = None
 
-    async def look() -> tuple[Result | None] | None:
-        answer = await ledger.read(query)
-        return None if answer is None and ledger.clock.now() < until else (answer,)
+    async def work(call: OpenCall) -> None:
+        nonlocal answer
+        until = None if timeout is None else await _deadline(journal, call, timeout)
 
-    if "error" not in line.data:
-        until = await _deadline(journal, line, timeout)
-        (answer,) = await journal.wait(look, Wanted(until, work=work_id), topics)
-        if answer is not None:
-            return answer
-        await journal.write(line, lambda tx: {"error": "timeout"})
-    journal.blame(error := TimeoutError(f"The wait ended after {timeout:g} s. The work goes on."), line)
-    raise error
+        async def look() -> Result | None:
+            found = await ledger.read(query)
+            if found is None and until is not None and until <= ledger.clock.now():
+                raise TimeoutError(f"The wait ended after {timeout:g} s. The work goes on.")
+            return found
+
+        answer = await journal.wait(look, Wanted(until, work=work_id), topics)
+        if (fault := _fault_in(answer)) is not None or journal.is_ordered(call):
+            await journal.write(call, lambda tx: fault or {"value": None})
+
+    line = await call_or_fail(journal, wait_for_name(work_id), "", work)
+    if answer is None and "fault" in line.data and work_id[0] == "t":  # It may have been retried since.
+        engine = journal.attempt.engine
+        answer = replace(await ledger.read(lambda tx: task_info(engine, tx.task(work_id))), **line.data["fault"])
+    result: Result = answer or await ledger.read(query)
+    return result
 
 
-async def _deadline(journal: Journal, line: JournalLine, seconds: float) -> float:
-    if "until" not in line.data:
-        await journal.write(line, lambda tx: {"until": tx.now + min(seconds, 1e11)})
-    return float(line.data["until"])
+def _fault_in(answer: TaskInfo | Answer) -> Mapping[str, Json] | None:
+    if isinstance(answer, Answer):
+        return None if answer.status == "done" else {"fault": {}, "asked": True}
+    if answer.outcome == "faulted" or (answer.kind == MESSAGE and answer.outcome != "completed"):
+        ending = {name: getattr(answer, name) for name in ("status", "outcome", "result", "error")}
+        return {"fault": ending, "asked": answer.kind == MESSAGE}
+    return None
+
+
+async def call_or_fail(
+    journal: Journal, name: str, arguments: str, work: Callable[[OpenCall], Awaitable[None]], **options: Any
+) -> JournalLine:
+    """A call whose refusal is stored too, since a rerun must take the same branch even if the cause has passed."""
+    error: Exception | None = None
+
+    async def contained(call: OpenCall) -> None:
+        nonlocal error
+        try:
+            await work(call)
+        except (StorageError, Superseded, HarnessClosed, HarnessPoisoned):
+            raise
+        except Exception as raised:
+            error, outcome = raised, stored_error(raised)
+            await journal.write(call, lambda tx: outcome)
+
+    line = await journal.call(name, arguments, contained, **options)
+    raise_failure(journal, line, error)
+    return line
+
+
+async def _deadline(journal: Journal, call: OpenCall, seconds: float) -> float:
+    if "until" not in call.line.data:
+        await journal.write(call, lambda tx: {"until": tx.now + min(seconds, 1e11)})
+    return float(call.line.data["until"])
 
 
 async def _until(journal: Journal, when: float) -> None:
@@ -222,13 +255,13 @@ def _comparable(value: object, deps: object) -> Json:
         return [_comparable(item, deps) for item in value]
     if isinstance(value, set | frozenset):
         return sorted(repr(_comparable(item, deps)) for item in value)
-    if isinstance(value, BaseModel) or is_dataclass(value):
+    if isinstance(value, BaseModel) or (is_dataclass(value) and not isinstance(value, type)):
         names = (
             type(value).model_fields
             if isinstance(value, BaseModel)
             else [each.name for each in fields(value) if each.compare]
         )
         return _comparable({name: getattr(value, name) for name in names}, deps)
-    if isinstance(value, bytes | date | time | timedelta | Decimal | UUID | PurePath | Enum):
+    if isinstance(value, bytes | bytearray | type | date | time | timedelta | Decimal | UUID | PurePath | Enum):
         return repr(value)
     return type(value).__name__

@@ -11,15 +11,16 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Final, TypeAlias
 
 from ...storage import Json, keys
+from ..api.failures import Retreat
 from ..api.journal import Journal, current_journal
 from ..definitions.retries import RetryPolicy
-from ..engine import Attempt, Blocked, Engine, TaskKind, current_attempt, keys_to_start
+from ..engine import Attempt, Blocked, Decision, Engine, TaskKind, current_attempt, keys_to_start
 from ..ledger.draft import Draft
 from ..supervision.task_actor import CANCEL_GRACE
 from ..tasks.waits import park
 
 MOST_KEPT: Final = 256
-LONG_JOURNAL: Final = 50
+LONG_JOURNAL: Final = 32
 """From this length a parked function is kept until others push it out, so that replays do not add up to a square."""
 SHORT_WAIT: Final = 1.0
 """The seconds for which any function is kept that waits for other work, or for so short a time."""
@@ -41,9 +42,9 @@ class FunctionKind(TaskKind):
             else:
                 sleep = await asyncio.wait_for(journal.settle(), policy.timeout)
         except BaseException as error:
-            journal.close()
-            await asyncio.wait([journal.body], timeout=None if attempt.revoked else CANCEL_GRACE)
-            if isinstance(error, TimeoutError) and (again := attempt.retry_after(error, policy)):
+            if left := journal.close():
+                await asyncio.wait(left, timeout=None if attempt.revoked else CANCEL_GRACE)
+            if isinstance(error, TimeoutError) and (again := attempt.retry_after(error, policy, await _tries(attempt))):
                 return again
             raise
         if sleep is not None:
@@ -51,14 +52,11 @@ class FunctionKind(TaskKind):
             return lambda tx, task: park(self.tree, tx, task, sleep)
         result, failure = journal.body.result()
         try:
-            if failure is None:
-                return result
-            await journal.forget_failures(failure)
+            await journal.wind_up()
+            return result if failure is None else await _after_failure(attempt, journal, failure, policy)
         finally:
-            journal.close()
-        if not isinstance(failure, Blocked) and (again := attempt.retry_after(failure, policy)):
-            return again
-        raise failure
+            if left := journal.close():  # So that a retry never runs a step beside its own last try.
+                await asyncio.wait(left, timeout=CANCEL_GRACE)
 
     async def abort(self, attempt: Attempt) -> None:
         self._drop(attempt.task.id)
@@ -85,7 +83,7 @@ class FunctionKind(TaskKind):
 
     def _keep(self, journal: Journal, sleep: Mapping[str, Json]) -> None:
         ledger, task_id = self.engine.ledger, journal.attempt.task.id
-        if journal.length >= LONG_JOURNAL:
+        if len(journal.lines) >= LONG_JOURNAL:
             self._kept[task_id] = journal, None
         elif "awaits" in sleep or sleep.get("until", math.inf) < ledger.clock.now() + SHORT_WAIT:
             self._kept[task_id] = journal, ledger.loop.call_later(SHORT_WAIT, self._drop, task_id)
@@ -111,6 +109,25 @@ class FunctionKind(TaskKind):
             timer.cancel()
         if journal is not None:
             journal.close()
+
+
+async def _after_failure(
+    attempt: Attempt, journal: Journal, failure: BaseException, policy: RetryPolicy | None
+) -> Decision:
+    """The decision to try again. Without one, it raises the failure."""
+    if isinstance(failure, Blocked):
+        raise failure
+    retreat = Retreat(journal, failure)
+    again = attempt.retry_after(failure, policy, max(retreat.tries, await _tries(attempt)))
+    await retreat.commit(final=again is None)
+    if again is None:
+        raise failure
+    return again
+
+
+async def _tries(attempt: Attempt) -> int:
+    """Those that failed since it last made progress, which may have been in this very attempt."""
+    return await attempt.engine.ledger.read(lambda tx: tx.task(attempt.task.id).failures)
 
 
 async def _contained(work: Work, journal: Journal) -> tuple[Any, BaseException | None]:

@@ -10,6 +10,12 @@ def post(tx: Draft, owner: str, name: str, item: Json) -> None:
     tx.put(keys.memo(owner, "mailbox", name), {"value": [first, end + 1]})
 
 
+def put_back(tx: Draft, owner: str, name: str, item: Json) -> None:
+    first, end = _ends(tx, owner, name) if oldest(tx, owner, name) else (1, 1)
+    tx.put(keys.memo(owner, "mail", f"{first - 1} {name}"), {"value": item})
+    tx.put(keys.memo(owner, "mailbox", name), {"value": [first - 1, end]})
+
+
 def oldest(tx: Draft, owner: str, name: str) -> Json:
     """None if the mailbox is empty."""
     first, end = _ends(tx, owner, name)

@@ -89,6 +89,13 @@ def take_signal(tx: Draft, task: TaskRecord, name: str, before: float | None = N
     return (mail.take(tx, task.id, name)[1],)
 
 
+def put_back_signal(tx: Draft, task_id: str, name: str, value: Json) -> None:
+    """The wait that took it was cancelled before it could return. It is the oldest again."""
+    mail.put_back(tx, task_id, name, [0, value])
+    tx.edit_task(task_id).early_signals += 1
+    tx.topics.append(mail_topic(task_id))
+
+
 def park(tree: Tree, tx: Draft, task: TaskRecord, wanted: Mapping[str, Json]) -> None:
     """Parks a function in the middle of its phase, and wakes it at once if something that it waits for has happened."""
     tree.park(task, wanted)

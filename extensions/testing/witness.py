@@ -23,6 +23,7 @@ from ...actors import (
     ToolStarted,
 )
 from ...storage import Batch
+from .promises import JournalChecks, MessageChecks
 from .requests import request_problems
 
 Row = Mapping[str, Any]
@@ -49,6 +50,7 @@ class Witness:
         """The unfinished foreground tasks directly below each task, across a conversation that it owns too."""
         self._stopping: list[str] = []
         self._stopped_at: dict[str, float] = {}
+        self._checks = MessageChecks(self.rows), JournalChecks()
 
     def stored(self, batch: Batch) -> None:
         before = {key: self.rows.get(key) for key in batch}
@@ -61,6 +63,9 @@ class Witness:
         for key, old in before.items():
             for problem in self._row_problems(key, old, self.rows.get(key)):
                 self._broken(problem)
+        changes = {key: (old, self.rows.get(key)) for key, old in before.items()}
+        for problem in [problem for each in self._checks for problem in each.problems(changes)]:
+            self._broken(problem)
         tasks = [(old or {}, self.rows.get(key)) for key, old in before.items() if key.startswith("task/")]
         for old, task in tasks:
             if task is not None and task.get("abort") != old.get("abort"):

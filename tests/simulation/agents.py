@@ -19,10 +19,11 @@ from repertory.actors import (
     ToolResult,
     tool,
 )
-from repertory.extensions import Approvals, Scripted, Subagents
+from repertory.extensions import Approvals, RestartPolicy, Role, Scripted, Subagents
 
 from .audit import check_request
 from .bank import Account, random_message
+from .supervisors import SUPERVISORS, worker
 from .trees import Planned, deliver, node, random_tree
 from .workflows import FLOWS
 from .world import SIGNAL, tally
@@ -231,8 +232,9 @@ def extensions(world):
     )
     chosen = [each for each in optional if world.chance(0.5)]
     if world.has_subagents:
-        chosen.append(Subagents(max_depth=2, max_children=world.luck.choice((1, 8))))
+        role = Role("helper", ".", restart=world.luck.choice((None, RestartPolicy(restarts=1))))
+        chosen.append(Subagents([role], max_depth=2, max_children=world.luck.choice((1, 8))))
     if world.has_approvals:
         chosen.append(Approvals([capped], timeout=world.luck.choice((None, 5))))
-    tasks = [node, deliver, *FLOWS.values()]
+    tasks = [node, deliver, worker, *FLOWS.values(), *SUPERVISORS.values()]
     return [Extension("world", tools=tools, tasks=tasks, actors=[Account], before_request=check_request), *chosen]

@@ -22,6 +22,7 @@ from .audit import PERMANENT_ACTORS, records
 from .bank import KEYS, Account, random_message
 from .schedules import SCHEDULE
 from .screens import Screen
+from .supervisors import SUPERVISORS, random_crew
 from .trees import Planned, deliver, node, random_tree
 from .workflows import FLOWS, random_program
 from .world import SIGNAL, STARTED, tally
@@ -155,10 +156,19 @@ class Client:
         program, kind = random_program(self.world), list(FLOWS)[number % 2]
         await self._once(chat, tag, lambda tx: tx.start(kind, program, background=number % 5 == 0))
 
+    async def supervise(self, harness, chat, tag, number):
+        crew = random_crew(self.world)
+        await self._once(chat, tag, lambda tx: tx.start(crew["strategy"], crew))
+
+    def _is_supervised(self, row):
+        return row.get("owner") in self.world.foreman.crews
+
     async def retry_task(self, harness, chat, tag, number):
         await asyncio.sleep(number % 3 * 5)
         rows = [row for row in records(self.world, "task/") if row.get("outcome") == "faulted" and "ended" in row]
-        if faulted := [row["id"] for row in rows if row["kind"] in FLOWS]:
+        if faulted := [
+            row["id"] for row in rows if row["kind"] in FLOWS | SUPERVISORS and not self._is_supervised(row)
+        ]:
             with contextlib.suppress(InvalidInput):  # Another client was first.
                 await (await harness.task(self.world.luck.choice(faulted))).retry()
                 self.world.exercised["retried by hand"] += 1
@@ -262,7 +272,7 @@ ACTIONS = {"resend": 1, "wait": 2, "withdraw": 1.5, "write": 1.5, "reset": 0.7, 
 ACTIONS |= {"configure": 0.5, "edit": 1, "start": 3, "abort": 1.5, "abort_task": 2, "signal": 3, "close": 1}
 ACTIONS |= {"delete": 0.7, "crash": 0.5, "break_actor": 1.5, "watch": 2, "prune": 1.5, "approve": 1}
 ACTIONS |= {"start_flow": 5, "retry_task": 2, "tell": 3, "ask": 2, "dead_letter": 1.5, "delete_actor": 0.7}
-ACTIONS |= {"pause": 1.5, "ring": 1.5}
+ACTIONS |= {"pause": 1.5, "ring": 1.5, "supervise": 1.5}
 
 
 async def answer_approval(world, harness, approval, *, allow):

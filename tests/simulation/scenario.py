@@ -13,6 +13,7 @@ from .agents import extensions, model
 from .bank import Bookkeeper
 from .clients import Client, answer_approval, send_signal
 from .schedules import Timekeeper
+from .supervisors import Foreman
 from .workflows import FLOWS, Runs
 from .world import SIGNAL, World
 
@@ -27,7 +28,9 @@ async def simulation(trial):
     world = World(trial, EXERCISED)
     luck = world.luck
     world.runs, world.bookkeeper, world.timekeeper = Runs(), Bookkeeper(), Timekeeper(world)
-    world.follow_commits([world.runs.stored, world.bookkeeper.stored, world.timekeeper.stored, audit.check_commit])
+    world.foreman = Foreman()
+    keepers = (world.runs, world.bookkeeper, world.timekeeper, world.foreman)
+    world.follow_commits([*(each.stored for each in keepers), audit.check_commit])
     lasting = extensions(world)
     clients = [Client(world) for _ in range(luck.randint(1, 3))]
     options = {

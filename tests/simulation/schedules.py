@@ -58,9 +58,9 @@ class Timekeeper:
             self.rounds.add(each)
         for row in rows:
             old = world.rows.get(f"task/{row['id']}")
-            if row["kind"] == SCHEDULE and old and "input" in row and row["input"] == old["input"]:
-                if row["state"]["due"] != old["state"]["due"] and len(rows) == 1 + len(rounds):
-                    self._check_ring(world, old, row, (row["input"]["name"], old["state"]["due"]) in rounds)
+            is_unchanged = row["kind"] == SCHEDULE and old and "input" in row and row["input"] == old["input"]
+            if is_unchanged and row["state"]["due"] != old["state"]["due"] and len(rows) == 1 + len(rounds):
+                self._check_ring(world, old, row, (row["input"]["name"], old["state"]["due"]) in rounds)
 
     def _check_ring(self, world, old, new, rang):
         """Only for a commit that holds nothing else, which might have come before it or after."""

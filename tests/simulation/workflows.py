@@ -231,7 +231,7 @@ class Performance:
 
     async def hurry(self, part, place):
         try:
-            return await asyncio.wait_for(self.part(*self.branches(part, place)[0]), (0.003, 0.1, 1, 8)[part["way"]])
+            return await asyncio.wait_for(self.part(*self.branches(part, place)[0]), (0.5, 1.5, 1.5, 8)[part["way"]])
         except TimeoutError:
             return "too slow"
 
