@@ -23,6 +23,7 @@ def main():
     parser.add_argument("--everywhere", action="store_true", help="crash each seed at every commit, one to a trial")
     parser.add_argument("--failures", type=int, default=1, help="stop after this many failed seeds")
     parser.add_argument("--hardship", choices=list(filter(None, HARDSHIPS)), help="what else goes wrong")
+    parser.add_argument("--timeout", type=float, default=300, help="the real seconds after which a trial is hung")
     arguments = parser.parse_args()
     scenario = HARDSHIPS[arguments.hardship]
     logging.getLogger("repertory").setLevel(logging.CRITICAL)  # Planned faults are many; the oracle reads the reports.
@@ -31,14 +32,14 @@ def main():
         before, rate = covered, RATES[seed % len(RATES)] if arguments.rate is None else arguments.rate
         try:
             if arguments.everywhere:
-                covered += crash_everywhere(scenario, seed=seed, slow=seed % 2 == 1)
+                covered += crash_everywhere(scenario, seed=seed, slow=seed % 2 == 1, timeout=arguments.timeout)
             else:
-                covered += crash_randomly(scenario, seeds=[seed], rate=rate)
+                covered += crash_randomly(scenario, seeds=[seed], rate=rate, timeout=arguments.timeout)
         except TrialFailed as failure:
             failed.append(seed)
             print(f"Seed {seed}: {failure}" if arguments.seed is None else traceback.format_exc(), flush=True)
-        if covered.crashes // 10_000 > before.crashes // 10_000:
-            print(f"{covered}, {time.monotonic() - started:.0f} s", flush=True)
+        if covered.crashes // 1000 > before.crashes // 1000:
+            print(f"Up to seed {seed}: {covered}, {time.monotonic() - started:.0f} s", flush=True)
         if covered.crashes >= arguments.crashes or len(failed) >= arguments.failures:
             break
     for name, count in sorted(EXERCISED.items()):

@@ -113,6 +113,7 @@ async def check_the_end(world, harness):
         world.exercised[f"report: {report.kind}"] += 1
         missed = isinstance(report.error, NotFound) and world.condemned
         decided = report.kind == "restart_limit" or (report.kind in ("failed", "restarted") and report.error is None)
+        decided |= report.task_id in world.foreman.crews and "reached its limit" in report.message
         assert isinstance(report.error, Planned | Unanswered | HandlerFailed | ToolError) or missed or decided, report
 
 

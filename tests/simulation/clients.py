@@ -160,15 +160,11 @@ class Client:
         crew = random_crew(self.world)
         await self._once(chat, tag, lambda tx: tx.start(crew["strategy"], crew))
 
-    def _is_supervised(self, row):
-        return row.get("owner") in self.world.foreman.crews
-
     async def retry_task(self, harness, chat, tag, number):
         await asyncio.sleep(number % 3 * 5)
         rows = [row for row in records(self.world, "task/") if row.get("outcome") == "faulted" and "ended" in row]
-        if faulted := [
-            row["id"] for row in rows if row["kind"] in FLOWS | SUPERVISORS and not self._is_supervised(row)
-        ]:
+        unsupervised = [row for row in rows if row.get("owner") not in self.world.foreman.crews]
+        if faulted := [row["id"] for row in unsupervised if row["kind"] in FLOWS | SUPERVISORS]:
             with contextlib.suppress(InvalidInput):  # Another client was first.
                 await (await harness.task(self.world.luck.choice(faulted))).retry()
                 self.world.exercised["retried by hand"] += 1
