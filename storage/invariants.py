@@ -226,7 +226,8 @@ class Invariants:
         self._state(key, _LIVE_WORK, task.live)
         yield from (Need(name, keys.task_fields(task.id) + name) for name in task.apart)
         yield from (Need("index row", index) for index in task.indexes())
-        yield from (Need("journal", keys.memo(task.id, "step", str(number))) for number in range(task.journal))
+        if task.conversation not in self._deleted:  # There, its memos go first.
+            yield from (Need("journal", keys.memo(task.id, "step", str(number))) for number in range(task.journal))
         if not _is_live(task):
             return
         yield from (Need("progress", keys.piece(task.id, number)) for number in range(task.pieces))

@@ -2,7 +2,7 @@
 
 import asyncio
 import gc
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from types import GeneratorType, MethodType
 from typing import Any, TypeAlias
@@ -47,9 +47,11 @@ def survey(body: Branch, others: Iterable[Branch], in_calls: Container[Branch]) 
         if awaited is None or awaited.done():
             (ready := body.get_loop().create_future()).set_result(None)
             continue
-        held, joined = _held_by(branch)
+        held, joined, timer = _held_by(branch)
         groups: list[Any] = [each for each in held if isinstance(each, asyncio.TaskGroup)]
-        if timers := [*timers, *_timers_in(held)]:
+        limits: list[Any] = [each for each in held if isinstance(each, asyncio.Timeout)]
+        own = filter(None, [timer, *(each._timeout_handler for each in limits)])
+        if timers := [*timers, *(each for each in own if isinstance(each, asyncio.TimerHandle))]:
             found.timers[branch] = timers
         loose += [each for each in held if isinstance(each, asyncio.Task)]
         below += [(task, timers) for group in groups for task in group._tasks]
@@ -79,24 +81,23 @@ def _unfinished(futures: Iterable[Any]) -> list[Any]:
     return [each for each in futures if not each.done()] or futures
 
 
-def _held_by(branch: Branch) -> tuple[list[object], Iterable[Any]]:
-    """What its frames hold, with the managers of its `async with` blocks; and the tasks that it is joining."""
+def _held_by(branch: Branch) -> tuple[list[object], Iterable[Any], Any]:
+    """What its frames hold, with the managers of `async with` blocks; the tasks that it joins; and that join's timer."""
     held: list[object] = []
     coroutine: Any = branch.get_coro()
     while hasattr(coroutine, "cr_await"):
-        referents = gc.get_referents(coroutine)
-        held += [each.__self__ if type(each) is MethodType else each for each in referents]
+        held += [each.__self__ if type(each) is MethodType else each for each in gc.get_referents(coroutine)]
         if (frame := coroutine.cr_frame).f_globals is vars(asyncio.tasks):
             names = frame.f_locals
             if frame.f_code.co_name == "_wait":
-                return held, names["fs"]
+                return held, names["fs"], names["timeout_handle"]
             if frame.f_code.co_name == "wait_for" and "waiter" in names:  # From Python 3.12, it is a `timeout` block.
-                return held, [names["fut"]]
+                return held, [names["fut"]], names["timeout_handle"]
             if frame.f_code.co_name == "_wait_for_one":
                 state = _state_of_as_completed(names, held)
-                return [*held, state.get("timeout_handle")], state.get("todo", ())
+                return held, state.get("todo", ()), state.get("timeout_handle")
         coroutine = coroutine.cr_await
-    return held, ()
+    return held, (), None
 
 
 def _state_of_as_completed(names: dict[str, Any], held: Iterable[object]) -> dict[str, Any]:
@@ -104,10 +105,3 @@ def _state_of_as_completed(names: dict[str, Any], held: Iterable[object]) -> dic
         return {name.lstrip("_"): value for name, value in vars(names["self"]).items()}
     frames = (each.gi_frame for each in held if isinstance(each, GeneratorType) and each.gi_frame)
     return next((dict(each.f_locals) for each in frames if each.f_locals.get("done") is names["done"]), {})
-
-
-def _timers_in(held: Iterable[Any]) -> Iterator[asyncio.TimerHandle]:
-    for each in held:
-        timer = each._timeout_handler if isinstance(each, asyncio.Timeout) else each  # type: ignore[attr-defined]
-        if isinstance(timer, asyncio.TimerHandle) and not timer.cancelled():
-            yield timer

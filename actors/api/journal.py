@@ -194,7 +194,7 @@ class Journal:
 
     async def settle(self) -> Mapping[str, Json] | None:
         """Waits until the function has ended, or does nothing but wait. Then returns the sleep to park with."""
-        stalled_since = self._loop.time()
+        stalled_since, at_rest = self._loop.time(), False
         while not self.body.done():
             if self._blocked is not None:
                 raise self._blocked
@@ -202,12 +202,16 @@ class Journal:
             is_stuck = self._is_stuck
             if not (is_stuck or self._only_waits):
                 await self._changed
-                stalled_since = self._loop.time()
+                stalled_since, at_rest = self._loop.time(), False
                 continue
             found, patience = self._survey(), stalled_since + _STALLED_REPLAY_SECONDS - self._loop.time()
-            if found.busy is not None and found.busy.done():
+            # A branch that has just ended tells whoever joins it only in the loop's next turn, so look twice.
+            seemed_at_rest, at_rest = at_rest, found.busy is None
+            if (found.busy is not None and found.busy.done()) or (at_rest and not seemed_at_rest):
                 await asyncio.sleep(0)
-            elif is_stuck and (found.busy is None or patience <= 0):
+                continue
+            at_rest = False
+            if is_stuck and (found.busy is None or patience <= 0):
                 self._free_replay(for_good=found.busy is not None)
                 await asyncio.sleep(0)
             elif found.busy is None and not found.timers and self.may_park:
@@ -354,7 +358,7 @@ class Journal:
 
     @property
     def _only_waits(self) -> bool:
-        return 0 < len(self._idle) == len(self._open) and not (self._held or self._storing)
+        return 0 < len(self._idle) == len(self._open) and not (self._held or self._storing or self._turns.is_moving)
 
     def _free_replay(self, *, for_good: bool) -> None:
         if (missing := self._turns.missing) is not None:

@@ -240,4 +240,9 @@ class Performance:
             return [number, await self.part(*runner)]
 
         runners = [asyncio.create_task(numbered(*each)) for each in enumerate(self.branches(part, place))]
-        return [await each for each in asyncio.as_completed(runners)]
+        for each in runners:
+            each.add_done_callback(lambda ended: ended.cancelled() or ended.exception())  # As a crash cuts it off.
+        order = []
+        for each in asyncio.as_completed(runners):
+            order += [await each]
+        return order
