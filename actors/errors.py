@@ -38,9 +38,9 @@ class InboxStalled(RepertoryError):
 class Unanswered(RepertoryError):
     """`ask` got no answer. `reason` is a code, such as "aborted" or "model_error"."""
 
-    def __init__(self, message: str, reason: str | None = None, submission_id: str = "") -> None:
+    def __init__(self, message: str, reason: str | None = None) -> None:
         super().__init__(message)
-        self.reason, self.submission_id = reason, submission_id
+        self.reason = reason
 
 
 class HandlerFailed(RepertoryError):

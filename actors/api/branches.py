@@ -82,7 +82,7 @@ def _unfinished(futures: Iterable[Any]) -> list[Any]:
 
 
 def _held_by(branch: Branch) -> tuple[list[object], Iterable[Any], Any]:
-    """What its frames hold, with the managers of `async with` blocks; the tasks that it joins; and that join's timer."""
+    """What its frames hold, with the managers of `async with` blocks; the tasks that it joins; and their timer."""
     held: list[object] = []
     coroutine: Any = branch.get_coro()
     while hasattr(coroutine, "cr_await"):

@@ -32,6 +32,7 @@ from ..views.infos import Answer, ConversationInfo, conversation_info
 from ..views.tasks import TasksView
 from ..views.watch import Watch, events_of, frames_of, view_of
 from . import histories, inputs, removal, rewinding, screening
+from .failures import raise_failure, stored_error
 from .handles import (
     Handle,
     Origin,
@@ -45,6 +46,7 @@ from .handles import (
     journal_of,
 )
 from .inputs import Content, Delivery, WhenBusy
+from .journal import OpenCall
 from .missing_guards import require_guards
 from .once import digest
 from .protocols import ConversationLike
@@ -325,20 +327,19 @@ class Conversation(Handle, ConversationLike):
         """In a function that is being retried because of this very answer, the model is asked again."""
         if (journal := journal_of(calling_attempt(self._engine))) is None:
             raise error
-        line = await journal.claim(f"no answer to {answer.submission_id}", "")
-        if line.number is None:
-            await journal.write(line, lambda tx: {"error": "unanswered"})
-        if "error" in line.data:
-            journal.blame(error, line)
-            raise error
 
         def go_on(tx: Draft) -> Mapping[str, Json]:
             if answer.submission_id not in tx.conversation(self.id).unanswered:
                 return {"value": None}  # The conversation has moved on, so the input is sent anew.
             return {"value": self._engine.inbox.admit(tx, self.id, None, "follow_up", reject=True)}
 
-        if "value" not in line.data:
-            await journal.write(line, go_on, only_sends=True, conversation=self.id)
+        async def work(call: OpenCall) -> None:
+            is_forgotten = call.line.number is not None
+            change = go_on if is_forgotten else lambda tx: stored_error(error)
+            await journal.write(call, change, only_sends=True, conversation=self.id)
+
+        line = await journal.call(f"no answer to {answer.submission_id}", "", work)
+        raise_failure(journal, line, error)
         return line.data["value"] and Submission(self._origin, line.data["value"])
 
     async def _refuse_self_wait(self) -> None:

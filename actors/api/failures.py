@@ -4,10 +4,14 @@ import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import PydanticCustomError
 
 from ...storage import Json, RepertoryError
 from ...storage.values import clean_text, freeze_exact, thaw
-from ..errors import Unanswered, describe
+from ..errors import describe
 from ..ledger.draft import Draft
 from .journal import Journal
 from .lines import JournalLine
@@ -17,10 +21,15 @@ def wait_for_name(work_id: str) -> str:
     return f"a wait for {work_id}"
 
 
-def stored_error(error: Exception) -> Mapping[str, Json]:
+def stored_error(error: BaseException) -> Mapping[str, Json]:
     """Its classes, its arguments, and those of its attributes that are JSON data."""
+    given: Sequence[Any] = error.args
+    if isinstance(error, BaseExceptionGroup):
+        given = [error.message, [stored_error(each)["error"] for each in error.exceptions]]
+    elif isinstance(error, ValidationError):
+        given = [error.title, [[each["type"], each["msg"], list(each["loc"])] for each in error.errors()]]
     try:
-        args = freeze_exact(list(error.args), "An error")
+        args = freeze_exact(list(given), "An error")
     except RepertoryError:
         args = [clean_text(describe(error).partition(": ")[2])]
     classes, attributes = type(error).__mro__, {}
@@ -35,23 +44,35 @@ def stored_error(error: Exception) -> Mapping[str, Json]:
 def raise_failure(journal: Journal, line: JournalLine, original: BaseException | None) -> None:
     """Raises the line's error, if it has one."""
     if "error" in line.data:
-        journal.failures.append((error := original or _rebuilt(*line.data["error"]), line))
+        error = _rebuilt(*thaw(line.data["error"])) if original is None else original
+        journal.failures.append((error, line))
         raise error
 
 
-def _rebuilt(class_names: Sequence[str], args: Sequence[Json], attributes: Mapping[str, Json]) -> Exception:
+def _rebuilt(class_names: Sequence[str], args: Sequence[Any], attributes: Mapping[str, Json]) -> BaseException:
     """A stored failure, as the nearest of its classes that this process has loaded. Nothing is imported."""
-    kind: type[Exception] = Exception
-    error = Exception()
+    kind, error = BaseException, BaseException()
     for name in reversed(class_names):
         kind = next((each for each in reversed(kind.__subclasses__()) if _full_name(each) == name), kind)
-        with suppress(TypeError):  # Some cannot be made without what they hold, as an exception group cannot.
-            error = kind.__new__(kind)
-    error.args = tuple(thaw(args))
+        with suppress(TypeError, ValueError):  # Not every class can be made without its own constructor.
+            error = _bare(kind, args)
     for name, value in attributes.items():
         with suppress(AttributeError, TypeError):
-            setattr(error, name, thaw(value))
+            setattr(error, name, value)
     error.add_note("This was raised in an earlier run of the function. Only its JSON data was kept.")
+    return error
+
+
+def _bare(kind: type[BaseException], args: Sequence[Any]) -> BaseException:
+    if issubclass(kind, BaseExceptionGroup):
+        message, parts = args
+        return BaseExceptionGroup.__new__(kind, message, [_rebuilt(*each) for each in parts])
+    if kind is ValidationError:
+        title, parts = args
+        errors: Any = [{"type": PydanticCustomError(*each[:2]), "loc": tuple(each[2]), "input": None} for each in parts]
+        return ValidationError.from_exception_data(title, errors, hide_input=True)
+    error = kind.__new__(kind)
+    error.args = tuple(args)
     return error
 
 
@@ -59,64 +80,48 @@ def _full_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-class Retreat:
-    """The way back from the error that ended a function to where its retry goes on.
+async def forget_failures(journal: Journal, error: BaseException | None, *, final: bool) -> None:
+    """The function has failed. Its retry is to go on from where the first call behind the `error` did.
 
-    That is where the first call behind the error failed. From there on, whatever failed or was cancelled is done
-    again, and whatever succeeded is kept. A failure that the function had handled before then stands.
+    From there on, whatever failed or was cancelled is done again, and whatever succeeded is kept. A failure that the
+    function had handled before then stands. `final`: the task faults, and only a person can retry it.
     """
+    causes, claimed = _causes_of(error), [line for line in journal.lines if line.claimed_at]
+    reached = max((line.number for line in claimed if line.number is not None), default=-1)
+    if any(not line.claimed_at and not line.spare and (line.number or 0) > reached for line in journal.lines):
+        return  # An earlier run got further, and what it did there may rest on these failures.
+    asked = {wait_for_name(task_id) for failure, task_id in journal.failed_asks if id(failure) in causes}
+    blamed = [line for failure, line in journal.failures if id(failure) in causes]
+    blamed += [line for line in claimed if line.name in asked]
+    point = min((line.ended_at for line in blamed if line.ended_at), default=journal.calls)
+    late = [line for line in claimed if line.number is not None and (line.ended_at or point) >= point]
+    asked |= {line.name for line in late if asked and line.data.get("asked")}
+    changed = {}
+    for line in late:
+        forgotten = replace(line, data={}, turn=()) if line.has_failed else replace(line)
+        forgotten.turn, forgotten.cancelled = forgotten.turn if forgotten.has_outcome else (), False
+        forgotten.spare |= line.claimed_at > point or line.name in asked
+        forgotten.loose |= final and "error" in line.data
+        changed[line] = forgotten
+    for line in claimed if asked else ():  # A message's failure is final, so the message is sent anew.
+        if wait_for_name(str(line.data.get("value"))) in asked:
+            changed[line] = replace(changed.get(line, line), data={}, turn=())
+    lines = [new for old, new in changed.items() if new.to_row() != old.to_row()]
 
-    def __init__(self, journal: Journal, error: BaseException) -> None:
-        self._journal = journal
-        causes = _causes_of(error)
-        asked = {wait_for_name(task_id) for failure, task_id in journal.failed_asks if id(failure) in causes}
-        asked |= {wait_for_name(each.submission_id) for each in causes.values() if isinstance(each, Unanswered)}
-        claimed = [line for line in journal.lines if line.claimed_at]
-        blamed = [line for failure, line in journal.failures if id(failure) in causes]
-        blamed += [line for line in claimed if line.name in asked]
-        point = min((line.ended_at for line in blamed if line.ended_at), default=journal.calls)
-        reached = max((line.number for line in claimed if line.number is not None), default=-1)
-        if any(not line.claimed_at and not line.spare and (line.number or 0) > reached for line in journal.lines):
-            claimed = []  # An earlier run got further, and what it did there may rest on these failures.
-        late = [line for line in claimed if line.number is not None and (line.ended_at or point) >= point]
-        self._again = {line for line in late if line.has_failed or line.cancelled}
-        self._spare = {line for line in late if line.claimed_at > point}
-        # The answer to an ask is final, so it is asked anew.
-        asked |= {line.name for line in late if asked and line.data.get("asked")}
-        self._asks = {line for line in claimed if asked and wait_for_name(str(line.data.get("value"))) in asked}
-        self._spare.update(line for line in late if line.name in asked)
+    def forget(tx: Draft) -> None:
+        for each in lines:
+            journal.put(tx, each)
 
-    @property
-    def tries(self) -> int:
-        """How often the function has failed at this place before. What it did about that was no progress."""
-        return max((line.faults for line in self._again | self._asks), default=0)
-
-    async def commit(self, *, final: bool) -> None:
-        """`final`: the task faults, and only a person can retry it."""
-        lines = sorted(self._again | self._spare | self._asks, key=lambda line: line.number or 0)
-
-        def forget(tx: Draft) -> None:
-            for line in lines:
-                changed = replace(line, spare=line.spare or line in self._spare)
-                if line in self._again or line in self._asks:
-                    kept = "value" in line.data and line not in self._asks
-                    changed.data, changed.turn = (line.data, line.turn) if kept else ({}, ())
-                    if line.cancelled and not line.has_outcome:
-                        changed.data = line.data  # A sleep that was cut short keeps its deadline.
-                    changed.cancelled, changed.faults = False, 0 if final else line.faults + 1
-                    changed.loose = line.loose or (final and "error" in line.data)
-                self._journal.put(tx, changed)
-
-        if lines:
-            await self._journal.attempt.commit(forget)
+    if lines:
+        await journal.attempt.commit(forget)
 
 
-def _causes_of(error: BaseException) -> dict[int, BaseException]:
+def _causes_of(error: BaseException | None) -> dict[int, BaseException]:
     """It and all the errors behind it, by identity."""
     causes, unread = {}, [error]
     while unread:
-        if id(each := unread.pop()) not in causes:
+        if (each := unread.pop()) is not None and id(each) not in causes:
             causes[id(each)] = each
-            unread += [one for one in (each.__cause__, each.__context__) if one is not None]
+            unread += [each.__cause__, each.__context__]
             unread += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
     return causes

@@ -6,10 +6,11 @@ also knows when the function does nothing but wait, which is when its task can p
 
 import asyncio
 import math
+import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Final, NamedTuple, TypeAlias, TypeVar
 
@@ -45,6 +46,8 @@ class OpenCall:
     beside_others: bool
     undo: Callable[[Draft, Json], None] | None
     """For an outcome that is stored, and that the function then does not take."""
+    handles_error: bool = field(default_factory=lambda: sys.exception() is not None)
+    """It was made in an `except` block."""
     place: Place | None = None
     writing: "asyncio.Future[Any] | None" = None
 
@@ -121,7 +124,7 @@ class Journal:
         """Whether it may be part of a race. Then its end is stored, even if that could be read again."""
         return call.beside_others or self.calls > call.line.claimed_at
 
-    async def write(self, call: OpenCall, change: Change, **options: Any) -> None:
+    async def write(self, call: OpenCall, change: Change, *, only_sends: bool = False, **options: Any) -> None:
         """Commits a change, and with it the line's new data, if the change gives any."""
         self._require_open()
         line, place = call.line, self._turns.reserve() if self.is_ordered(call) else None
@@ -133,7 +136,9 @@ class Journal:
             written.turn = place.turn if place is not None and written.has_outcome else ()
             if "value" in data:
                 task = tx.edit_task(self.attempt.task.id)
-                task.crashes = task.failures = 0
+                task.crashes = 0
+                # Neither is a success, or a retry that asks again or logs its failure would earn itself the next.
+                task.failures = task.failures if only_sends or call.handles_error else 0
             return self.put(tx, written)
 
         call.place = place

@@ -7,7 +7,7 @@ from typing import Final
 
 from ...storage import Json
 
-_OPTIONAL: Final = ("turn", "cancelled", "spare", "loose", "faults")
+_OPTIONAL: Final = ("turn", "cancelled", "spare", "loose")
 
 
 @dataclass(slots=True, eq=False)
@@ -25,8 +25,6 @@ class JournalLine:
     """It followed a failure that has been forgotten, so a rerun need not come by it."""
     loose: bool = False
     """Its failure faulted the task, so the deploy that mends that may change its arguments."""
-    faults: int = 0
-    """The tries of the function that failed here."""
     number: int | None = None
     """Its row. It has none until it is written."""
     claimed_at: int = 0

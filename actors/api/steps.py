@@ -22,7 +22,7 @@ from ..errors import DefinitionError, HarnessClosed, HarnessPoisoned, InvalidInp
 from ..ledger.draft import Draft
 from ..system.effects import call_user_code
 from ..tasks.waits import mail_topic, put_back_signal, take_signal
-from ..views.infos import Answer, TaskInfo, task_info
+from ..views.infos import TaskInfo, task_info
 from .failures import raise_failure, stored_error, wait_for_name
 from .journal import Journal, OpenCall, Wanted, current_journal
 from .lines import JournalLine
@@ -162,16 +162,16 @@ async def wait_for_work(
             await journal.write(call, lambda tx: fault or {"value": None})
 
     line = await call_or_fail(journal, wait_for_name(work_id), "", work)
-    if answer is None and "fault" in line.data and work_id[0] == "t":  # It may have been retried since.
+    if answer is None and "fault" in line.data:  # It may have been retried since.
         engine = journal.attempt.engine
         answer = replace(await ledger.read(lambda tx: task_info(engine, tx.task(work_id))), **line.data["fault"])
     result: Result = answer or await ledger.read(query)
     return result
 
 
-def _fault_in(answer: TaskInfo | Answer) -> Mapping[str, Json] | None:
-    if isinstance(answer, Answer):
-        return None if answer.status == "done" else {"fault": {}, "asked": True}
+def _fault_in(answer: object) -> Mapping[str, Json] | None:
+    if not isinstance(answer, TaskInfo):
+        return None
     if answer.outcome == "faulted" or (answer.kind == MESSAGE and answer.outcome != "completed"):
         ending = {name: getattr(answer, name) for name in ("status", "outcome", "result", "error")}
         return {"fault": ending, "asked": answer.kind == MESSAGE}

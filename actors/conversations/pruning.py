@@ -16,7 +16,7 @@ from ..errors import InvalidInput
 from ..ledger.blobs import release_blobs
 from ..ledger.draft import Draft
 from ..ledger.ledger import Ledger
-from ..ledger.paging import indexed, pages
+from ..ledger.paging import indexed, pages, records
 from .sweeping import Sweeper, ask_for_reclaim, entomb, family_records, live_task_ids
 
 Age: TypeAlias = float | timedelta | None
@@ -74,6 +74,7 @@ class _Pruning:
             stages[keys.CONVERSATIONS] = self._take_conversations
         total = sum([len(page) for prefix in stages async for page in pages(self._ledger, prefix)]) if progress else 0
         await self._find_needed()
+        await self._find_needed_for_retries()
         taken, done = {keys.TASKS: 0, keys.CONVERSATIONS: 0}, 0
         for prefix, take in stages.items():
             async for page in pages(self._ledger, prefix):
@@ -111,6 +112,17 @@ class _Pruning:
                         self._needed.update([found] if found.count("_") == 1 else [found, keys.conversation_of(found)])
                         if keys.is_id(found, "t"):
                             unread.append(found)
+
+    async def _find_needed_for_retries(self) -> None:
+        """A faulted task that stays may be retried, and then reads again the replies that its journal names."""
+        if self._tasks_before is None:
+            return
+        async for ids in indexed(self._ledger, keys.ended("task", "failed", "all/")):
+            for task in await records(self._ledger, [keys.task(each) for each in ids]):
+                if task.journal and (task.ended >= self._tasks_before or await self._is_needed(task)):
+                    async for page in pages(self._ledger, f"{keys.memos(task.id)}step/"):
+                        named = _MENTION.findall(repr([line for _, line in page]))
+                        self._needed.update(each for each in named if each[0] == "t")
 
     async def _take_tasks(self, records: Sequence[Any]) -> int:
         finished = [each for each in records if each.status == "terminal"]

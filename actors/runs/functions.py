@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Final, TypeAlias
 
 from ...storage import Json, keys
-from ..api.failures import Retreat
+from ..api.failures import forget_failures
 from ..api.journal import Journal, current_journal
 from ..definitions.retries import RetryPolicy
 from ..engine import Attempt, Blocked, Decision, Engine, TaskKind, current_attempt, keys_to_start
@@ -117,9 +117,8 @@ async def _after_failure(
     """The decision to try again. Without one, it raises the failure."""
     if isinstance(failure, Blocked):
         raise failure
-    retreat = Retreat(journal, failure)
-    again = attempt.retry_after(failure, policy, max(retreat.tries, await _tries(attempt)))
-    await retreat.commit(final=again is None)
+    again = attempt.retry_after(failure, policy, await _tries(attempt))
+    await forget_failures(journal, failure, final=again is None)
     if again is None:
         raise failure
     return again

@@ -8,6 +8,7 @@ from ...storage import Json, keys
 from ...storage.records import TaskRecord
 from ...storage.values import freeze, thaw
 from ..api.contexts import TaskContext
+from ..api.failures import forget_failures
 from ..api.handles import journal_of
 from ..api.transaction import after_change
 from ..definitions.checks import checked_id
@@ -59,8 +60,9 @@ class UserTasks(FunctionKind):
                 "Return Goto, Wait, Sleep, Done or Fail."
             )
         journalled = (journal := journal_of(attempt)) is not None and journal.has_waited
-        if journal is not None and isinstance(returned, Fail) and returned.retryable and returned._cause:
-            await journal.forget_failures(returned._cause)
+        if journal is not None and isinstance(returned, Fail) and returned.retryable:
+            await journal.wind_up()
+            await forget_failures(journal, returned._cause, final=True)
         return after_change(attempt, returned.commit, self._decision(attempt.task, phase, returned, journalled))
 
     async def abort(self, attempt: Attempt) -> None:

@@ -140,9 +140,7 @@ class Wake:
 def require_answered(answer: Answer) -> Answer:
     if answer.status != "done":
         why = answer.reason or f"it is still {answer.status}"
-        raise Unanswered(
-            f"The input was not answered ({why}). {answer.detail or ''}".strip(), answer.reason, answer.submission_id
-        )
+        raise Unanswered(f"The input was not answered ({why}). {answer.detail or ''}".strip(), answer.reason)
     return answer
 
 
