@@ -90,7 +90,7 @@ async def run_out(world, harness):
     """Gives all remaining work what it waits for. A task that is still there after that would never have ended."""
     for _ in range(_MOST_ROUNDS):
         await asyncio.sleep(world.luck.choice((0.01, 3, 200, 100_000)))
-        live = await harness.inspect()
+        live = [each for each in await harness.inspect() if each.task.status != "terminal"]
         if await is_at_rest(world):
             audit.check_at_rest(world, harness)
             for screen in world.screens:

@@ -6,10 +6,12 @@ from dataclasses import replace
 import pytest
 
 from repertory.extensions.testing import BrokenPromise, TrialFailed, crash_everywhere, crash_randomly
-from support.internals import CallState, Feed, ToolCalls, Tree, group
+from support.internals import CallState, Feed, Lines, ToolCalls, Tree, group
 
+from .bank import Account
 from .clients import ACTIONS
 from .scenario import EXERCISED, RATES, simulation
+from .workflows import PARTS
 
 MUST_BE_REACHED = {
     *(f"action: {each}" for each in ACTIONS),
@@ -19,6 +21,18 @@ MUST_BE_REACHED = {
     *(f"entry: tool_result {each}" for each in ("aborted", "blocked", "interrupted", "timeout", "tool_error")),
     *(f"entry: {each}" for each in ("assistant aborted", "compaction", "reset", "delivered")),
     *(f"submission: {each}" for each in ("done", "aborted", "model_error", "budget_exceeded", "restart_limit")),
+    *(f"part: {each}" for each in PARTS),
+    *(f"message: {each}" for each in ("completed", "faulted", "aborted")),
+    *(f"round: {each}" for each in ("rang", "overlap", "paused")),
+    *(f"supervisor: {each}" for each in ("completed", "faulted")),
+    *(f"tool: {each}" for each in ("delegate", "spawn_subagent", "bank")),
+    *(f"verdict: {each}" for each in ("allowed", "denied")),
+    "ask in a handler: SelfWait",
+    "dead letter: resent",
+    "deletion: completed",
+    "pruned: tasks",
+    "retried by hand",
+    "subagent's report",
     "at rest",
     "screen compared",
     "withdrawn",
@@ -34,7 +48,7 @@ def test_no_promise_is_broken_under_crash_upon_crash():
     EXERCISED.clear()
     covered = [crash_randomly(simulation, seeds=[seed], rate=RATES[seed % 3]) for seed in range(75)]
     assert sum(each.crashes for each in covered) > 500
-    assert MUST_BE_REACHED - set(EXERCISED) == set()
+    assert MUST_BE_REACHED - set(+EXERCISED) == set()
 
 
 def test_no_promise_is_broken_by_a_crash_at_any_commit():
@@ -93,12 +107,32 @@ def parent_handler_first(monkeypatch):
     monkeypatch.setattr(Tree, "_begin_abort_handler", begin_regardless)
 
 
+def state_before_reply(monkeypatch):
+    """The actor's state is stored as its handler returns, in a commit of its own."""
+    handler = Account._handlers["act"]
+
+    async def act_and_store(actor, message):
+        reply, actor_id = await Account.act(actor, message), actor.ctx.actor(Account, actor.key).id
+        await actor.ctx._attempt.commit(lambda tx: Account._document._write(tx, actor_id, actor.state))
+        return reply
+
+    monkeypatch.setattr(handler, "method", act_and_store)
+
+
+def last_line_unread(monkeypatch):
+    """A rerun reads its journal one line short."""
+    load = Lines.__init__
+    monkeypatch.setattr(Lines, "__init__", lambda self, rows: load(self, rows[:-1]))
+
+
 @pytest.mark.parametrize(
     ("plant", "complaint"),
     [
         (effect_before_intent, "started before its intent was stored"),
         (publish_before_store, "Published before it was stored"),
         (parent_handler_first, "began before its child .* had ended"),
+        (state_before_reply, "changed in a commit that stores no reply"),
+        (last_line_unread, "again, though it was in the journal"),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, plant, complaint):

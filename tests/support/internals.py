@@ -1,6 +1,7 @@
 """The one place where tests reach past the public names: to plant faults, count costs and test the lower floors."""
 
 from repertory.actors.api import journal
+from repertory.actors.api.lines import Lines
 from repertory.actors.conversations import transcripts
 from repertory.actors.conversations.states import CallState
 from repertory.actors.conversations.sweeping import Sweeper
