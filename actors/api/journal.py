@@ -93,8 +93,12 @@ class Journal:
         *,
         whatever_arguments: bool = False,
         undo: Callable[[Draft, Json], None] | None = None,
+        reread: Callable[[JournalLine], Awaitable[None]] | None = None,
     ) -> JournalLine:
-        """Has `work` write the call's outcome, unless that is stored. Returns its line when its turn has come."""
+        """Has `work` write the call's outcome, unless that is stored. Returns its line when its turn has come.
+
+        If it is stored, `reread` fetches what goes with it. Any wait after the turn would change the order of returns.
+        """
         self._require_open()
         branch = asyncio.current_task()
         assert branch is not None
@@ -106,7 +110,7 @@ class Journal:
         line.claimed_at = self.calls = self.calls + 1
         call = self._open[branch] = OpenCall(line, branch, branch is not self.body or bool(self._open), undo)
         try:
-            await self._see_through(call, work)
+            await self._see_through(call, work, reread)
         except asyncio.CancelledError as cancelled:
             self.failures.append((cancelled, line))
             if not self._closed:
@@ -269,10 +273,17 @@ class Journal:
             "give it a key or a request id."
         )
 
-    async def _see_through(self, call: OpenCall, work: Callable[[OpenCall], Awaitable[object]]) -> None:
+    async def _see_through(
+        self,
+        call: OpenCall,
+        work: Callable[[OpenCall], Awaitable[object]],
+        reread: Callable[[JournalLine], Awaitable[None]] | None,
+    ) -> None:
         line = call.line
-        if line.turn:
-            call.place = self._turns.place_at(line.turn)
+        call.place = self._turns.place_at(line.turn) if line.turn else None
+        if reread is not None and line.has_outcome:
+            await reread(line)
+        if call.place is not None:
             await self._turns.take(call.place, None if line.cancelled else self._group_of(call))
         if line.cancelled:
             await self._await_cancellation(call)
@@ -282,6 +293,8 @@ class Journal:
             await self._turns.caught_up()
         if self._parked is not None:
             await self._parked.wait()
+        if call.beside_others:  # Those that the function has just cancelled hear of it only now.
+            await asyncio.sleep(0)
         if self._storing is not None:  # This call may follow from a cancellation, which is to be stored first.
             await asyncio.wait([self._storing])
         call.place = None

@@ -161,11 +161,16 @@ async def wait_for_work(
         if (fault := _fault_in(answer)) is not None or journal.is_ordered(call):
             await journal.write(call, lambda tx: fault or {"value": None})
 
-    line = await call_or_fail(journal, wait_for_name(work_id), "", work)
-    if answer is None and "fault" in line.data:  # It may have been retried since.
-        engine = journal.attempt.engine
-        answer = replace(await ledger.read(lambda tx: task_info(engine, tx.task(work_id))), **line.data["fault"])
-    result: Result = answer or await ledger.read(query)
+    async def reread(line: JournalLine) -> None:
+        nonlocal answer
+        if "fault" in line.data:  # It may have been retried since.
+            now = await ledger.read(lambda tx: task_info(journal.attempt.engine, tx.task(work_id)))
+            answer = replace(now, **line.data["fault"])
+        elif "value" in line.data:
+            answer = await ledger.read(query)
+
+    await call_or_fail(journal, wait_for_name(work_id), "", work, reread=reread)
+    result: Result = answer
     return result
 
 

@@ -91,6 +91,7 @@ async def run_out(world, harness):
     for _ in range(_MOST_ROUNDS):
         await asyncio.sleep(world.luck.choice((0.01, 3, 200, 100_000)))
         live = [each for each in await harness.inspect() if each.task.status != "terminal"]
+        assert not any(each.task.blocked for each in live), await harness.inspect()
         if await is_at_rest(world):
             audit.check_at_rest(world, harness)
             for screen in world.screens:

@@ -46,7 +46,7 @@ def without_logs_of_planned_faults(caplog):
 
 def test_no_promise_is_broken_under_crash_upon_crash():
     EXERCISED.clear()
-    covered = [crash_randomly(simulation, seeds=[seed], rate=RATES[seed % 3]) for seed in range(75)]
+    covered = [crash_randomly(simulation, seeds=[seed], rate=RATES[seed % len(RATES)]) for seed in range(75)]
     assert sum(each.crashes for each in covered) > 500
     assert MUST_BE_REACHED - set(+EXERCISED) == set()
 

@@ -114,6 +114,32 @@ def test_as_completed_gives_the_same_order_in_a_rerun():
     assert run(flow)[0] == [10, 20, 30]
 
 
+def test_children_end_in_the_same_order_in_a_rerun_that_reads_them_from_a_slow_store():
+    @task
+    async def child(ctx, seconds: float) -> float:
+        await ctx.sleep(seconds)
+        return seconds
+
+    @task
+    async def flow(ctx) -> list[float]:
+        children = [await ctx.start(child, each) for each in (300, 100, 200)]
+        order = [(await each).result for each in asyncio.as_completed([each.wait() for each in children])]
+        await ctx.sleep(DAY)
+        return order
+
+    async def app(harness):
+        return (await (await started(harness, flow, key="once")).wait()).result
+
+    async def scenario(trial):
+        assert await trial.run(app, extensions=[Extension("test", tasks=[flow, child])], cache_bytes=0) == [
+            100,
+            200,
+            300,
+        ]
+
+    crash_randomly(scenario, seeds=range(8), rate=0)
+
+
 def test_equal_steps_side_by_side_keep_their_own_keys_and_results():
     @task
     async def flow(ctx) -> list[int]:
