@@ -30,7 +30,7 @@ PAGE_ROWS: Final = 500
 PAGE_BYTES: Final = 4 * 1024 * 1024
 _REPORT_SECONDS: Final = 5
 _GROWTH_PER_ROW: Final = 200
-"""Bytes, for the new indexes and for SQLite's second copy of each key. Measured stores gain about a third of it."""
+"""Bytes, for the new indexes and for SQLite's second copy of each key. It is generous, to be safe."""
 
 _GONE_FROM_STATE: Final[Mapping[object, str]] = {"repertory.compaction": "halved", "repertory.run": "no_images"}
 _RENAMED: Final = {
