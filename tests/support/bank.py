@@ -154,6 +154,6 @@ class Tellers:
     async def audit(self, client):
         """Once nothing is under way: each transfer has arrived once."""
         found = {key: await client.actor(Account, key).state() for key in self.keys}
-        assert sum(each.cents for each in found.values()) == self.opening * len(self.keys)
+        assert sum(each.cents for each in found.values()) == self.opening * len(self.keys), "The total has changed."
         for key, due in self.due.items():
-            assert (found[key].cents, sorted(found[key].log)) == (due.cents, sorted(due.log))
+            assert (found[key].cents, sorted(found[key].log)) == (due.cents, sorted(due.log)), key
