@@ -41,7 +41,8 @@ class Relays(TaskKind):
         except (RepertoryError, TimeoutError) as error:
             attempt.reraise_if_stopped(error)
             if (failures := attempt.task.failures + 1).bit_count() == 1:  # Ever more seldom, in a long outage.
-                notice = f"Messages for partition {partition} are kept, and sent again: {describe(error)}"
+                cause = describe(error).partition(". ")[0]  # The remedy is meant for callers.
+                notice = f"Messages for partition {partition} are kept, and sent again ({cause})."
                 self.engine.config.report(Report("retried", notice, attempt.task.id))
             return partial(self._back_off, failures)
 

@@ -7,9 +7,10 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from repertory.actors import tool
+from repertory.actors import Extension, tool
 from repertory.extensions import Approvals
 from support.agents import make_harness
+from support.routes import Bell
 from support.servers import bearer, serving
 
 schemathesis = pytest.importorskip("schemathesis")
@@ -50,7 +51,8 @@ def fuzz(operation, mode, known, statuses):
 async def test_made_up_requests_get_no_5xx():
     import requests
 
-    async with serving(make_harness(tools=[pay], extensions=[Approvals([pay])])) as served:
+    extensions = [Approvals([pay]), Extension("bells", actors=[Bell])]
+    async with serving(make_harness(tools=[pay], extensions=extensions)) as served:
         schema = schemathesis.openapi.from_dict((await served.http.get("/openapi.json")).json())
         schema.config.update(base_url=served.url)
         statuses = set()
@@ -64,7 +66,7 @@ async def test_made_up_requests_get_no_5xx():
                         if any(call["sleep"] for call in frame.view["tools"]):
                             break
                 member = member if operation.path.startswith("/v1/submissions") else frame.view["tools"][0]["id"]
-                known = {"name": chat.id, "id": member, "session": session}
+                known = {"name": chat.id, "id": member, "actor": "Bell", "handler": "ring", "session": session}
                 modes = list(schemathesis.GenerationMode) if operation.body else [schemathesis.GenerationMode.POSITIVE]
                 for mode in modes:
                     await asyncio.to_thread(fuzz, operation, mode, known, statuses)
