@@ -16,6 +16,7 @@ from .errors import StorageCorrupt, StorageError
 from .protocol import Row
 from .records import (
     LARGE_BYTES,
+    RUN,
     ConversationRecord,
     LargeValue,
     TaskRecord,
@@ -75,10 +76,10 @@ def _by_activity(key: str, body: bytes) -> dict[str, bytes]:
 
 
 def _history_of(key: str, body: bytes) -> dict[str, bytes]:
-    """Lists a task that has ended, and keeps what a conversation has used, whose days and models are unknown."""
+    """Lists runs and ended tasks, and keeps what a conversation has used, whose days and models are unknown."""
     try:
         match decode(key, body) if keys.family(key) in ("task", "conversation") else None:
-            case TaskRecord(status="terminal") as task:
+            case TaskRecord() as task if task.status == "terminal" or task.kind == RUN:
                 return dict.fromkeys(task.indexes(), pack(True))
             case ConversationRecord() as chat if chat.usage:
                 return {keys.usage("undated") + chat.id: pack({"metadata": chat.metadata, "models": {"": chat.usage}})}

@@ -299,6 +299,8 @@ class TaskRecord:
             rows = self._history_rows() if self.is_listed else []
             return [*rows, keys.DEAD_LETTERS + self.id] if self.dead_letter else rows
         rows = [keys.live(self.owner or self.conversation) + self.id]
+        if self.kind == RUN:
+            rows.append(f"{keys.RUNS}{keys.millisecond(self.started or 0)}/{self.id}")
         if self.ready:
             rows.append(keys.READY + self.id)
         elif self.sleep:
@@ -381,7 +383,9 @@ RECORDS: Final[Mapping[str, type[Any]]] = {
     "blob": LargeValue,
     "field": LargeValue,
 }
-INDEXES: Final = frozenset({"live", "ready", "timer", "signal", "dead", "ended", "child", "fork", "tag", "active"})
+INDEXES: Final = frozenset(
+    {"live", "run", "ready", "timer", "signal", "dead", "ended", "child", "fork", "tag", "active"}
+)
 
 Record = TypeVar("Record")
 

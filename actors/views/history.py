@@ -1,6 +1,7 @@
 """The listings of runs and tasks: live work from the index of that, and then what has ended, newest first."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from dataclasses import replace
 from typing import Any, Final
 
 from ...storage import keys
@@ -10,7 +11,7 @@ from ..engine import Engine
 from ..ledger.ledger import Ledger
 from ..ledger.paging import records, rows_between
 from .filters import ENDED, LIVE, Filter
-from .summaries import newest_tasks, summaries
+from .summaries import cursor_of, newest_tasks, summaries
 
 _FIRST_BATCH: Final = 4
 _LARGEST_BATCH: Final = 128
@@ -19,12 +20,16 @@ _LARGEST_BATCH: Final = 128
 async def list_work(engine: Engine, wanted: Filter) -> AsyncGenerator[Any, None]:
     """Work that ends while this is read may be listed twice, but is never missed."""
     statuses = LIVE if wanted.status == "live" else (*LIVE, *ENDED) if wanted.status is None else (wanted.status,)
-    async for ids in _batches(_candidates(engine.ledger, wanted, statuses)):
-        tasks = await records(engine.ledger, [keys.task(each) for each in ids])
-        for each in await summaries(engine, [task for task in tasks if _may_fit(task, wanted)]):
+    async for batch in _batches(_candidates(engine.ledger, wanted, statuses)):
+        cursors: dict[str, str] = {}
+        for cursor in batch:
+            cursors.setdefault(cursor.rpartition(".")[2], cursor)
+        tasks = await records(engine.ledger, list(map(keys.task, cursors)))
+        for each in await summaries(engine, [task for task in tasks if _may_fit(task, wanted)], wanted.metadata):
             when = each.started if each.ended is None else each.ended
             if each.status in statuses and wanted.admits(when, each.metadata, reason=each.reason):
-                yield each
+                # If it has just ended, going on from its new place would pass over all the work in between.
+                yield each if each.cursor == cursors[each.id] else replace(each, cursor=cursors[each.id])
 
 
 def _may_fit(task: TaskRecord, wanted: Filter) -> bool:
@@ -35,36 +40,36 @@ def _may_fit(task: TaskRecord, wanted: Filter) -> bool:
 
 
 async def _candidates(ledger: Ledger, wanted: Filter, statuses: Sequence[str]) -> AsyncIterator[str]:
+    """The cursor of each, which ends in its id."""
     after, name = wanted.after, wanted.conversation
     if name is not None:
         conversation_id = await ledger.read(lambda tx: resolve(tx, name))
         async for task in newest_tasks(ledger, conversation_id, after):
             if _may_fit(task, wanted):
-                yield task.id
+                yield cursor_of(task)
         return
     if after is None or after.startswith("z."):
         if set(statuses) & set(LIVE) and wanted.reason is None:
-            async for task_id in _live(ledger, wanted):
-                yield task_id
+            async for cursor in _live(ledger, wanted):
+                yield cursor
         after = None
     sources = [_ended(ledger, prefix, wanted, after) for prefix in _indexes(wanted, statuses)]
     heads = {source: place for source in sources if (place := await anext(source, None))}
     while heads:
         source = max(heads, key=heads.__getitem__)
-        yield keys.last_part(heads.pop(source))
+        yield heads.pop(source).replace("/", ".")
         if place := await anext(source, None):
             heads[source] = place
 
 
 async def _live(ledger: Ledger, wanted: Filter) -> AsyncIterator[str]:
-    start, stop = keys.LIVE, keys.end_of(keys.LIVE)
-    if wanted.subject == "runs":  # Only real conversations own runs.
-        start, stop = keys.end_of(keys.live(keys.home_id(ledger.partition))), keys.end_of(keys.LIVE + "c")
+    prefix = keys.RUNS if wanted.subject == "runs" else keys.LIVE
+    stop = keys.end_of(prefix)
     if wanted.after is not None:
-        stop = min(stop, keys.LIVE + wanted.after.removeprefix("z.").replace(".", "/"))
-    async for key, _ in rows_between(ledger, start, stop, reverse=True):
-        if keys.is_id(task_id := keys.last_part(key), "t"):
-            yield task_id
+        stop = min(stop, prefix + wanted.after.removeprefix("z.").replace(".", "/"))
+    async for key, _ in rows_between(ledger, prefix, stop, reverse=True):
+        if keys.is_id(keys.last_part(key), "t"):
+            yield "z." + key.removeprefix(prefix).replace("/", ".")
 
 
 def _indexes(wanted: Filter, statuses: Sequence[str]) -> list[str]:
@@ -89,11 +94,11 @@ async def _ended(ledger: Ledger, prefix: str, wanted: Filter, after: str | None)
         yield key.removeprefix(prefix)
 
 
-async def _batches(ids: AsyncIterator[str]) -> AsyncIterator[list[str]]:
+async def _batches(cursors: AsyncIterator[str]) -> AsyncIterator[list[str]]:
     """They grow, so a caller who stops early pays for little more than it took."""
     batch: list[str] = []
     size = _FIRST_BATCH
-    async for each in ids:
+    async for each in cursors:
         batch.append(each)
         if len(batch) == size:
             yield batch

@@ -8,13 +8,13 @@ from typing import Any, Final
 
 from ...storage import Json, keys
 from ...storage.records import COMPACTION, MESSAGE, RUN, SCHEDULE, TOOL_CALL, ConversationRecord, TaskRecord
-from ...storage.values import freeze
+from ...storage.values import EMPTY, freeze
 from ..definitions.model import Usage
 from ..engine import Engine
 from ..ledger.ledger import Ledger
 from ..ledger.paging import records, rows_between
 from ..tasks.tree import tags_of
-from .filters import Status
+from .filters import Status, has_metadata
 from .infos import task_info
 from .listing import activity_of, label_of, tasks_under
 
@@ -66,15 +66,19 @@ def cursor_of(task: TaskRecord) -> str:
     """From the highest down, these give live work, and then the rest by its end. They compare across partitions."""
     if task.status == "terminal":
         return f"{keys.millisecond(task.ended or 0)}.{task.id}"
-    return f"z.{task.owner or task.conversation}.{task.id}"
+    return f"z.{keys.millisecond(task.started or 0) if task.kind == RUN else task.owner or task.conversation}.{task.id}"
 
 
-async def summaries(engine: Engine, tasks: Sequence[TaskRecord]) -> list[Any]:
-    """A `RunInfo` or a `TaskSummary` for each, but for those of deleted conversations."""
+async def summaries(engine: Engine, tasks: Sequence[TaskRecord], metadata: Mapping[str, Json] = EMPTY) -> list[Any]:
+    """A `RunInfo` or a `TaskSummary` for each that has this metadata, but for those of deleted conversations."""
     wanted = list({keys.conversation(task.conversation) for task in tasks})
     homes = {each.id: each for each in await records(engine.ledger, wanted) if not each.deleted}
     found = [(task, homes[task.conversation]) for task in tasks if task.conversation in homes]
-    return await asyncio.gather(*(_summary(engine, *each) for each in found))
+    return await asyncio.gather(*(_summary(engine, *each) for each in found if has_metadata(_tags(*each), metadata)))
+
+
+def _tags(task: TaskRecord, home: ConversationRecord) -> Mapping[str, Json]:
+    return tags_of(home, task) if task.tags is None else task.tags
 
 
 async def _summary(engine: Engine, task: TaskRecord, home: ConversationRecord) -> RunInfo | TaskSummary:
@@ -90,7 +94,7 @@ async def _summary(engine: Engine, task: TaskRecord, home: ConversationRecord) -
         "started": task.started,
         "ended": task.ended,
         "usage": Usage(**usage),
-        "metadata": freeze(tags_of(home, task) if task.tags is None else task.tags),
+        "metadata": freeze(_tags(task, home)),
         "retryable": await why_no_retry(engine.ledger, task, home) is None,
         "cursor": cursor_of(task),
     }

@@ -189,3 +189,38 @@ async def test_a_page_of_failures_reads_no_more_rows_in_a_larger_store():
             assert len([await anext(runs) for _ in range(20)]) == 20
             costs.append(store.rows)
     assert costs[0] == costs[1] < 150
+
+
+async def test_listing_runs_reads_none_of_the_parked_tasks():
+    store, costs = Counting(), []
+    async with night_harness(store) as harness:
+        await (await harness.conversation("asks")).submit("pay")
+        await sleepers(harness, "approval")
+
+    async def park(harness):
+        await (await harness.conversation()).start(linger, background=True)
+
+    for parked in (0, 300):
+        async with night_harness(store) as harness:
+            await asyncio.gather(*(park(harness) for _ in range(parked)))
+            await harness.run_until_idle()
+        async with night_harness(store) as harness:
+            await harness.run_until_idle()
+            store.rows = 0
+            assert await listed(harness.runs()) == ["asks"]
+            costs.append(store.rows)
+    assert costs[0] == costs[1]
+
+
+async def test_a_page_that_ends_on_a_run_which_has_just_ended_passes_over_nothing():
+    async with night_harness(clock=(clock := FakeClock())) as harness:
+        for name in "abcdefgh":
+            clock.advance(1)
+            await (await harness.conversation(name)).submit("pay")
+        await sleepers(harness, "approval", 8)
+        reading = aiter(harness.runs())
+        page = [await anext(reading) for _ in range(4)]
+        await (await harness.conversation("d")).abort()
+        page.append(await anext(reading))
+        assert [(each.conversation_name, each.status) for each in page[-2:]] == [("e", "waiting"), ("d", "aborted")]
+        assert await listed(harness.runs(after=page[-1])) == ["c", "b", "a", "d"]

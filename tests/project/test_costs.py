@@ -50,7 +50,7 @@ async def cost_of(path, work):
 async def test_a_run_with_a_tool_call_in_a_new_conversation(tmp_path):
     commits, rows, reads, sql = await cost_of(tmp_path, lambda harness: run(harness, "second"))
     assert (commits, reads) == (5, 1)
-    assert rows <= 37
+    assert rows <= 39
     assert 5 < sql <= 19
 
 

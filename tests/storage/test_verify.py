@@ -72,7 +72,7 @@ async def test_a_row_of_the_wrong_shape_is_a_problem_and_never_a_crash(rows):
     for key in rows:
         for body in (b"\xc1", encode([7])):
             if not key.startswith(
-                ("memo/", "live/", "ready/", "signal/", "child/", "fork/", "tag/", "active/", "ended/")
+                ("memo/", "live/", "run/", "ready/", "signal/", "child/", "fork/", "tag/", "active/", "ended/")
             ):
                 assert key in [problem.key for problem in await problems_in(rows | {key: body})]
 
