@@ -2,7 +2,7 @@
 
 import asyncio
 import gc
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import GeneratorType, MethodType
 from typing import Any, TypeAlias
@@ -24,40 +24,42 @@ class Survey:
 def survey(body: Branch, others: Iterable[Branch], in_calls: Container[Branch]) -> Survey:
     """Follows `gather`, task groups, `wait`, `wait_for` and `as_completed` down from the body and the other roots."""
     found, seen, ready = Survey(), set(), None
-    loose: list[Any] = [*others, body]
+    roots: list[Any] = [*others, body]
     below: list[tuple[Any, list[asyncio.TimerHandle]]] = []
-    while below or loose:
-        if not below and loose[-1].done():
-            loose.pop()
+    locks_held: set[object] = set()
+    locks_wanted = {}
+    while below or roots:
+        if not below and roots[-1].done():
+            roots.pop()
             continue
-        branch, timers = below.pop() if below else (loose.pop(), [])
+        branch, timers = below.pop() if below else (roots.pop(), [])
         if branch in seen:
             continue
         seen.add(branch)
         if branch.done():
             ready = branch
-            continue
-        if not isinstance(branch, asyncio.Task):
-            if hasattr(branch, "_children"):  # It is a `gather`.
-                below += [(each, timers) for each in _unfinished(branch._children)]
-            else:
-                found.busy = branch
-            continue
-        awaited = branch._fut_waiter  # type: ignore[attr-defined]
-        if awaited is None or awaited.done():
+        elif hasattr(branch, "_children"):  # It is a `gather`.
+            below += [(each, timers) for each in _unfinished(branch._children)]
+        elif not isinstance(branch, asyncio.Task):
+            found.busy = branch
+        elif (awaited := branch._fut_waiter) is None or awaited.done():  # type: ignore[attr-defined]
             (ready := body.get_loop().create_future()).set_result(None)
-            continue
-        held, joined, timer = _held_by(branch)
-        groups: list[Any] = [each for each in held if isinstance(each, asyncio.TaskGroup)]
-        limits: list[Any] = [each for each in held if isinstance(each, asyncio.Timeout)]
-        own = filter(None, [timer, *(each._timeout_handler for each in limits)])
-        if timers := [*timers, *(each for each in own if isinstance(each, asyncio.TimerHandle))]:
-            found.timers[branch] = timers
-        loose += [each for each in held if isinstance(each, asyncio.Task)]
-        below += [(task, timers) for group in groups for task in group._tasks]
-        if branch not in in_calls and not any(awaited is group._on_completed_fut for group in groups):
-            below += [(each, timers) for each in _unfinished(joined) or [awaited]]
-    return Survey(ready or found.busy, found.timers)
+        else:
+            stack = _Stack(branch)
+            if timers := [*timers, *stack.timers]:
+                found.timers[branch] = timers
+            roots += stack.tasks
+            locks_held.update(each for each in stack.locks if each is not stack.wanted_lock)
+            below += [(task, timers) for group in stack.groups for task in group._tasks]
+            if branch in in_calls or any(awaited is group._on_completed_fut for group in stack.groups):
+                continue
+            if stack.wanted_lock is not None:
+                locks_wanted[stack.wanted_lock] = awaited
+            else:
+                below += [(each, timers) for each in _unfinished(stack.joined) or [awaited]]
+    # A lock that none of its own branches holds is freed from outside, which would wake no parked function.
+    foreign = next((waiter for lock, waiter in locks_wanted.items() if lock not in locks_held), None)
+    return Survey(ready or found.busy or foreign, found.timers)
 
 
 def expire(timers: Iterable[asyncio.TimerHandle]) -> None:
@@ -81,27 +83,49 @@ def _unfinished(futures: Iterable[Any]) -> list[Any]:
     return [each for each in futures if not each.done()] or futures
 
 
-def _held_by(branch: Branch) -> tuple[list[object], Iterable[Any], Any]:
-    """What its frames hold, with the managers of `async with` blocks; the tasks that it joins; and their timer."""
-    held: list[object] = []
-    coroutine: Any = branch.get_coro()
-    while hasattr(coroutine, "cr_await"):
-        held += [each.__self__ if type(each) is MethodType else each for each in gc.get_referents(coroutine)]
-        if (frame := coroutine.cr_frame).f_globals is vars(asyncio.tasks):
-            names = frame.f_locals
-            if frame.f_code.co_name == "_wait":
-                return held, names["fs"], names["timeout_handle"]
-            if frame.f_code.co_name == "wait_for" and "waiter" in names:  # From Python 3.12, it is a `timeout` block.
-                return held, [names["fut"]], names["timeout_handle"]
-            if frame.f_code.co_name == "_wait_for_one":
-                state = _state_of_as_completed(names, held)
-                return held, state.get("todo", ()), state.get("timeout_handle")
-        coroutine = coroutine.cr_await
-    return held, (), None
+class _Stack:
+    """What the frames of a suspended task hold and wait for."""
+
+    def __init__(self, branch: Branch) -> None:
+        self.joined: Iterable[Any] = ()
+        self.wanted_lock: object = None
+        self._timer: object = None
+        held: list[Any] = []
+        coroutine: Any = branch.get_coro()
+        while hasattr(coroutine, "cr_await") and not self._is_asyncios_own_wait(coroutine.cr_frame, held):
+            held += gc.get_referents(coroutine)
+            coroutine = coroutine.cr_await
+        blocks = [each.__self__ for each in held if type(each) is MethodType and each.__name__ == "__aexit__"]
+        self.tasks = [each for each in held if isinstance(each, asyncio.Task)]
+        self.locks = [each for each in blocks if isinstance(each, asyncio.Lock | asyncio.Semaphore)]
+        self.groups: list[Any] = [each for each in (*held, *blocks) if isinstance(each, asyncio.TaskGroup)]
+        limits: list[Any] = [each for each in (*held, *blocks) if isinstance(each, asyncio.Timeout)]
+        timers = self._timer, *(each._timeout_handler for each in limits)
+        self.timers = [each for each in timers if isinstance(each, asyncio.TimerHandle)]
+
+    def _is_asyncios_own_wait(self, frame: Any, held: Iterable[object]) -> bool:
+        module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if (module, function) == ("asyncio.locks", "acquire"):
+            self.wanted_lock = frame.f_locals["self"]
+            return True
+        if module != "asyncio.tasks":
+            return False
+        names = frame.f_locals
+        if function == "_wait":
+            self.joined = names["fs"]
+        elif function == "wait_for" and "waiter" in names:  # From Python 3.12, it is a `timeout` block.
+            self.joined = [names["fut"]]
+        elif function == "_wait_for_one":
+            names = _state_of_as_completed(names, held)
+            self.joined = names.get("todo", ())
+        else:
+            return False
+        self._timer = names.get("timeout_handle")
+        return True
 
 
-def _state_of_as_completed(names: dict[str, Any], held: Iterable[object]) -> dict[str, Any]:
+def _state_of_as_completed(names: Mapping[str, Any], held: Iterable[object]) -> Mapping[str, Any]:
     if "self" in names:  # From Python 3.13, it is a class.
         return {name.lstrip("_"): value for name, value in vars(names["self"]).items()}
     frames = (each.gi_frame for each in held if isinstance(each, GeneratorType) and each.gi_frame)
-    return next((dict(each.f_locals) for each in frames if each.f_locals.get("done") is names["done"]), {})
+    return next((each.f_locals for each in frames if each.f_locals.get("done") is names["done"]), {})

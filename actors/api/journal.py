@@ -16,6 +16,7 @@ from typing import Any, Final, NamedTuple, TypeAlias, TypeVar
 
 from ...storage import Json, LimitExceeded, RepertoryError, keys
 from ..engine import Attempt, Blocked
+from ..errors import Superseded
 from ..ledger.draft import Draft
 from .branches import Branch, Survey, expire, joiner_of, survey
 from .lines import JournalLine, Lines
@@ -24,6 +25,7 @@ from .turns import Place, Turns
 MAX_JOURNAL_LINES: Final = 25_000
 _STALLED_REPLAY_SECONDS: Final = 5.0
 """How long a rerun waits for a branch that is busy outside the journal, and that has stored lines to claim."""
+_BRIEF_WAIT_SECONDS: Final = 1.0
 
 Result = TypeVar("Result")
 Change: TypeAlias = Callable[[Draft], Mapping[str, Json] | None]
@@ -136,7 +138,8 @@ class Journal:
         def record(tx: Draft) -> JournalLine | None:
             if (data := change(tx)) is None:
                 return None
-            written = replace(line, data=data, cancelled=False)
+            written = line.copy()
+            written.data, written.cancelled = data, False
             written.turn = place.turn if place is not None and written.has_outcome else ()
             if "value" in data:
                 task = tx.edit_task(self.attempt.task.id)
@@ -147,7 +150,7 @@ class Journal:
 
         call.place = place
         try:
-            await asyncio.shield(self._commit(call, record, **options))
+            await self._commit(call, record, **options)
         finally:
             if place is not None and not line.has_outcome:
                 place.granted.cancel()
@@ -227,8 +230,7 @@ class Journal:
                 self._parked = asyncio.Event()
                 return _sleep_for(list(self._idle.values()))
             else:
-                events = {self._changed, found.busy or self._changed, *self._branches}
-                await asyncio.wait(events, timeout=patience if is_stuck else None, return_when=asyncio.FIRST_COMPLETED)
+                await self._await_news(found, patience if is_stuck else None)
                 stalled_since = self._loop.time() if self._changed.done() else stalled_since
         return None
 
@@ -262,6 +264,17 @@ class Journal:
             if not each.cancelling():  # Cancelling one above it may have reached it.
                 each.cancel()
         return left
+
+    async def _await_news(self, found: Survey, patience: float | None) -> None:
+        """If it only waits for others and cannot park, the store soon says so. A crash is then not held against it."""
+        events = {self._changed, found.busy or self._changed, *self._branches}
+        news = partial(asyncio.wait, events, return_when=asyncio.FIRST_COMPLETED)
+        if patience is not None or found.busy is not None or any(each.until for each in self._idle.values()):
+            await news(timeout=patience)
+        elif not (await news(timeout=_BRIEF_WAIT_SECONDS))[0]:
+            with suppress(Superseded):  # Its cancellation is on the way.
+                async with self.attempt.waiting_inline(lambda tx: None):
+                    await news()
 
     async def _claim_later(self, branch: Branch, name: str, arguments: str, whatever_arguments: bool) -> JournalLine:
         """Lines of its name are left with other arguments. It waits, since another branch may yet claim them."""
@@ -341,16 +354,22 @@ class Journal:
 
     def _commit(
         self, call: OpenCall, record: Callable[[Draft], JournalLine | None], **options: Any
-    ) -> "asyncio.Future[Any]":
+    ) -> "asyncio.Future[None]":
         """The line follows the store, also if its call is cancelled meanwhile."""
+        followed: asyncio.Future[None] = self._loop.create_future()
 
         def follow(done: "asyncio.Future[JournalLine | None]") -> None:
-            if not done.cancelled() and done.exception() is None and (written := done.result()) is not None:
-                call.line.follow(written)
+            if done.cancelled():
+                followed.cancel()
+            elif (error := done.exception()) is None:
+                call.line.follow(done.result() or call.line)
+                _resolve(followed)
+            elif not followed.done():
+                followed.set_exception(error)
 
         call.writing = self.attempt.commit(record, **options)
         call.writing.add_done_callback(follow)
-        return call.writing
+        return followed
 
     async def _hold(self, branch: Branch, name: str | None) -> None:
         self._held[waiter := self._loop.create_future()] = branch, name

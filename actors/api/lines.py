@@ -1,13 +1,15 @@
 """The lines of a journal, and how a call finds its own: by name, arguments and occurrence, and not by position."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Final
 
 from ...storage import Json
 
 _OPTIONAL: Final = ("turn", "cancelled", "spare", "loose")
+_stored_part: Final = attrgetter("name", "arguments", "occurrence", "data", *_OPTIONAL, "number")
 
 
 @dataclass(slots=True, eq=False)
@@ -39,10 +41,12 @@ class JournalLine:
     def has_outcome(self) -> bool:
         return "value" in self.data or self.has_failed
 
+    def copy(self) -> "JournalLine":
+        """For a change to write, since that may run twice or be rejected."""
+        return JournalLine(*_stored_part(self))
+
     def follow(self, stored: "JournalLine") -> None:
-        """A change writes a copy, since it may run twice or be rejected."""
-        for name in ("data", "number", *_OPTIONAL):
-            setattr(self, name, getattr(stored, name))
+        self.data, self.turn, self.cancelled, self.spare, self.loose, self.number = _stored_part(stored)[3:]
 
     def to_row(self) -> dict[str, Json]:
         row = {"name": self.name, "arguments": self.arguments, "occurrence": self.occurrence, "data": self.data}
@@ -57,7 +61,11 @@ class Lines:
         self._unclaimed: dict[str, dict[str, deque[JournalLine]]] = {}
         for line in sorted(self._all, key=lambda each: each.occurrence):
             self._unclaimed.setdefault(line.name, {}).setdefault(line.arguments, deque()).append(line)
-        self._due = Counter(line.name for line in self._all if not line.spare)
+        self._in_order: defaultdict[str, deque[JournalLine]] = defaultdict(deque)
+        for line in self._all:
+            if not line.spare:
+                self._in_order[line.name].append(line)
+        self._due = Counter({name: len(lines) for name, lines in self._in_order.items()})
         self._occurrences: Counter[tuple[str, str]] = Counter()
 
     def __iter__(self) -> Iterator[JournalLine]:
@@ -84,9 +92,11 @@ class Lines:
 
     def adopt(self, name: str, *, only_loose: bool) -> JournalLine | None:
         """The oldest line of this name that is left, whatever its arguments."""
-        left = [each for each in self._unclaimed[name].values() if each and not each[0].spare]
-        left = [each for each in left if each[0].loose or not only_loose]
-        return self._take(min(left, key=lambda each: each[0].number or 0)) if left else None
+        left = self._in_order[name]
+        while left and left[0].claimed_at:
+            left.popleft()
+        line = next((each for each in left if not each.claimed_at and (each.loose or not only_loose)), None)
+        return line and self._take(self._unclaimed[name][line.arguments])
 
     def _take(self, same: deque[JournalLine]) -> JournalLine:
         line = same.popleft()

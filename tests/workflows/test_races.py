@@ -1,6 +1,7 @@
 """Workflows that use asyncio's own races, timeouts and locks. A rerun takes the path that the first run took."""
 
 import asyncio
+from contextlib import nullcontext
 
 import pytest
 
@@ -253,3 +254,51 @@ async def test_a_deploy_may_take_a_timeout_away(tmp_path):
         await harness.signal(handle.id, "go", "!")
         await harness.signal(handle.id, "reply", "late")
         assert (await (await harness.task(handle.id)).wait()).result == "late!"
+
+
+@pytest.mark.parametrize("holder", ["own", "outsider"])
+async def test_branches_that_queue_for_a_lock_park_only_if_one_of_them_holds_it(holder):
+    lock, clock, queued = asyncio.Lock(), FakeClock(), asyncio.Event()
+
+    @task
+    async def flow(ctx) -> str:
+        async def in_turn():
+            queued.set()
+            async with lock:
+                await ctx.sleep(100)
+
+        async def finish():
+            await asyncio.gather(in_turn(), in_turn())
+            await ctx.task(ctx.task_id).signal("end", "done")
+
+        return (await asyncio.gather(ctx.receive("end"), finish()))[0]
+
+    async with make_harness(tasks=[flow], clock=clock) as harness:
+        async with lock if holder == "outsider" else nullcontext():
+            handle = await started(harness, flow)
+            await queued.wait()
+            if holder == "outsider":
+                await harness.run_until_idle(timeout=0.1)
+                assert (await handle.info()).status == "running"
+        await clock.elapse(harness, 200)
+        assert (await handle.info()).result == "done"
+
+
+def test_crashes_are_not_held_against_a_function_that_waits_under_pythons_own_timeout():
+    @task
+    async def flow(ctx) -> str:
+        return await asyncio.wait_for(ctx.receive("reply"), DAY)
+
+    async def scenario(trial):
+        async def app(harness):
+            handle = await started(harness, flow, key="once")
+            await asyncio.sleep(60)
+            if len(trial.crashes) < 8:
+                trial.crash()
+                await asyncio.Event().wait()
+            await handle.signal("reply", "yes")
+            return await handle.wait()
+
+        assert (await trial.run(app, extensions=[Extension("test", tasks=[flow])])).result == "yes"
+
+    crash_everywhere(scenario, only="before:1")
