@@ -1,7 +1,7 @@
 """Failures in a journal: how an error is stored for a rerun, and what a retry forgets so as to do it again."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import PydanticCustomError
 
-from ...storage import Json, RepertoryError
+from ...storage import Json, RepertoryError, keys
 from ...storage.values import clean_text, freeze_exact, thaw
 from ..errors import describe
 from ..ledger.draft import Draft
@@ -106,6 +106,9 @@ async def forget_failures(journal: Journal, error: BaseException | None, *, fina
     for line in claimed if asked else ():  # A message's failure is final, so the message is sent anew.
         if wait_for_name(str(line.data.get("value"))) in asked:
             changed[line] = replace(changed.get(line, line), data={}, turn=())
+    if final:
+        awaited = {line.name for line in claimed if (line.ended_at or point) < point}
+        await _mark_cut_short(journal, [line for line in claimed if line.number is not None], awaited, changed)
     lines = [new for old, new in changed.items() if new.to_row() != old.to_row()]
 
     def forget(tx: Draft) -> None:
@@ -114,6 +117,49 @@ async def forget_failures(journal: Journal, error: BaseException | None, *, fina
 
     if lines:
         await journal.attempt.commit(forget)
+
+
+async def _mark_cut_short(
+    journal: Journal, lines: Sequence[JournalLine], awaited: Set[str], changed: dict[JournalLine, JournalLine]
+) -> None:
+    """The fault is about to abort its children and subagents. A retry starts anew those that it has yet to hear of."""
+    starts = {line: work for line in lines if not line.name.startswith("the step") and (work := _work_in(line))}
+
+    def doomed(tx: Draft) -> list[JournalLine]:
+        unheard = (line for line, work in starts.items() if wait_for_name(work) not in awaited)
+        return [line for line in unheard if _is_live_below(tx, journal.attempt.task.id, starts[line])]
+
+    cut_short = await journal.attempt.engine.ledger.read(doomed)
+    for line in cut_short:
+        changed[line] = replace(changed.get(line, line), data={**line.data, "cut_short": True})
+    first = min((line.claimed_at for line in cut_short), default=journal.calls)
+    for line in lines:
+        if line.claimed_at > first:  # It may have been given the id of that work, which is to change.
+            changed[line] = replace(changed.get(line, line), loose=True)
+
+
+async def forget_if_cut_short(journal: Journal, line: JournalLine) -> None:
+    """Only now is it sure that the abort reached the work before its end."""
+
+    def was_aborted(tx: Draft) -> bool:
+        work = line.data["value"]
+        return (tx.task(work).outcome if work[0] == "t" else tx.submission(work).reason) == "aborted"
+
+    if "cut_short" in line.data and await journal.attempt.engine.ledger.read(was_aborted):
+        line.data = {}
+
+
+def _work_in(line: JournalLine) -> str | None:
+    value = line.data.get("value")
+    return value if isinstance(value, str) and (keys.is_id(value, "t") or keys.is_id(value, "s")) else None
+
+
+def _is_live_below(tx: Draft, task_id: str, work: str) -> bool:
+    if work[0] == "t":
+        task = tx.get(keys.task(work))
+        return task is not None and task.owner == task_id and task.outcome is None
+    submission, home = tx.get_many([keys.submission(work), keys.conversation(keys.conversation_of(work))])
+    return submission is not None and not submission.settled and home.owner == task_id
 
 
 def _causes_of(error: BaseException | None) -> dict[int, BaseException]:

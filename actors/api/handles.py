@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from ...storage import Json, NotStorable, keys
@@ -21,6 +22,7 @@ from ..views.document import DocumentView
 from ..views.frames import Frame
 from ..views.infos import Answer, TaskInfo, answer_of, task_info
 from ..views.watch import Watch, frames_of
+from .failures import forget_if_cut_short
 from .journal import Journal, OpenCall, current_journal
 from .once import digest, digest_of_function, once_by_content
 from .protocols import SubmissionLike, TaskLike
@@ -147,7 +149,10 @@ async def commit_once(
 
         await journal.write(call, record, only_sends=True, **options)
 
-    line = await call_or_fail(journal, target, digest(content), work, whatever_arguments=whatever_content)
+    reread = partial(forget_if_cut_short, journal)
+    line = await call_or_fail(
+        journal, target, digest(content), work, whatever_arguments=whatever_content, reread=reread
+    )
     return results[-1] if results else line.data["value"]
 
 

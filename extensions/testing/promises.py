@@ -84,5 +84,5 @@ def _has_moved_on(old: Any, new: Any) -> bool:
 def _is_result_again(old: Any, new: Any) -> bool:
     if not old["name"].startswith("the step") or "value" not in old["data"]:
         return False
-    is_only_marked = "spare" in new or old.get("cancelled") != new.get("cancelled")
+    is_only_marked = "spare" in new or any(old.get(mark) != new.get(mark) for mark in ("cancelled", "loose"))
     return old["data"] != new["data"] or not is_only_marked

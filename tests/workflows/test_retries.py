@@ -141,6 +141,40 @@ def test_a_retry_asks_again_a_subagent_that_gave_no_answer():
     assert end_of(flow, reply=reply).result == "up"
 
 
+def test_a_retry_starts_anew_the_child_and_the_subagent_that_the_fault_aborted():
+    service, begun, noted = Service(), [], []
+
+    async def reply(request):
+        await asyncio.sleep(100)
+        return "answered"
+
+    @task
+    async def child(ctx, seconds: float) -> float:
+        await ctx.step(begin, seconds)
+        await ctx.sleep(seconds)
+        return seconds
+
+    async def begin(seconds):
+        begun.append(seconds)
+
+    async def note(child_id):
+        noted.append(child_id)
+
+    @task
+    async def flow(ctx) -> list[float | str]:
+        async def fail_once():
+            await ctx.sleep(10)
+            await ctx.step(service.call, "a")
+
+        quick, slow = await ctx.start(child, 1), await ctx.start(child, DAY)
+        await ctx.step(note, slow.id)
+        answer, _ = await asyncio.gather((await ctx.conversation()).ask("Well?"), fail_once())
+        return [(await quick.wait()).result, (await slow.wait()).result, answer.text]
+
+    assert end_of(flow, child, retries_by_hand=1, reply=reply).result == [1, DAY, "answered"]
+    assert (begun, len(noted)) == ([1, DAY, DAY], 1)
+
+
 def test_a_retry_never_runs_a_step_beside_its_own_last_try():
     service, running, most = Service(), set(), []
 
