@@ -16,7 +16,7 @@ from .api.actors import ActorHandle
 from .api.contexts import Context, TaskContext, ToolContext
 from .api.conversation import Conversation
 from .api.handles import Submission, TaskHandle
-from .api.protocols import ActorLike, ConversationLike, HarnessLike, SubmissionLike, TaskLike
+from .api.protocols import ActorLike, ConversationLike, HarnessLike, ScheduleLike, SubmissionLike, TaskLike
 from .api.schedules import ScheduleHandle
 from .api.screening import InputContext
 from .api.selections import Acted
@@ -164,6 +164,7 @@ __all__ = [
     "Schedule",
     "ScheduleHandle",
     "ScheduleInfo",
+    "ScheduleLike",
     "Screen",
     "SelfWait",
     "SentRequest",

@@ -357,7 +357,6 @@ class Harness(HarnessLike[Conversation, Submission, TaskHandle], Generic[Deps]):
         return actor_handle(self._engine, self._config.registry, actor, key)
 
     def schedule(self, name: str) -> ScheduleHandle:
-        """The handle of a schedule. It does no I/O."""
         return ScheduleHandle(self._engine, checked_name(name, "A schedule's name"))
 
     async def health(self) -> Health:
@@ -429,7 +428,7 @@ class Harness(HarnessLike[Conversation, Submission, TaskHandle], Generic[Deps]):
         return await request_of(self._engine(), run_id, entry_id)
 
     async def _usage(self, query: UsageQuery) -> list[UsageSum]:
-        return await usage_of(self._engine().ledger, query)
+        return await usage_of(self._engine().ledger, query, self._engine().config.usage_by)
 
     def _submission(self, checked: str) -> Submission:
         return Submission(self._engine, checked)

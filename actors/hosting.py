@@ -15,7 +15,7 @@ from .api.inputs import Content, WhenBusy, agent_data, input_content
 from .api.on_call import OnCall
 from .api.operating import GONE
 from .api.protocols import ROOT
-from .api.selections import MOST_AT_ONCE, Acted, Order, act_on_all, narrowed
+from .api.selections import MOST_AT_ONCE, Acted, Order, act_on_all, ids_in_turn, narrowed
 from .conversations.attachments import attachments_data, files_in, images_in
 from .conversations.records import AGENT, ancestors, in_transcript, lineage, stored_agent
 from .conversations.states import TOOL_CALL
@@ -86,6 +86,7 @@ __all__ = [  # The client takes the same arguments as the local handles, and che
     "UsageQuery",
     "WhenBusy",
     "WorkerService",
+    "abort_during",
     "activity_cursor",
     "actor_name",
     "agent_data",
@@ -100,6 +101,7 @@ __all__ = [  # The client takes the same arguments as the local handles, and che
     "files_in",
     "handler_failed",
     "id_of",
+    "ids_in_turn",
     "images_in",
     "input_content",
     "kill_group",
@@ -188,6 +190,11 @@ async def hurry(chat: Conversation) -> bool:
         return True
 
     return await chat._engine.ledger.commit(wake)
+
+
+async def abort_during(chat: Conversation, run_id: str | None, *, wait: bool) -> None:
+    """As `chat.abort`. With a run's id, it does nothing unless that is still the conversation's run."""
+    await chat._abort(None if run_id is None else checked_id(run_id, "t"), wait)
 
 
 async def stored_document(harness: Harness[Any], conversation_id: str | None, name: str) -> dict[str, Json]:

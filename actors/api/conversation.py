@@ -132,9 +132,14 @@ class Conversation(Handle, ConversationLike):
         return await self._admit(None, "follow_up", request_id, metadata, reject=True, delivery=delivery)
 
     async def abort(self, *, wait: bool = True) -> None:
+        await self._abort(None, wait)
+
+    async def _abort(self, run_id: str | None, wait: bool) -> None:
         engine = self._engine
 
         def mark(tx: Draft) -> list[str]:
+            if run_id is not None and run_id != tx.conversation(self.id).run:
+                return []
             engine.inbox.withdraw_inputs(tx, self.id)
             tops = {self.id, *tx.conversation(self.id).busy_subagents}
             return [each for each in engine.tree.abort(tx, [self.id]) if keys.conversation_of(each) in tops]

@@ -12,7 +12,7 @@ from ..errors import NotFound
 from ..ledger.draft import Draft
 from ..ledger.paging import records
 from ..views.summaries import why_no_retry
-from .selections import Acted, Order
+from .selections import Acted, Order, turn_of
 
 GONE: Final = "There is no such thing. The id is wrong, or it was deleted or pruned."
 
@@ -22,8 +22,7 @@ async def act(engine: Engine, order: Order, ids: Sequence[str]) -> Acted:
     tasks = [each for each in await records(ledger, list(map(keys.task, ids))) if _is_one_of(order, each)]
     homes = {each.id: each for each in await records(ledger, [keys.conversation(it.conversation) for it in tasks])}
     tasks = [each for each in tasks if each.conversation in homes and not homes[each.conversation].deleted]
-    # A task that faulted because its child did must find the child going again.
-    tasks.sort(key=lambda task: (task.owner is None, "" if task.owner else keys.number_of(task.id)))
+    tasks.sort(key=partial(turn_of, order))
     obstacles = await asyncio.gather(*(_obstacle(engine, order, each, homes[each.conversation]) for each in tasks))
     skipped |= {task.id: why for task, why in zip(tasks, obstacles, strict=True) if why}
     free = [task for task, why in zip(tasks, obstacles, strict=True) if not why]
@@ -54,6 +53,8 @@ async def _obstacle(engine: Engine, order: Order, task: TaskRecord, home: Conver
         return None if task.dead_letter else "It is no dead letter, or was resent or dropped."
     if order.verb == "retry":
         return await why_no_retry(engine.ledger, task, home)
+    if task.status == "terminal" or task.abort:
+        return "It has ended, or is being aborted."
     if task.kind in (RELAY, ASK):
         return "It carries messages between partitions, and those would be lost."
     return "It is a schedule. Pause it instead." if task.kind == SCHEDULE else None
@@ -63,8 +64,9 @@ def _change(engine: Engine, order: Order, seen: TaskRecord, home: ConversationRe
     """Returns why it did nothing."""
     task, conversation = tx.task(seen.id), tx.conversation(home.id)
     if order.verb == "abort":
-        if task.status == "terminal" or task.abort:
-            return "It has ended, or is being aborted."
+        # One that its owner's abort has just reached counts as aborted, as the dry run said.
+        if task.status == "terminal":
+            return None if task.outcome == "aborted" else "It has ended meanwhile."
         if not order.dry_run:
             engine.tree.abort(tx, [task.id])
         return None

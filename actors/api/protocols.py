@@ -23,6 +23,7 @@ from ..views.events import ConversationEvent
 from ..views.frames import Frame
 from ..views.infos import Answer, ConversationInfo, TaskInfo, require_answered
 from ..views.listing import Inspection
+from ..views.rosters import ScheduleInfo
 from ..views.watch import Watch
 from .inputs import Content, WhenBusy
 from .on_call import OnCall
@@ -309,6 +310,22 @@ ItsSubmission = TypeVar("ItsSubmission", bound=SubmissionLike, default=Submissio
 ItsTask = TypeVar("ItsTask", bound=TaskLike, default=TaskLike, covariant=True)
 
 
+class ScheduleLike(Protocol):
+    """A `ScheduleHandle` or a `RemoteSchedule`."""
+
+    async def info(self) -> ScheduleInfo:
+        """Returns when it is next due, and how its latest round went. Raises `NotFound` if there is none."""
+
+    async def pause(self) -> None:
+        """Rounds that fall due are skipped until `resume()`, across restarts too."""
+
+    async def resume(self) -> None:
+        """Undoes `pause()`, so that it starts rounds again."""
+
+    async def ring(self, *, request_id: str | None = None) -> TaskLike:
+        """Starts a round now, even if it is paused or another is running. A `request_id` starts one round."""
+
+
 class HarnessLike(OnCall, Protocol[ItsConversation, ItsSubmission, ItsTask]):
     """A `Harness` or a `Client`. Use it to annotate code that works in the store's process and over HTTP alike."""
 
@@ -348,6 +365,9 @@ class HarnessLike(OnCall, Protocol[ItsConversation, ItsSubmission, ItsTask]):
 
     def actor(self, actor: type[Actor[Value]] | str, key: str) -> ActorLike[Value]:
         """Returns the handle of the actor of this class and key. It does no I/O."""
+
+    def schedule(self, name: str) -> ScheduleLike:
+        """Returns the handle of a schedule. It does no I/O."""
 
     async def document(self, document: Document[Value]) -> Value:
         """Returns a private copy of a harness-wide document's value."""

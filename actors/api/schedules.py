@@ -17,26 +17,23 @@ from ..views.filters import Filter
 from ..views.rosters import ScheduleInfo
 from . import inputs
 from .handles import Handle, TaskHandle, commit_from
+from .protocols import ScheduleLike
 
 
 @dataclass(frozen=True, slots=True)
-class ScheduleHandle(Handle):
+class ScheduleHandle(Handle, ScheduleLike):
     """A schedule, whose `id` is its name."""
 
     async def info(self) -> ScheduleInfo:
-        """Returns when it is next due, and how its latest round went. Raises `NotFound` if there is none."""
         return await self._engine.ledger.read(lambda tx: _info(tx, self._task(tx)))
 
     async def pause(self) -> None:
-        """Rounds that fall due are skipped until `resume()`, across restarts too."""
         await commit_from(self._origin, partial(self._set_paused, True))
 
     async def resume(self) -> None:
-        """Undoes `pause()`, so that it starts rounds again."""
         await commit_from(self._origin, partial(self._set_paused, False))
 
     async def ring(self, *, request_id: str | None = None) -> TaskHandle:
-        """Starts a round now, even if it is paused or another is running. A `request_id` starts one round."""
         engine, request_id = self._engine, checked_request_id(request_id)
 
         def start(tx: Draft) -> str:

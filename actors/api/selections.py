@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Final, Literal, TypeAlias, TypeVar
 
 from ...storage import keys
+from ...storage.records import MESSAGE
 from ..definitions.checks import checked_request_id
 from ..views.filters import Filter, Subject
 from ..views.rosters import DeadLetter
@@ -47,9 +48,23 @@ def narrowed(wanted: Filter, verb: Verb) -> Filter:
     return replace(wanted, status="failed" if verb == "retry" else "live")
 
 
+def turn_of(order: Order, item: Any) -> tuple[bool, int]:
+    """When a task or a listing's item is acted on.
+
+    The oldest go first, so that an actor gets its messages as they were sent, and no owner outlives its child's abort.
+    A retry takes the other tasks from the newest, since one that faulted with its child must find the child going.
+    """
+    number = keys.from_ordinal(keys.number_of(item.id))
+    is_reversed = (order.subject, order.verb) == ("tasks", "retry") and item.kind != MESSAGE
+    return (False, -number) if is_reversed else (True, number)
+
+
+async def ids_in_turn(order: Order, items: AsyncIterator[Any]) -> list[str]:
+    return [each for _, each in sorted([(turn_of(order, item), item.id) async for item in items])]
+
+
 async def act_on_all(act: Act, order: Order, ids: Sequence[str]) -> Acted:
-    """The oldest go first, so that an actor gets its messages in the order in which they were sent."""
-    ids, changed, skipped = sorted(set(ids), key=keys.number_of), list[str](), dict[str, str]()
+    ids, changed, skipped = list(dict.fromkeys(ids)), list[str](), dict[str, str]()
     for start in range(0, len(ids), MOST_AT_ONCE):
         part = await act(order, ids[start : start + MOST_AT_ONCE])
         changed += part.changed
@@ -73,7 +88,7 @@ class Selection(AsyncIterator[Item]):
 
     async def _apply(self, verb: Verb, dry_run: bool, request_id: str | None) -> Acted:
         order = Order(self._wanted.subject, verb, bool(dry_run), checked_request_id(request_id))
-        return await act_on_all(self._act, order, [each.id async for each in self._read(narrowed(self._wanted, verb))])
+        return await act_on_all(self._act, order, await ids_in_turn(order, self._read(narrowed(self._wanted, verb))))
 
 
 class WorkSelection(Selection[Item]):

@@ -45,19 +45,23 @@ class UsageQuery:
         """Checks a caller's arguments."""
         names = list(by) if isinstance(by, Iterable) and not isinstance(by, str) else [by]
         for name in names:
-            if name not in ("hour", "day", "model") and not (isinstance(name, str) and name.startswith(_METADATA)):
+            if name not in ("hour", "day", "model") and not (isinstance(name, str) and _key_in(name)):
                 raise InvalidInput(
                     f'Usage is grouped by "hour", "day", "model" or a key such as "metadata.tenant", not {name!r:.80}.'
                 )
         times = seconds_at("since", since, now), seconds_at("until", until, now)
         query = cls(list(dict.fromkeys(names)), *times, checked_metadata(metadata))
-        if query.needs_metadata and "hour" in names:
+        if query.metadata_keys and "hour" in names:
             raise InvalidInput('Usage by metadata, as a tenant\'s is, is kept by the day. Group it by "day".')
         return query
 
     @property
-    def needs_metadata(self) -> bool:
-        return bool(self.metadata) or any(name.startswith(_METADATA) for name in self.by)
+    def metadata_keys(self) -> list[str]:
+        return [*self.metadata, *filter(None, map(_key_in, self.by))]
+
+
+def _key_in(name: str) -> str:
+    return name.removeprefix(_METADATA) if name.startswith(_METADATA) else ""
 
 
 class Sums:
@@ -83,7 +87,10 @@ class Sums:
         return sums
 
 
-async def usage_of(ledger: Ledger, query: UsageQuery) -> list[UsageSum]:
+async def usage_of(ledger: Ledger, query: UsageQuery, kept_keys: Sequence[str] | None) -> list[UsageSum]:
+    for key in query.metadata_keys:
+        if kept_keys is not None and key not in kept_keys:  # Its sums would be empty, as if nothing had been used.
+            raise InvalidInput(f"Usage is not summed by the metadata {key!r:.80}. Add it to Harness(usage_by=).")
     sums = Sums()
     async for start, row in _rows(ledger, query):
         if not has_metadata(metadata := row.get("metadata", {}), query.metadata):
@@ -97,8 +104,8 @@ async def usage_of(ledger: Ledger, query: UsageQuery) -> list[UsageSum]:
 
 async def _rows(ledger: Ledger, query: UsageQuery) -> AsyncIterator[tuple[datetime | None, Mapping[str, Json]]]:
     """Each with the start of its period. `since` and `until` widen to whole periods, which must be alike for all."""
-    whole = DAY if query.needs_metadata else HOUR
-    tagged = (keys.usage("by"), DAY) if query.needs_metadata else (keys.usage("tagged"), HOUR)
+    whole = DAY if query.metadata_keys else HOUR
+    tagged = (keys.usage("by"), DAY) if query.metadata_keys else (keys.usage("tagged"), HOUR)
     for prefix, seconds in ((keys.usage("plain"), HOUR), tagged):
         start = prefix + period((query.since or 0) // whole * whole, seconds)
         stop = (
@@ -119,6 +126,6 @@ def _group(
     def value_of(name: str) -> Json:
         if name in ("hour", "day"):
             return start and start.strftime("%Y-%m-%d" if name == "day" else "%Y-%m-%dT%H:00Z")
-        return model if name == "model" else metadata.get(name.removeprefix(_METADATA))
+        return model if name == "model" else metadata.get(_key_in(name))
 
     return {name: value_of(name) for name in by}

@@ -8,7 +8,17 @@ from typing import Annotated, Any, Final
 import typer
 
 from ...actors import Acted, ActorInfo, DeadLetter, InvalidInput, RunInfo, ScheduleInfo, TaskSummary
-from ...actors.hosting import Filter, Order, Subject, act_on, checked_id, checked_request_id, history, narrowed
+from ...actors.hosting import (
+    Filter,
+    Order,
+    Subject,
+    act_on,
+    checked_id,
+    checked_request_id,
+    history,
+    ids_in_turn,
+    narrowed,
+)
 from .addresses import Partition
 from .filters import Metadata, Reason, Since, Until, narrowing
 from .sources import Source, changing, is_url, reading
@@ -152,6 +162,7 @@ def schedules_command(
             raise InvalidInput(
                 "Only the app knows what a schedule starts. Give its server's URL in place of the store."
             )
+        Filter.of("schedules", 0, {"status": status})  # A refusal must come before any change.
         if (pause, resume, ring) != (None, None, None):
             async with changing(source, partition) as host:
                 if pause is not None:
@@ -183,8 +194,13 @@ class _Command:
     limit: int | None
     as_json: bool
 
+    def _filter(self) -> Filter:
+        if self.given.get("status") == "blocked" and not is_url(self.source):
+            raise InvalidInput("Only the app knows what is blocked. Give its server's URL in place of the store.")
+        return Filter.of(self.subject, time.time(), self.given)
+
     async def show(self) -> None:
-        wanted, (header, row_of) = Filter.of(self.subject, time.time(), self.given), _TABLES[self.subject]
+        wanted, (header, row_of) = self._filter(), _TABLES[self.subject]
         limit, rows, count = (0 if self.as_json else 100) if self.limit is None else self.limit, [], 0
         async with reading(self.source, self.partition) as host:
             async for item in history(host, wanted):
@@ -207,7 +223,7 @@ class _Command:
         )
         if not verbs and not (action.ids or action.everything or action.dry_run or action.request_id):
             return await self.show()
-        wanted = Filter.of(self.subject, time.time(), self.given)
+        wanted = self._filter()
         if len(verbs) != 1:
             raise InvalidInput(f"Say what to do, with either {choices}.")
         if self.limit is not None or (action.ids and wanted.given()):
@@ -217,7 +233,7 @@ class _Command:
         order = Order(self.subject, verbs[0], action.dry_run, checked_request_id(action.request_id))
         async with (reading if order.dry_run else changing)(self.source, self.partition) as host:
             ids = [checked_id(each, "t") for each in action.ids]
-            ids = ids or [each.id async for each in history(host, narrowed(wanted, order.verb))]
+            ids = ids or await ids_in_turn(order, history(host, narrowed(wanted, order.verb)))
             acted = await act_on(host, order, ids)
         self._report(order, acted)
         if action.ids and acted.skipped:

@@ -10,7 +10,7 @@ import typer
 from ...actors import NotFound, SentRequest, Timeline, TimelineStep
 from .addresses import Partition
 from .filters import Metadata, Since, Until, narrowing
-from .sources import Source, reading
+from .sources import Source, is_url, reading
 from .terminal import QUIET, AsJson, dollars, execute, harmless, one_line, print_json, print_table, styled, when
 from .transcript import call_text
 
@@ -150,11 +150,13 @@ def health_command(source: Source, as_json: AsJson = False, partition: Partition
     async def work() -> bool:
         async with reading(source, partition) as host:
             health = await host.health()
+        facts = asdict(health) | {"blocked": health.blocked if is_url(source) else health.blocked or None}
         if as_json:
-            print_json(health)
+            print_json(facts)
         else:
-            facts = asdict(health) | {"oldest_approval": when(health.oldest_approval)}
-            print_table(["WORK", "COUNT"], [[name.replace("_", " "), str(value)] for name, value in facts.items()])
+            facts["oldest_approval"] = when(health.oldest_approval)
+            shown = {name: "unknown: ask the server" if value is None else str(value) for name, value in facts.items()}
+            print_table(["WORK", "COUNT"], [[name.replace("_", " "), value] for name, value in shown.items()])
         return bool(health.attention)
 
     raise typer.Exit(int(execute(work())))

@@ -6,6 +6,7 @@ from .client import Client
 from .connection import ServerUnreachable
 from .conversation import RemoteConversation
 from .handles import RemoteSubmission, RemoteTask
+from .on_call import RemoteSchedule
 
 __all__ = [
     "BodyTooLarge",
@@ -13,6 +14,7 @@ __all__ = [
     "Forbidden",
     "RemoteActor",
     "RemoteConversation",
+    "RemoteSchedule",
     "RemoteSubmission",
     "RemoteTask",
     "ServerUnreachable",

@@ -12,6 +12,7 @@ from ...actors import (
     Health,
     RunInfo,
     ScheduleInfo,
+    ScheduleLike,
     SentRequest,
     TaskSummary,
     Timeline,
@@ -30,8 +31,8 @@ _LISTINGS: Final[Mapping[str, tuple[str, type[Any]]]] = {
 }
 
 
-class RemoteSchedule(RemoteHandle):
-    """A schedule on a server. See `ScheduleHandle` for what each method does."""
+class RemoteSchedule(RemoteHandle, ScheduleLike):
+    """A schedule on a server."""
 
     async def info(self) -> ScheduleInfo:
         return parse(ScheduleInfo, await self._server.call("GET", self._path))

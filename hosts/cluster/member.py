@@ -47,6 +47,13 @@ class _Call:
         place = {"root_path": "", "path": route, "raw_path": route.encode(), "query_string": urlencode(query).encode()}
         return replace(self, scope={**self.scope, **place, "method": "GET"}, body=b"")
 
+    def as_dry_run(self) -> "_Call | None":
+        """None if it changes nothing anyway: it is a read or a dry run, or every partition will refuse its body."""
+        with suppress(ValueError, AttributeError, RecursionError):
+            if self.scope["method"] == "POST" and (targets := json.loads(self.body)).get("dry_run", False) is False:
+                return replace(self, body=json.dumps(targets | {"dry_run": True}).encode())
+        return None
+
 
 class _Refused(Exception):
     """A partition's error, which stands for the whole request."""
@@ -136,6 +143,8 @@ class Member(Server):
         match call.scope["method"], *route.split("/")[1:]:
             case method, *_ if join := JOINS.get((method, route)):
                 if (name := query.get("conversation") or _conversation_in(call.body)) is None:
+                    if (trial := call.as_dry_run()) is not None:  # Or one partition could act while another refuses.
+                        await listings.all_of([self._fetch(each, trial) for each in range(self.partitions)])
                     parts = await listings.all_of([self._fetch(each, call) for each in range(self.partitions)])
                     limit = _PAGING.validate_python((query.get("limit", 100), False))[0]
                     return Response(json.dumps(join(parts, limit)), media_type="application/json")

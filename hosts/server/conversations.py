@@ -8,6 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from ...actors import Conversation, ConversationInfo, Entry, InvalidInput, NotFound, TaskInfo
 from ...actors.hosting import (
+    abort_during,
     attachments_data,
     checked_metadata,
     fork_reconfigures,
@@ -203,10 +204,13 @@ async def reset(access: RequestAccess, name: Name, body: bodies.Reset | None = N
 
 
 @router.post("/{name}/abort")
-async def abort(access: RequestAccess, name: Name, wait: bool = True) -> ConversationInfo:
-    """With `wait=false` it answers once the abort is stored, and not once the work has ended."""
+async def abort(access: RequestAccess, name: Name, wait: bool = True, run: str | None = None) -> ConversationInfo:
+    """With `wait=false` it answers once the abort is stored, and not once the work has ended.
+
+    With `run`, it does nothing unless that is still the conversation's run, and so it is safe to repeat.
+    """
     chat = await access.conversation(name, "abort")
-    await chat.abort(wait=wait)
+    await abort_during(chat, run, wait=wait)
     return await chat.info()
 
 

@@ -20,7 +20,7 @@ from ...actors import (
     Timeline,
     UsageSum,
 )
-from ...actors.hosting import Order, act_on, checked_id, checked_metadata, history, narrowed, run_info
+from ...actors.hosting import Order, act_on, checked_id, checked_metadata, history, ids_in_turn, narrowed, run_info
 from ...storage import keys
 from ..wire import Forbidden
 from . import queries
@@ -219,7 +219,8 @@ async def _act(access: Access, order: Order, body: queries.Targets, action: Acti
     access.require_standing(action)
     ids: Sequence[str] = [checked_id(each, "t") for each in body.ids or ()]
     if body.filter is not None:
-        ids = [item.id async for item, readable in _found(access, order.subject, body.filter, order) if readable]
+        found = _found(access, order.subject, body.filter, order)
+        ids = await ids_in_turn(order, (item async for item, readable in found if readable))
     for conversation_id in dict.fromkeys(map(keys.conversation_of, ids)):
         with suppress(NotFound):  # The action says so.
             await access.require_on(conversation_id, action)

@@ -86,6 +86,9 @@ async def test_what_is_unclear_is_refused(repertory):
         (["--retry", "--abort", "--all"], "either --retry or --abort"),
         (["--abort", "--status", "live", "--limit", "1"], "no --limit"),
         (["--dry-run"], "Say what to do"),
+        (["--since", "8"], "such as 2h"),
+        (["-m", "tenant=acme", "-m", "tenant=beta"], "two values"),
+        (["--status", "blocked"], "server's URL"),
     ):
         assert message in (await repertory("runs", "night.db", *arguments, status=2)).stderr
 

@@ -71,6 +71,18 @@ async def test_a_task_goes_on_with_the_child_that_made_it_fault():
         assert (await listed(harness.tasks(), "status"), (await harness.health()).attention) == (["done", "done"], [])
 
 
+async def test_a_dry_run_of_an_abort_names_the_children_that_go_with_their_owner():
+    @task
+    async def family(ctx) -> None:
+        await (await ctx.start(linger)).wait()
+
+    async with night_harness(extensions=[Extension("families", tasks=[family])]) as harness:
+        await (await harness.root()).start(family)
+        await harness.run_until_idle()
+        dry, real = await harness.tasks().abort(dry_run=True), await harness.tasks().abort()
+        assert (real.changed, real.skipped, len(real.changed)) == (dry.changed, dry.skipped, 2)
+
+
 async def test_dead_letters_are_resent_in_their_order_or_dropped(night):
     host, printer = night.host, night.harness.actor(Printer, "hall")
     for line in "abcd":

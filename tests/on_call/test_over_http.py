@@ -133,6 +133,32 @@ async def test_a_cluster_answers_for_all_its_partitions(postgres_url):
         assert (await two.http.get("/v1/runs?outcome=failed")).status_code == 422
 
 
+async def test_a_refusal_in_one_partition_leaves_the_others_unchanged(postgres_url):
+    async with member(night_harness(postgres_url), tokens=USERS) as one:
+        await until(lambda: is_even(one.http, 1))
+        chats = {}
+        for number in range(40):
+            chat = await one.client.conversation(f"chat-{number}", metadata=(ACME, BETA)[number % 2])
+            chats[keys.partition_of(chat.id), number % 2] = chat
+        for chat in (chats[0, 0], chats[1, 1]):
+            await (await chat.submit("fail")).wait()
+        ids = await listed(one.client.runs(), "id")
+        refused = await one.http.post("/v1/runs/retry", json={"ids": ids}, headers=bearer("ada"))
+        assert (refused.status_code, await listed(one.client.runs(), "id")) == (403, ids)
+
+
+async def test_an_abort_that_names_its_run_spares_the_next():
+    async with serving(night_harness()) as served:
+        chat = await ran(served.client, "a", "hello")
+        paying = await chat.submit("pay")
+        await sleepers(served.harness, "approval")
+        live, ended = await listed(served.client.runs(), "id")
+        for run, status in ((ended, "waiting"), (live, "aborted")):
+            assert (await served.http.post("/v1/conversations/a/abort", params={"run": run})).status_code == 200
+            assert (await listed(served.client.runs(), "status"))[0] == status
+        assert (await paying.wait()).reason == "aborted"
+
+
 async def test_a_cluster_lists_its_actors_and_resends_their_dead_letters(postgres_url):
     async with member(night_harness(postgres_url)) as one:
         await until(lambda: is_even(one.http, 1))

@@ -45,5 +45,10 @@ async def test_an_erasure_takes_the_metadata_that_nobody_else_has_and_leaves_the
         for name in "ab":
             await (await harness.conversation(name)).delete(erase=True)
         assert await costs(harness, "metadata.tenant") == {("acme",): 0.021, (alone,): 0.011}
-        assert [(each.runs, each.failed) for each in await harness.usage("metadata.email")] == [(5, 2)]
+        assert [(each.runs, each.failed) for each in await harness.usage()] == [(5, 2)]
+        if usage_by is None:
+            assert await costs(harness, "metadata.email") == {(None,): 0.032}
+        else:
+            with pytest.raises(InvalidInput, match="usage_by"):
+                await harness.usage("metadata.email")
     assert not any(b"example.com" in each.read_bytes() for each in tmp_path.iterdir())

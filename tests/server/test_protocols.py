@@ -13,6 +13,7 @@ KINDS = [
     (actors.ActorLike, actors.ActorHandle, client.RemoteActor),
     (actors.HarnessLike, actors.Harness, client.Client),
     (actors.ConversationLike, actors.Conversation, client.RemoteConversation),
+    (actors.ScheduleLike, actors.ScheduleHandle, client.RemoteSchedule),
     (actors.SubmissionLike, actors.Submission, client.RemoteSubmission),
     (actors.TaskLike, actors.TaskHandle, client.RemoteTask),
 ]

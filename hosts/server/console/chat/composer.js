@@ -20,7 +20,8 @@ export function composer({ id, view, refused }, onSent) {
   }
   function abort() {
     adopt(id, view.inbox);
-    return insist("runs/abort", { ids: [run] }); // This very run, though another may have begun by the time it arrives.
+    // All its foreground work, but only during this very run. Another may have begun by the time this arrives.
+    return insist(`conversations/${id}/abort?wait=false&run=${run}`, {});
   }
   function onkeydown(event) {
     if (event.key === "Enter" && !event.shiftKey && !event.isComposing) submit(event, event.altKey ? "follow_up" : "steer");

@@ -20,7 +20,7 @@ export const OPERATIONS = {
   retryTasks: { route: "tasks/history/retry", verb: "Retry", past: "retried", noun: "task", right: "operate", effect: "Each runs again." },
   abortTasks: { route: "tasks/history/abort", verb: "Abort", past: "aborted", noun: "task", right: "abort_task", effect: "All that they own stops too.", danger: true },
   resend: { route: "dead-letters/resend", verb: "Resend", past: "resent", noun: "message", right: "operate", effect: "Each goes to its actor's mailbox again." },
-  drop: { route: "dead-letters/drop", verb: "Drop", past: "dropped", noun: "message", right: "operate", effect: "They are deleted for good.", danger: true },
+  drop: { route: "dead-letters/drop", verb: "Drop", past: "dropped", noun: "message", right: "operate", effect: "They leave this list, and cannot be resent.", danger: true },
 };
 
 export const forOne = (operation, id, name, looks = "quiet") =>

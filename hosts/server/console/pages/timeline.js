@@ -66,7 +66,7 @@ function stepRow(path, step, edited, start, span) {
   return fold("details.step", `${path} ${kind} ${id}`, summary, () => stepBody(path, step, edited));
 }
 
-function stepBody(path, { kind, id, status, started, text, usage, data, traceback: raised }, edited) {
+function stepBody(path, { kind, id, status, started, ended, text, usage, data, traceback: raised }, edited) {
   const label = status === "failed" ? "Error" : ({ input: "Message", request: "Answer", approval: "Decision" }[kind] ?? "Result");
   const tokens = usage && `${count(usage.input_tokens)} tokens in, ${count(usage.cache_read_tokens)} from the cache, ${count(usage.output_tokens)} out`;
   return h(
@@ -78,7 +78,7 @@ function stepBody(path, { kind, id, status, started, text, usage, data, tracebac
     verbatim("Reason", data.reason),
     traceback(raised),
     kind === "subagent" && h("p", {}, h("a", { href: `#runs/${id}` }, "The subagent's timeline")),
-    kind === "request" && oversees() && fold("details.request", `${path} seen ${id}`, "The request as the model saw it", () => request(`${path}/requests/${id}`)),
+    kind === "request" && ended && oversees() && fold("details.request", `${path} seen ${id}`, "The request as the model saw it", () => request(`${path}/requests/${id}`)),
   );
 }
 
