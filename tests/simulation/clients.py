@@ -121,6 +121,7 @@ class Client:
         self.world.screens.append(Screen(self.world, harness, chat))
 
     async def withdraw(self, harness, chat, tag, number):
+        await self.submit(harness, chat, tag, 1)  # Or there would seldom be anything to withdraw.
         if queued := await chat.inbox():
             chosen = self.world.luck.choice(queued)
             if await chosen.withdraw():
