@@ -40,9 +40,8 @@ async def run_step(
     policy: RetryPolicy | None,
 ) -> Any:
     name, codec = _described(function)
-    values = [*_captured(function), *args, kwargs] if key is None else []
     deps = journal.attempt.engine.config.deps()
-    arguments = digest(_comparable(values, deps)) if len(values) > 1 or (values and kwargs) else ""
+    arguments = _digest_of(name, [*_captured(function), *args], kwargs, deps) if key is None else ""
     error: BaseException | None = None
 
     async def work(call: OpenCall) -> None:
@@ -233,7 +232,10 @@ def _described(function: Callable[..., Any]) -> tuple[str, Codec[Any]]:
         returns = get_type_hints(function, include_extras=True).get("return", Any)
     except (NameError, TypeError):
         returns = Any
-    return name, _codec_for(returns, name)
+    try:
+        return name, _codec_for(returns, name)
+    except TypeError:  # What is in an `Annotated` need not be hashable.
+        return name, _codec_for.__wrapped__(returns, name)
 
 
 @lru_cache(1024)
@@ -246,6 +248,16 @@ def _captured(function: Callable[..., Any]) -> list[object]:
     if isinstance(function, partial):
         return [*_captured(function.func), *function.args, function.keywords]
     return [each for each in captured_by(function) if isinstance(each, str | int | float | bytes)]
+
+
+def _digest_of(name: str, args: Sequence[object], kwargs: Mapping[str, object], deps: object) -> str:
+    try:
+        return digest(_comparable([*args, kwargs], deps)) if args or kwargs else ""
+    except RecursionError:
+        raise InvalidInput(
+            f"An argument of the step {name} holds itself or nests too deeply, so a rerun could not recognize the "
+            "step by it. Give the step a key=, or pass it an id."
+        ) from None
 
 
 def _comparable(value: object, deps: object) -> Json:

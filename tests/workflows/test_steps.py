@@ -6,10 +6,11 @@ import itertools
 import weakref
 from dataclasses import dataclass
 from datetime import date
+from typing import Annotated
 
 import pytest
 
-from repertory.actors import Goto, RetryPolicy, Task, task
+from repertory.actors import Goto, InvalidInput, RetryPolicy, Task, task
 from repertory.extensions.testing import FakeClock
 from support.agents import Gate, make_harness
 from support.internals import journal
@@ -311,3 +312,33 @@ async def test_misuse_of_steps_names_the_remedy():
     async with make_harness(tasks=[called, nested]) as harness:
         assert "ctx.step(f, x)" in (await (await started(harness, called)).wait()).error
         assert "A step cannot take steps" in (await (await started(harness, nested)).wait()).error
+
+
+async def test_a_steps_return_type_need_not_be_hashable():
+    def opened() -> Annotated[date, {"format": "day"}]:
+        return date(2020, 1, 2)
+
+    @task
+    async def year(ctx) -> int:
+        return (await ctx.step(opened)).year
+
+    async with make_harness(tasks=[year]) as harness:
+        assert (await (await started(harness, year)).wait()).result == 2020
+
+
+async def test_an_argument_that_holds_itself_is_refused_until_the_step_has_a_key():
+    @dataclass
+    class Folder:
+        parent: object = None
+
+    top = Folder()
+    top.parent = top
+
+    @task
+    async def walk(ctx) -> bool:
+        with pytest.raises(InvalidInput, match="key="):
+            await ctx.step(bool, top)
+        return await ctx.step(bool, top, key="top")
+
+    async with make_harness(tasks=[walk]) as harness:
+        assert (await (await started(harness, walk)).wait()).result is True
