@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from mcp import types
 
     from .connection import Connection
+    from .transports import Connect
 
 log: Final = logging.getLogger("repertory.mcp")
 
@@ -82,7 +83,7 @@ class MCP(Extension):
             raise TypeError('`only` and `safe` each take a list of tool names, such as safe=["search"].')
         if callable(headers):
             raise TypeError("`headers` is a dict. Pass a function as headers_for=.")
-        self._connect: Callable[[_HeadersKey], transports.Connect]
+        self._connect: Callable[[_HeadersKey], Connect]
         if command and not (url or headers or headers_for):
             words = shlex.split(command) if isinstance(command, str) else command
             start = partial(transports.stdio, words, directory, checked_names(inherit), variables)
