@@ -15,12 +15,12 @@ from typing import Final, Literal, TypeAlias, TypeVar
 from thespian.actors import ActorAddress
 
 from ..storage import RepertoryError, StorageCorrupt, keys
-from ..storage.records import ConversationRecord, TaskRecord
+from ..storage.records import TOOL_CALL, ConversationRecord, TaskRecord
 from ..storage.values import clean_text
 from .conversations.inbox import Inbox
 from .conversations.metering import Meter
 from .conversations.records import agent_key, stored_agent
-from .conversations.states import TOOL_CALL, run_of
+from .conversations.states import run_of
 from .conversations.sweeping import Sweeper
 from .conversations.transcripts import ContextCache
 from .definitions.config import Config, Report

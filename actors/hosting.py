@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..storage import Entry, Json, Storage, keys
-from ..storage.records import SubmissionRecord, decode
+from ..storage.records import TOOL_CALL, SubmissionRecord, decode
 from .api.actors import actor_name, message_to, state_data
 from .api.conversation import Conversation
 from .api.histories import checked_history
@@ -18,7 +18,6 @@ from .api.protocols import ROOT
 from .api.selections import MOST_AT_ONCE, Acted, Order, act_on_all, ids_in_turn, narrowed
 from .conversations.attachments import attachments_data, files_in, images_in
 from .conversations.records import AGENT, ancestors, in_transcript, lineage, stored_agent
-from .conversations.states import TOOL_CALL
 from .definitions.actors import Actor
 from .definitions.agents import Budget, models_in
 from .definitions.checks import (

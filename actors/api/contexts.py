@@ -10,11 +10,11 @@ from typing import Any, Final, Generic
 from typing_extensions import TypeVar
 
 from ...storage import Json, keys
-from ...storage.records import MESSAGE
+from ...storage.records import COMPACTION, MESSAGE
 from ...storage.values import FrozenDict, freeze, freeze_exact
 from ..conversations.attachments import files_in, images_in, load_attachments
 from ..conversations.records import create_conversation, stored_agent
-from ..conversations.states import COMPACTION, new_call
+from ..conversations.states import new_call
 from ..definitions.actors import Actor
 from ..definitions.agents import Agent
 from ..definitions.checks import HasId, checked_id, checked_metadata, checked_name, id_of, seconds_in

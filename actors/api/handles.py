@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from ...storage import Json, NotStorable, keys
+from ...storage.records import COMPACTION, RUN, TOOL_CALL
 from ...storage.values import freeze_exact
 from ..conversations.inbox import stalled_topic
-from ..conversations.states import COMPACTION, RUN, TOOL_CALL
 from ..definitions.checks import checked_name, checked_request_id, require_number
 from ..definitions.documents import Document
 from ..engine import Attempt, Engine, current_attempt

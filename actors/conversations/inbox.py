@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Final
 
 from ...storage import Json, LimitExceeded, keys
-from ...storage.records import ConversationRecord, Lane, SubmissionRecord, TaskRecord
+from ...storage.records import RUN, ConversationRecord, Lane, SubmissionRecord, TaskRecord
 from ...storage.values import EMPTY
 from ..definitions.registry import Registry
 from ..errors import ConversationBusy, RequestConflict
@@ -23,7 +23,7 @@ from ..tasks.tree import Tree, is_stopping
 from .attachments import hold_attachments, release_attachments
 from .events import RunStarted
 from .records import append_entry, stored_agent
-from .states import RUN, Run
+from .states import Run
 
 MAX_QUEUED: Final = 10_000
 

@@ -3,18 +3,13 @@
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Final
 
-from ...storage import Json, records
-from ...storage.records import TaskRecord
+from ...storage import Json
+from ...storage.records import COMPACTION, TOOL_CALL, TaskRecord
 from ..definitions.extension import Replay
 from ..definitions.model import Call
 from ..definitions.registry import AgentCode
 from ..ledger.draft import Draft
-
-RUN: Final = records.RUN
-TOOL_CALL: Final = records.TOOL_CALL
-COMPACTION: Final = records.COMPACTION
 
 
 @dataclass

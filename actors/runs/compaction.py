@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Final
 
-from ...storage.records import TaskRecord
+from ...storage.records import COMPACTION, TaskRecord
 from ...storage.values import EMPTY, FrozenDict, clean_text, freeze
 from ..conversations.context import CHARACTERS_PER_TOKEN, estimate_tokens, text_tokens
 from ..conversations.inbox import is_stale
 from ..conversations.records import append_entry
-from ..conversations.states import COMPACTION, Summarizing, new_compaction
+from ..conversations.states import Summarizing, new_compaction
 from ..definitions.agents import models_in
 from ..definitions.extension import Block, Compacting
 from ..definitions.model import Deferred, Message, ModelError, Request

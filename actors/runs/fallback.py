@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..conversations.states import COMPACTION, Requesting
+from ...storage.records import COMPACTION
+from ..conversations.states import Requesting
 from ..definitions.agents import models_in
 from ..definitions.model import ModelError
 from ..engine import Attempt

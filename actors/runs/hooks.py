@@ -5,8 +5,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
 
+from ...storage.records import RUN
 from ..api.contexts import Context
-from ..conversations.states import RUN, Run
+from ..conversations.states import Run
 from ..definitions.extension import Hook
 from ..engine import Attempt, Blocked
 from ..errors import DefinitionError

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Final
 
 from ...storage import Json
-from ...storage.records import TaskRecord
+from ...storage.records import COMPACTION, TaskRecord
 from ...storage.values import EMPTY, FrozenDict, clean_text, freeze
 from ..conversations.context import CHARACTERS_PER_TOKEN, ModelContext, render_prompt, text_tokens
 from ..conversations.records import ancestors, append_entry, stored_agent, sum_usage, usage_data
-from ..conversations.states import COMPACTION, Requesting, Run
+from ..conversations.states import Requesting, Run
 from ..definitions.answers import unmarked
 from ..definitions.config import Config
 from ..definitions.model import Deferred, Emit, Message, ModelError, Request, Response, UnknownModel, Usage

@@ -11,13 +11,13 @@ from dataclasses import replace
 from typing import Final
 
 from ...storage import Json, RepertoryError, keys
-from ...storage.records import TaskRecord
+from ...storage.records import RUN, TaskRecord
 from ...storage.values import EMPTY, FrozenDict, clean_text, freeze
 from ..conversations.context import ModelContext
 from ..conversations.events import RunEnded
 from ..conversations.progress import clear_streamed, streamed
 from ..conversations.records import append_entry, usage_data
-from ..conversations.states import RUN, Asking, Calling, Run, inputs_of
+from ..conversations.states import Asking, Calling, Run, inputs_of
 from ..definitions.answers import problems_with
 from ..definitions.model import Deferred, ModelError, Request, Response, UnknownModel, Usage
 from ..engine import Attempt, Decision, TaskKind

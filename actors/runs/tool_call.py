@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any, Final
 
 from ...storage import RepertoryError
-from ...storage.records import TaskRecord
+from ...storage.records import TOOL_CALL, TaskRecord
 from ...storage.values import freeze
 from ..api.contexts import ToolContext
 from ..api.transaction import after_change
 from ..conversations.attachments import hold_attachments
 from ..conversations.progress import clear_streamed, streamed
-from ..conversations.states import TOOL_CALL, CallState, call_in, depth_of, is_nested, run_of
+from ..conversations.states import CallState, call_in, depth_of, is_nested, run_of
 from ..definitions.config import Report
 from ..definitions.extension import Block, InvalidArguments, ToolResult
 from ..definitions.model import Call

@@ -9,8 +9,7 @@ from typing import Final
 from thespian.actors import ActorAddress, WakeupMessage
 
 from ...storage import keys
-from ...storage.records import TaskRecord
-from ..conversations.states import TOOL_CALL
+from ...storage.records import TOOL_CALL, TaskRecord
 from ..definitions.config import Report
 from ..engine import Engine, GivenUp, Reclaim, keys_to_start
 from ..ledger.draft import Draft

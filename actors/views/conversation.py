@@ -5,13 +5,12 @@ from operator import attrgetter
 from typing import Final
 
 from ...storage import Entry, Json, keys
-from ...storage.records import ConversationRecord, DocumentRecord, SubmissionRecord, TaskRecord, decode
+from ...storage.records import TOOL_CALL, ConversationRecord, DocumentRecord, SubmissionRecord, TaskRecord, decode
 from ...storage.values import EMPTY, FrozenDict, FrozenList
 from ..conversations.events import RunEnded, RunStarted, Streamed, ToolStarted
 from ..conversations.inbox import queued
 from ..conversations.progress import streamed
 from ..conversations.records import AGENT, lineage, stored_agent
-from ..conversations.states import TOOL_CALL
 from ..definitions.checks import require_number
 from ..engine import Engine
 from ..errors import NotFound

@@ -9,10 +9,9 @@ from datetime import UTC, datetime
 from typing import Final, Self
 
 from ...storage import Json, keys
-from ...storage.records import ASK, MESSAGE, RELAY, SCHEDULE, ConversationRecord, TaskRecord
+from ...storage.records import ASK, MESSAGE, RELAY, RUN, SCHEDULE, TOOL_CALL, ConversationRecord, TaskRecord
 from ...storage.values import EMPTY
 from ..conversations.records import resolve
-from ..conversations.states import RUN, TOOL_CALL
 from ..definitions.checks import HasId, require_number
 from ..engine import Engine
 from ..errors import InvalidInput
