@@ -51,7 +51,7 @@ from .views.projection import as_data
 from .views.summaries import RunInfo
 from .views.timeline import find_run
 from .views.usage import Sums, UsageQuery
-from .views.watch import Pause, pausing
+from .views.watch import pausing
 from .workers.process_groups import ParentPipe, die_with_parent, kill_group
 
 if TYPE_CHECKING:
@@ -77,7 +77,6 @@ __all__ = [  # The client takes the same arguments as the local handles, and che
     "Order",
     "ParentPipe",
     "Partitions",
-    "Pause",
     "Placement",
     "SignalResult",
     "Subject",
@@ -210,7 +209,7 @@ async def submissions_of(chat: Conversation) -> list[SubmissionRecord]:
         start = prefix
         while page := await ledger.scan(start, keys.end_of(prefix), 500):
             found += [decode(key, body) for key, body in page]
-            start = page[-1][0] + " "
+            start = keys.just_after(page[-1][0])
     return found
 
 

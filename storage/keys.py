@@ -110,6 +110,11 @@ def end_of(prefix: str) -> str:
     return prefix + "\x7f"
 
 
+def just_after(key: str) -> str:
+    """The least key that is greater than this one, since a space is the smallest character of a key."""
+    return key + " "
+
+
 def family(key: str) -> str:
     return key.partition("/")[0]
 

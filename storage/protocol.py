@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from typing import Literal, Protocol, TypeAlias, runtime_checkable
 
-from .keys import end_of
+from .keys import end_of, just_after
 
 Batch: TypeAlias = Mapping[str, bytes | None]
 """Rows to write together. A body is JSON data in msgpack; None deletes the row."""
@@ -124,4 +124,4 @@ async def pages(
         if reverse:
             stop = page[-1][0]
         else:
-            start = page[-1][0] + " "  # The smallest printable character.
+            start = just_after(page[-1][0])

@@ -55,13 +55,13 @@ async def all_rows(
                 raise
             if size == 1:
                 on_damage(damage)
-                start, done = damage.key + " ", done + 1
+                start, done = keys.just_after(damage.key), done + 1
             size = 1
             continue
         if not page:
             break
         yield page
-        start, done, size = page[-1][0] + " ", done + len(page), min(size * 4, _PAGE_ROWS)
+        start, done, size = keys.just_after(page[-1][0]), done + len(page), min(size * 4, _PAGE_ROWS)
         if progress:
             progress(done, total)
         await asyncio.sleep(0)  # A back end may answer without ever yielding to the loop.

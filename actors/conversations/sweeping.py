@@ -183,10 +183,10 @@ class Sweeper:
             await self._commit(partial(release_blobs, holds=[key for key, _ in page]))
 
     async def _pages(self, prefix: str, after: str = "") -> AsyncIterator[Sequence[tuple[str, Any]]]:
-        start, stop = after + " " if after else prefix, keys.end_of(prefix)
+        start, stop = keys.just_after(after) if after else prefix, keys.end_of(prefix)
         while page := await self._page(start, stop):
             yield page
-            start = page[-1][0] + " "
+            start = keys.just_after(page[-1][0])
 
     async def _page(
         self, start: str, stop: str, limit: int = ROWS_PER_COMMIT, *, reverse: bool = False

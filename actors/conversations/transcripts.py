@@ -36,7 +36,7 @@ _IDLE_SECONDS: Final = 300
 async def entry_ranges(ledger: Ledger, conversation_id: str) -> list[tuple[str, str]]:
     """The key ranges that make up a transcript as it now stands, newest first."""
     stretches = await ledger.read(lambda tx: list(lineage(tx, tx.conversation(conversation_id))))
-    return [(keys.members("entry", "e", author), keys.entry(last) + " ") for author, last in stretches]
+    return [(keys.members("entry", "e", author), keys.just_after(keys.entry(last))) for author, last in stretches]
 
 
 async def read_entries(
@@ -51,7 +51,7 @@ async def read_entries(
     """Pages start at `expected` rows and grow, so a caller who stops early pays for little more than it took."""
     ranges, rows = await entry_ranges(ledger, conversation_id), expected
     for start, stop in ranges if reverse else reversed(ranges):
-        start = max(start, keys.entry(after) + " ") if after else start
+        start = max(start, keys.just_after(keys.entry(after))) if after else start
         stop = min(stop, keys.entry(before)) if before else stop
         while start < stop:
             page = await ledger.scan(start, stop, rows, reverse=reverse)
@@ -59,7 +59,7 @@ async def read_entries(
                 yield decode(key, body)
             if len(page) < rows:
                 break
-            start, stop = (start, page[-1][0]) if reverse else (page[-1][0] + " ", stop)
+            start, stop = (start, page[-1][0]) if reverse else (keys.just_after(page[-1][0]), stop)
             rows = max(1, min(4 * rows, _PAGE_ROWS, _PAGE_BYTES * rows // sum(len(body) for _, body in page)))
 
 

@@ -16,7 +16,7 @@ async def page(ledger: Ledger, prefix: str, after: str | None, *, reverse: bool 
     """The next keys and values under a prefix, beyond the key `after`. The value of a damaged row is None."""
     start, stop = prefix, keys.end_of(prefix)
     if after:
-        start, stop = (start, min(stop, after)) if reverse else (max(start, after + " "), stop)
+        start, stop = (start, min(stop, after)) if reverse else (max(start, keys.just_after(after)), stop)
     return await _rows(ledger, start, stop, PAGE, reverse)
 
 
@@ -41,7 +41,7 @@ async def rows_between(
             yield row
         if len(rows) < size:
             return
-        start, stop = (start, rows[-1][0]) if reverse else (rows[-1][0] + " ", stop)
+        start, stop = (start, rows[-1][0]) if reverse else (keys.just_after(rows[-1][0]), stop)
         size = min(4 * size, PAGE)
         await asyncio.sleep(0)
 
@@ -68,6 +68,6 @@ async def _rows(ledger: Ledger, start: str, stop: str, limit: int, reverse: bool
         if (damaged := error.key) is None or not start <= damaged < stop:
             raise
         ledger.report_damage(error)
-    near, far = ((start, damaged), (damaged + " ", stop))[:: -1 if reverse else 1]
+    near, far = ((start, damaged), (keys.just_after(damaged), stop))[:: -1 if reverse else 1]
     rows = [*await _rows(ledger, *near, limit, reverse), (damaged, None)]
     return rows[:limit] + await _rows(ledger, *far, limit - len(rows), reverse)

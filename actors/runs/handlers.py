@@ -64,7 +64,7 @@ class Handlers(FunctionKind):
         for purpose in ("conversation", "request"):
             start = prefix = f"{keys.memos(letter.actor_id)}{purpose}/"
             while page := await self.engine.ledger.scan(start, keys.end_of(prefix), _ROWS_PER_COMMIT):
-                found, start = {key: decode(key, body)["value"] for key, body in page}, page[-1][0] + " "
+                found, start = {key: decode(key, body)["value"] for key, body in page}, keys.just_after(page[-1][0])
                 for each in found.values() if purpose == "conversation" else ():
                     await removal.delete(attempt, each, erase=False)
                 # The messages behind this one keep their request ids.

@@ -46,7 +46,7 @@ class ConversationView(Projection):
         for author, last in stretches:
             if (wanted := self._window + 1 - len(newest)) > 0:
                 rows = await ledger.scan(
-                    keys.members("entry", "e", author), keys.entry(last) + " ", wanted, reverse=True
+                    keys.members("entry", "e", author), keys.just_after(keys.entry(last)), wanted, reverse=True
                 )
                 newest += [decode(key, body) for key, body in rows]
         entries = FrozenList(map(as_data, reversed(newest[: self._window])))

@@ -55,4 +55,4 @@ async def newest_matches(ledger: Ledger, conversation_ids: Sequence[str], query:
 
 
 def _without(start: str, stop: str, key: str) -> list[tuple[str, str]]:
-    return [(start, key), (key + " ", stop)] if start <= key < stop else [(start, stop)]
+    return [(start, key), (keys.just_after(key), stop)] if start <= key < stop else [(start, stop)]

@@ -107,7 +107,7 @@ async def _tasks_of(ledger: Ledger, run: TaskRecord) -> tuple[list[TaskRecord], 
     """The tasks below a run and the summaries beside it, and a number above those of all that it made."""
     inside, stop = {run.id: run}, keys.end_of("")
     async for _, task in rows_between(
-        ledger, keys.task(run.id) + " ", keys.end_of(keys.members("task", "t", run.conversation))
+        ledger, keys.just_after(keys.task(run.id)), keys.end_of(keys.members("task", "t", run.conversation))
     ):
         if task is not None and (task.kind == RUN or not _is_during(run, task.started)):
             stop = keys.number_of(task.id)
