@@ -32,6 +32,11 @@ class Access:
         """What a listing filters by, so that neither its cost nor its `next` tells of other tenants."""
         return {} if "oversee" in self.caller.rights else self.caller.metadata
 
+    def within_reach(self, metadata: Mapping[str, Json]) -> Mapping[str, Json] | None:
+        """A listing's filter, narrowed to the caller's own. None if it asks for somebody else's."""
+        own = self.tenant
+        return None if any(metadata.get(key, value) != value for key, value in own.items()) else {**own, **metadata}
+
     async def may(self, action: Action, conversation: ConversationInfo | None, name: str | None = None) -> bool:
         """The caller's reach comes first. The app's hook can only narrow it."""
         if conversation is not None and not self.caller.reaches(conversation.metadata):

@@ -1,10 +1,10 @@
 """The routes that read and change conversations."""
 
 from contextlib import aclosing
-from typing import Annotated, Any, Final
+from functools import partial
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query, Request
-from pydantic import TypeAdapter, ValidationError
 
 from ...actors import Conversation, ConversationInfo, Entry, InvalidInput, NotFound, TaskInfo
 from ...actors.hosting import (
@@ -20,12 +20,9 @@ from ...storage import keys
 from . import bodies
 from .access import Name, RequestAccess
 from .bodies import Limit, Page, Seconds, SubmissionState, state_of
+from .paging import page_of
+from .queries import metadata_in
 from .waiting import while_wanted
-
-_MOST_EXAMINED: Final = 2000
-"""For one page of a listing, of which the caller may be allowed to see little."""
-
-_OBJECT: Final = TypeAdapter(dict[str, Any])
 
 router = APIRouter(prefix="/v1/conversations", tags=["conversations"])
 
@@ -40,25 +37,12 @@ async def list_conversations(
     metadata: Annotated[str, Query(description="A JSON object. Only those with these values.")] = "{}",
 ) -> Page[ConversationInfo]:
     """Oldest first, or newest with `reverse`. Pass `next` as `after`."""
-    try:
-        tags = _OBJECT.validate_json(metadata)
-    except ValidationError:
-        raise InvalidInput('The parameter metadata is a JSON object, as in {"tenant": "acme"}.') from None
+    tags = metadata_in(metadata)
     above = None if parent is None else await access.conversation(parent)
-    own = access.tenant
-    if any(tags.get(key, value) != value for key, value in own.items()):
+    if (wanted := access.within_reach(tags)) is None:
         return Page(items=[])
-    items: list[ConversationInfo] = []
-    examined = 0
-    async for info in access.harness.conversations(
-        metadata={**own, **tags}, parent=above, after=after, reverse=reverse
-    ):
-        if len(items) == limit or examined == _MOST_EXAMINED:
-            return Page(items=items, next=after)
-        after, examined = info.id, examined + 1
-        if await access.may("read", info):
-            items.append(info)
-    return Page(items=items)
+    found = access.harness.conversations(metadata=wanted, parent=above, after=after, reverse=reverse)
+    return await page_of(found, limit, lambda info: info.id, partial(access.may, "read"))
 
 
 @router.post("")

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Annotated, Final, Literal
 
 from fastapi import APIRouter, Query
@@ -16,8 +17,8 @@ from ...extensions.approvals import Approvals
 from ...storage.search import words_of
 from .access import Access, RequestAccess
 from .bodies import Limit, Page
+from .paging import page_of
 
-_MOST_EXAMINED: Final = 2000
 _MOST_COUNTED: Final = 1000
 _BATCH: Final = 200
 _SEARCH_SECONDS: Final = 1.0
@@ -45,15 +46,8 @@ class ApprovalCount:
 @router.get("/activity")
 async def list_activity(access: RequestAccess, after: str | None = None, limit: Limit = 100) -> Page[ConversationInfo]:
     """The conversations that are no subagents, from the one that was active last. Pass `next` as `after`."""
-    items: list[ConversationInfo] = []
-    examined = 0
-    async for info in by_activity(access.harness, access.tenant, after):
-        if len(items) == limit or examined == _MOST_EXAMINED:
-            return Page(items=items, next=after)
-        after, examined = activity_cursor(info.active, info.id), examined + 1
-        if await access.may("read", info):
-            items.append(info)
-    return Page(items=items)
+    found = by_activity(access.harness, access.tenant, after)
+    return await page_of(found, limit, lambda info: activity_cursor(info.active, info.id), partial(access.may, "read"))
 
 
 @router.get("/search")

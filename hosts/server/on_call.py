@@ -3,7 +3,8 @@
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Annotated, Any, Final
+from functools import partial
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query
 
@@ -27,10 +28,8 @@ from . import queries
 from .access import Access, Name, RequestAccess
 from .bodies import Page
 from .callers import Action
+from .paging import page_of
 from .queries import only_known_parameters
-
-_MOST_EXAMINED: Final = 2000
-"""For one page, of which the caller may be allowed to see little."""
 
 router = APIRouter(prefix="/v1", tags=["history"], dependencies=[Depends(only_known_parameters)])
 
@@ -160,7 +159,7 @@ async def read_usage(access: RequestAccess, query: Annotated[queries.Usage, Quer
     elif not await access.may("read", None):
         raise Forbidden(f"The app does not allow {access.caller.name} to read sums over many conversations.")
     given = query.filters()
-    if (metadata := _within_reach(access, given.pop("metadata", None))) is None:
+    if (metadata := access.within_reach(checked_metadata(given.pop("metadata", None)))) is None:
         return Page(items=[])
     return Page(items=await access.harness.usage(metadata=metadata, **given))
 
@@ -173,37 +172,28 @@ async def read_health(access: RequestAccess) -> Health:
 
 
 async def _page(access: Access, subject: Any, query: queries.Listing) -> Page[Any]:
-    items: list[Any] = []
-    examined, last = 0, None
-    async for item, readable in _found(access, subject, query.filters()):
-        if len(items) == query.limit or examined == _MOST_EXAMINED:
-            return Page(items=items, next=last)
-        examined, last = examined + 1, item.cursor
-        if readable:
-            items.append(item)
-    return Page(items=items)
+    found = _found(access, subject, query.filters())
+    return await page_of(found, query.limit, lambda item: item.cursor, partial(_may_see, access, subject))
 
 
 async def _found(
     access: Access, subject: Any, given: Mapping[str, Any], order: Order | None = None
-) -> AsyncIterator[tuple[Any, bool]]:
-    """Each match, with whether the caller may read it."""
+) -> AsyncIterator[Any]:
+    """Each match within the caller's reach, whether or not the app lets the caller read it."""
     wanted = queries.filter_of(access.harness, subject, given)
     if subject not in ("runs", "tasks"):
         await access.require("read")
     elif wanted.conversation is not None:
         await access.conversation(wanted.conversation)
-    if (metadata := _within_reach(access, wanted.metadata)) is None:
+    if (metadata := access.within_reach(checked_metadata(wanted.metadata))) is None:
         return
     wanted = replace(wanted, metadata=metadata)
     async for item in history(access.harness, wanted if order is None else narrowed(wanted, order.verb)):
-        yield item, subject not in ("runs", "tasks") or await _may_read(access, item.conversation_id)
+        yield item
 
 
-def _within_reach(access: Access, metadata: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
-    """The store then looks only among the caller's own. None if the filter asks for somebody else's."""
-    own, tags = access.tenant, checked_metadata(metadata)
-    return None if any(tags.get(key, value) != value for key, value in own.items()) else {**own, **tags}
+async def _may_see(access: Access, subject: Any, item: Any) -> bool:
+    return subject not in ("runs", "tasks") or await _may_read(access, item.conversation_id)
 
 
 async def _may_read(access: Access, conversation_id: str | None) -> bool:
@@ -220,7 +210,7 @@ async def _act(access: Access, order: Order, body: queries.Targets, action: Acti
     ids: Sequence[str] = [checked_id(each, "t") for each in body.ids or ()]
     if body.filter is not None:
         found = _found(access, order.subject, body.filter, order)
-        ids = await ids_in_turn(order, (item async for item, readable in found if readable))
+        ids = await ids_in_turn(order, (item async for item in found if await _may_see(access, order.subject, item)))
     for conversation_id in dict.fromkeys(map(keys.conversation_of, ids)):
         with suppress(NotFound):  # The action says so.
             await access.require_on(conversation_id, action)

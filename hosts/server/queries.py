@@ -18,14 +18,18 @@ Time = Annotated[str | None, Field(description="Seconds since the epoch, an ISO 
 Metadata = Annotated[str | None, Field(description="A JSON object. Only those with these values.")]
 
 
+def metadata_in(parameter: str) -> dict[str, Any]:
+    try:
+        return _OBJECT.validate_json(parameter)
+    except ValidationError:
+        raise InvalidInput('The parameter metadata is a JSON object, as in {"tenant": "acme"}.') from None
+
+
 class _Query(BaseModel):
     def filters(self) -> dict[str, Any]:
         given = self.model_dump(exclude={"limit"}, exclude_none=True)
         if "metadata" in given:
-            try:
-                given["metadata"] = _OBJECT.validate_json(given["metadata"])
-            except ValidationError:
-                raise InvalidInput('The parameter metadata is a JSON object, as in {"tenant": "acme"}.') from None
+            given["metadata"] = metadata_in(given["metadata"])
         return _with_times(given)
 
 
