@@ -46,7 +46,7 @@ EVENTS: Final[Mapping[str, type[Any]]] = {
     "entry": Entry,
     "run_ended": RunEnded,
 }
-_UNITS: Final = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+AGE_UNITS: Final = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _EVENT_NAMES: Final = {kind: name for name, kind in EVENTS.items()}
 
 
@@ -84,7 +84,7 @@ def moment_in(text: str) -> timedelta | float:
     text = text.strip()
     with suppress(ValueError, OverflowError):
         if age := re.fullmatch(r"([0-9.]+) ?([smhdw])", text):
-            return timedelta(**{_UNITS[age[2]]: float(age[1])})
+            return timedelta(**{AGE_UNITS[age[2]]: float(age[1])})
         if re.fullmatch(r"[0-9.]+", text):
             return float(text)
         # In a query that was typed by hand, the plus of a zone arrives as a space.

@@ -241,6 +241,7 @@ def live(owner: str) -> str:
 
 
 def millisecond(when: float) -> str:
+    """A time as one part of a key."""
     return ordinal(max(0, int(when * 1000)))
 
 
@@ -288,8 +289,3 @@ def tagged(field: str, value: Json) -> str:
 def by_activity(*tag: Json) -> str:
     """The prefix of the conversations that are no subagents: all of them, or those with a metadata field and value."""
     return f"active/{tagged(*tag)}" if tag else "active/all/"
-
-
-def moment(when: float) -> str:
-    """A time as one part of a key, to the millisecond."""
-    return ordinal(max(0, int(when * 1000)))

@@ -137,7 +137,7 @@ class ConversationRecord:
         """Those of its index rows that move with `active`."""
         if self.parent or self.deleted or keys.is_home(self.id):
             return []
-        place = f"{keys.moment(self.active or self.created)}/{self.id}"
+        place = f"{keys.millisecond(self.active or self.created)}/{self.id}"
         return [keys.by_activity(*tag) + place for tag in [(), *self.metadata.items()]]
 
 

@@ -20,6 +20,7 @@ from ..definitions.retries import RetryPolicy
 from ..definitions.typed import Codec
 from ..errors import DefinitionError, HarnessClosed, HarnessPoisoned, InvalidInput, Superseded
 from ..ledger.draft import Draft
+from ..system.clock import LONGEST_WAIT
 from ..system.effects import call_user_code
 from ..tasks.waits import mail_topic, put_back_signal, take_signal
 from ..views.infos import TaskInfo, task_info
@@ -205,7 +206,7 @@ async def call_or_fail(
 
 async def _deadline(journal: Journal, call: OpenCall, seconds: float) -> float:
     if "until" not in call.line.data:
-        await journal.write(call, lambda tx: {"until": tx.now + min(seconds, 1e11)})
+        await journal.write(call, lambda tx: {"until": tx.now + min(seconds, LONGEST_WAIT)})
     return float(call.line.data["until"])
 
 

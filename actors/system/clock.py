@@ -5,6 +5,11 @@ import time
 from collections.abc import Callable
 from typing import Final, Protocol
 
+LAST_DATE: Final = 253_402_300_799
+"""The last second that a `datetime` can hold."""
+LONGEST_WAIT: Final = 1e11
+"""Longer waits are stored as this many seconds, so that every deadline is finite."""
+
 _RECHECK_SECONDS: Final = 60.0
 _SHORT_WAIT_SECONDS: Final = 300.0
 _JITTER_SECONDS: Final = 0.1

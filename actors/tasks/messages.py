@@ -14,6 +14,7 @@ from ...storage import Json, LimitExceeded, keys
 from ...storage.records import MESSAGE, ActorRecord, ConversationRecord, TaskRecord, copy_record
 from ..errors import HandlerFailed, NotFound, RequestConflict
 from ..ledger.draft import Draft
+from ..system.clock import LONGEST_WAIT
 from . import mail
 from .lifecycle import move
 from .tree import Tree
@@ -25,7 +26,6 @@ MADE_UP: Final = "repertory.retry."
 """Starts the request id of a call that was given none. It serves only that call's retries, and so can be pruned."""
 
 _MAILBOX: Final = "messages"
-_LONGEST_DELAY: Final = 1e11
 """Thousands of years, which the index of timers can still hold."""
 
 
@@ -91,7 +91,7 @@ def send(
     task = _new_message(tx, letter, metadata)
     if delay:
         move(task, "sleep")
-        task.phase, task.sleep = "delayed", {"until": tx.now + min(delay, _LONGEST_DELAY)}
+        task.phase, task.sleep = "delayed", {"until": tx.now + min(delay, LONGEST_WAIT)}
     else:
         enqueue(tx, task)
     if request and receipt:

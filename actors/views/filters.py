@@ -10,6 +10,7 @@ from typing import Any, Final, Literal, TypeAlias
 from ...storage import Json
 from ..definitions.checks import checked_metadata, checked_name, id_of
 from ..errors import InvalidInput
+from ..system.clock import LAST_DATE
 
 Subject: TypeAlias = Literal["runs", "tasks", "actors", "dead_letters", "schedules"]
 Status: TypeAlias = Literal["running", "waiting", "blocked", "done", "failed", "aborted"]
@@ -48,7 +49,6 @@ _CURSORS: Final[Mapping[Subject, re.Pattern[str]]] = {
     "dead_letters": re.compile(_TASK_ID),
     "schedules": re.compile(r"[!-~]+"),
 }
-_LAST_DATE: Final = 253_402_300_799
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -110,7 +110,7 @@ def seconds_at(name: str, moment: object, now: float) -> float | None:
     if isinstance(moment, timedelta):
         return max(0.0, now - moment.total_seconds())
     seconds = moment.timestamp() if isinstance(moment, datetime) else moment
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not (-math.inf < seconds <= _LAST_DATE):
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not (-math.inf < seconds <= LAST_DATE):
         raise InvalidInput(
             f"{name}= is a datetime, a timedelta for that long ago, or seconds since the epoch, not {moment!r:.80}."
         )

@@ -17,7 +17,7 @@ _CURSOR: Final = re.compile(r"[0-9a-f]{2,16}\.\w{1,64}", re.ASCII)
 
 def activity_cursor(active: float, conversation_id: str) -> str:
     """Cursors sort as their conversations do, across partitions too."""
-    return f"{keys.moment(active)}.{conversation_id}"
+    return f"{keys.millisecond(active)}.{conversation_id}"
 
 
 async def by_activity(

@@ -17,12 +17,12 @@ from ..engine import Engine
 from ..errors import InvalidInput
 from ..ledger.ledger import Ledger
 from ..ledger.paging import indexed, records, rows_between
+from ..system.clock import LAST_DATE
 from .infos import ConversationInfo, TaskInfo, conversation_info, task_info
 
 _CURSOR: Final = re.compile(r"\w{1,64}\.\w{1,64}", re.ASCII)
 _PAST_TASKS: Final = "z."
 """Begins a cursor that sorts after every live task, and ends with a stalled conversation."""
-_LAST_DATE: Final = 253_402_300_799
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -213,7 +213,7 @@ def activity_of(task: TaskRecord, info: TaskInfo) -> str:
         ends = [f"signal {each}" for each in task.awaited_signals]
         ends += [f"{'task' if each[0] == 't' else 'submission'} {each}" for each in task.awaited_work]
         if "until" in task.sleep:
-            ends.append(f"{datetime.fromtimestamp(min(task.sleep['until'], _LAST_DATE), UTC):%Y-%m-%d %H:%M:%S} UTC")
+            ends.append(f"{datetime.fromtimestamp(min(task.sleep['until'], LAST_DATE), UTC):%Y-%m-%d %H:%M:%S} UTC")
         return f"sleeping until {' or '.join(ends)}" + (
             f", after {task.failures} failed tries" if task.failures else ""
         )

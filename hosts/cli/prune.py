@@ -2,16 +2,15 @@
 
 import re
 from datetime import timedelta
-from typing import Annotated, Final
+from typing import Annotated
 
 import typer
 
 from ...actors import Pruned
 from ...storage.transfer import Progress
+from ..wire import AGE_UNITS
 from .addresses import Partition, Store, offline
 from .terminal import counted, run_with_progress, say
-
-_UNITS: Final = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
 def register(app: typer.Typer) -> None:
@@ -22,7 +21,7 @@ def _age(text: str) -> timedelta:
     found = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]+)?) ?([smhdw])", text.strip())
     if found is None:
         raise typer.BadParameter("Give a number and a unit (s, m for minutes, h, d or w), as in 30d.")
-    return timedelta(**{_UNITS[found[2]]: float(found[1])})
+    return timedelta(**{AGE_UNITS[found[2]]: float(found[1])})
 
 
 def prune_command(
