@@ -122,7 +122,11 @@ async def forget_failures(journal: Journal, error: BaseException | None, *, fina
 async def _mark_cut_short(
     journal: Journal, lines: Sequence[JournalLine], awaited: Set[str], changed: dict[JournalLine, JournalLine]
 ) -> None:
-    """The fault is about to abort its children and subagents. A retry starts anew those that it has yet to hear of."""
+    """The fault is about to abort its children and subagents, and a retry is to start them anew.
+
+    Work that it has given up a wait for stays aborted. A wait is known by the work's id, so with a new id the rerun
+    could take another branch.
+    """
     starts = {line: work for line in lines if not line.name.startswith("the step") and (work := _work_in(line))}
 
     def doomed(tx: Draft) -> list[JournalLine]:
