@@ -228,7 +228,7 @@ class Journal:
                 await asyncio.sleep(0)
             elif found.busy is None and not found.timers and self.may_park:
                 self._parked = asyncio.Event()
-                return _sleep_for(list(self._idle.values()))
+                return _one_sleep(list(self._idle.values()))
             else:
                 await self._await_news(found, patience if is_stuck else None)
                 stalled_since = self._loop.time() if self._changed.done() else stalled_since
@@ -422,7 +422,7 @@ def _resolve(waiter: "asyncio.Future[None]") -> None:
         waiter.set_result(None)
 
 
-def _sleep_for(waits: Sequence[Wanted]) -> Mapping[str, Json]:
+def _one_sleep(waits: Sequence[Wanted]) -> Mapping[str, Json]:
     sleep = {
         "until": min((each.until for each in waits if each.until is not None), default=None),
         "signals": sorted({each.signal for each in waits if each.signal}),

@@ -13,7 +13,7 @@ export const actionOf = (key) => actions.get(key);
 /** A key stands for one decision about one thing, so it is taken only once, unless that failed. */
 export const isTaken = (key) => ["sending", "done"].includes(actions.get(key)?.state);
 
-export async function act(key, verb, work) {
+async function act(key, verb, work) {
   if (isTaken(key)) return;
   const action = { verb, state: "sending" };
   actions.set(key, action);

@@ -6,7 +6,7 @@ export const PATIENCE = 60_000;
 const SILENCE = 45_000; // Three missed heartbeats.
 
 /** The status is 0 if there was no answer. */
-export class ApiError extends Error {
+class ApiError extends Error {
   constructor(status, message) {
     super(message);
     this.status = status;
