@@ -80,7 +80,9 @@ class Turns:
 
     @property
     def is_moving(self) -> bool:
-        return self._pausing or (self.missing is None and bool(self._queue))
+        """The next return needs nothing of the function. At most it waits for the store."""
+        is_missing = self.missing is not None
+        return self._pausing or (bool(self._queue) and not (is_missing and self._queue[0].ready))
 
     def go_on(self, *, for_good: bool) -> None:
         """After a deploy or a retry, the missing line may come later or never. The next in the queue goes first."""
