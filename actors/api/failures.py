@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from functools import cache
+from typing import Any, Final
 
 from pydantic import ValidationError
 from pydantic_core import PydanticCustomError
@@ -16,13 +17,15 @@ from ..ledger.draft import Draft
 from .journal import Journal
 from .lines import JournalLine
 
+_TEXT: Final = "_stored_text"
+
 
 def wait_for_name(work_id: str) -> str:
     return f"a wait for {work_id}"
 
 
 def stored_error(error: BaseException) -> Mapping[str, Json]:
-    """Its classes, its arguments, and those of its attributes that are JSON data."""
+    """Its classes, its arguments, its text, and those of its attributes that are JSON data."""
     given: Sequence[Any] = error.args
     if isinstance(error, BaseExceptionGroup):
         given = [error.message, [stored_error(each)["error"] for each in error.exceptions]]
@@ -38,7 +41,11 @@ def stored_error(error: BaseException) -> Mapping[str, Json]:
         with suppress(RepertoryError, AttributeError):
             if (value := getattr(error, name)) is not None or name not in slots:
                 attributes[name] = freeze_exact(value, "An error")
-    return {"error": [[_full_name(each) for each in classes], args, attributes]}
+    names = [_full_name(each) for each in classes]
+    with suppress(Exception):  # From its own `__str__`.
+        if describe(error) != describe(_rebuilt(names, thaw(args), thaw(attributes))):
+            attributes[_TEXT] = clean_text(str(error))
+    return {"error": [names, args, attributes]}
 
 
 def raise_failure(journal: Journal, line: JournalLine, original: BaseException | None) -> None:
@@ -56,6 +63,9 @@ def _rebuilt(class_names: Sequence[str], args: Sequence[Any], attributes: Mappin
         kind = next((each for each in reversed(kind.__subclasses__()) if _full_name(each) == name), kind)
         with suppress(TypeError, ValueError):  # Not every class can be made without its own constructor.
             error = _bare(kind, args)
+    if _TEXT in attributes:
+        with suppress(TypeError, ValueError):
+            error = _bare(_with_stored_text(type(error)), args)
     for name, value in attributes.items():
         with suppress(AttributeError, TypeError):
             setattr(error, name, value)
@@ -63,14 +73,21 @@ def _rebuilt(class_names: Sequence[str], args: Sequence[Any], attributes: Mappin
     return error
 
 
+@cache
+def _with_stored_text(kind: type[BaseException]) -> type[BaseException]:
+    """For a class whose text is made of what could not be stored. A later step may have that text as an argument."""
+    place = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    return type(kind.__name__, (kind,), {**place, "__str__": lambda self: getattr(self, _TEXT)})
+
+
 def _bare(kind: type[BaseException], args: Sequence[Any]) -> BaseException:
     if issubclass(kind, BaseExceptionGroup):
         message, parts = args
         return BaseExceptionGroup.__new__(kind, message, [_rebuilt(*each) for each in parts])
-    if kind is ValidationError:
+    if issubclass(kind, ValidationError):
         title, parts = args
         errors: Any = [{"type": PydanticCustomError(*each[:2]), "loc": tuple(each[2]), "input": None} for each in parts]
-        return ValidationError.from_exception_data(title, errors, hide_input=True)
+        return kind.from_exception_data(title, errors, hide_input=True)
     error = kind.__new__(kind)
     error.args = tuple(args)
     return error

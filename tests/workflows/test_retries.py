@@ -20,7 +20,7 @@ from repertory.actors import (
     task,
 )
 from repertory.extensions import Scripted
-from repertory.extensions.testing import crash_everywhere
+from repertory.extensions.testing import crash_everywhere, crash_randomly
 from support.workflows import started
 
 DAY = 86400
@@ -97,6 +97,67 @@ def test_a_retry_need_not_take_the_steps_that_its_failure_led_to():
         await ctx.step(log, "paid")
 
     assert (end_of(flow).outcome, logged) == ("completed", ["failed", "paid"])
+
+
+def test_a_retry_that_skips_such_steps_waits_for_a_slow_store():
+    async def log(text): ...
+
+    async def pause(seconds):
+        await asyncio.sleep(seconds)
+
+    async def scenario(trial):
+        service = Service()
+
+        @task(retry=RetryPolicy(retries=1))
+        async def flow(ctx) -> None:
+            try:
+                await asyncio.gather(ctx.step(service.call, "charge"))
+                await asyncio.gather(*(ctx.step(pause, each / 1000) for each in range(8)), ctx.sleep(1))
+            except ConnectionError:
+                await asyncio.gather(ctx.step(log, "failed"))
+                raise
+
+        async def app(harness):
+            return await (await started(harness, flow, key="once")).wait()
+
+        assert (await trial.run(app, extensions=[Extension("test", tasks=[flow])])).outcome == "completed"
+
+    crash_randomly(scenario, seeds=range(10), rate=0.01, timeout=10)
+
+
+class Expired(Exception):
+    def __init__(self):
+        self.card = b"4242"
+
+    def __str__(self):
+        return f"The card {self.card} has expired"
+
+
+@pytest.mark.parametrize(
+    ("fail", "kind"),
+    [
+        (lambda: b"\xff".decode(), UnicodeDecodeError),
+        (lambda: {}[(1, 2)], KeyError),
+        (lambda: Strict(number="one"), ValidationError),
+        (lambda: (_ for _ in ()).throw(Expired()), Expired),
+    ],
+)
+def test_an_error_has_the_same_text_in_a_rerun(fail, kind):
+    texts = []
+
+    async def call():
+        fail()
+
+    @task
+    async def flow(ctx) -> None:
+        try:
+            await ctx.step(call)
+        except kind as error:
+            texts.append(f"{type(error).__name__}: {error}")
+        await ctx.sleep(DAY)
+
+    assert end_of(flow).outcome == "completed"
+    assert texts == [texts[0]] * 2
 
 
 def test_an_ask_that_always_fails_uses_up_the_tries():
