@@ -1,10 +1,11 @@
 """A message to an actor as a task: its handler runs, and the new state, the reply and what it told are one commit."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, Final
 
-from ...storage import keys
+from ...storage import StorageRejected, keys
 from ...storage.records import MESSAGE, TaskRecord, decode
 from ..api import removal
 from ..api.actors import current_outbox
@@ -66,7 +67,8 @@ class Handlers(FunctionKind):
             while page := await self.engine.ledger.scan(start, keys.end_of(prefix), _ROWS_PER_COMMIT):
                 found, start = {key: decode(key, body)["value"] for key, body in page}, keys.just_after(page[-1][0])
                 for each in found.values() if purpose == "conversation" else ():
-                    await removal.delete(attempt, each, erase=False)
+                    with suppress(StorageRejected):  # From the sweeper, which tries again. The deletion is stored.
+                        await removal.delete(attempt, each, erase=False)
                 # The messages behind this one keep their request ids.
                 gone = dict.fromkeys(key for key, each in found.items() if each < attempt.task.id)
                 await attempt.commit(lambda tx: tx.writes.update(gone))  # noqa: B023

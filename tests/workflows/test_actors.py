@@ -19,8 +19,8 @@ from repertory.actors import (
     task,
     tool,
 )
-from repertory.extensions.testing import FakeClock
-from repertory.storage import verify
+from repertory.extensions.testing import FakeClock, FaultyStorage
+from repertory.storage import MemoryStorage, verify
 from support.agents import Gate, make_harness
 from support.internals import messages
 from support.workflows import run_through, started
@@ -214,6 +214,21 @@ async def test_a_deleted_actor_starts_afresh_and_gets_none_of_its_delayed_messag
         await harness.run_until_idle()
         assert await ada.state() == Balance(6, [6])
         assert await verify(store) == []
+
+
+async def test_an_actor_is_deleted_though_the_store_refuses_to_clear_its_transcript_away():
+    class Diary(Actor):
+        @handler
+        async def note(self) -> None:
+            self.state["used"] = True
+            await (await self.ctx.conversation()).write("Dear diary")
+
+    store = FaultyStorage(MemoryStorage())
+    async with make_harness(store, extensions=[Extension("diaries", actors=[Diary])]) as harness:
+        await (diary := harness.actor(Diary, "ada")).ask(Diary.note)
+        store.fail("reject", when=lambda batch: any(key.startswith("entry/") for key in batch))
+        await diary.delete()
+        assert (await diary.state(), store.attempts - store.commits) == ({}, 1)
 
 
 async def test_state_is_migrated_and_watched(tmp_path):
