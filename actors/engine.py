@@ -5,18 +5,16 @@ They stand together because each needs the other. The third holder is the frozen
 
 import asyncio
 import contextlib
-import traceback
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Final, Literal, TypeAlias, TypeVar
+from typing import Literal, TypeAlias, TypeVar
 
 from thespian.actors import ActorAddress
 
 from ..storage import RepertoryError, StorageCorrupt, keys
 from ..storage.records import TOOL_CALL, ConversationRecord, TaskRecord
-from ..storage.values import clean_text
 from .conversations.inbox import Inbox
 from .conversations.metering import Meter
 from .conversations.records import agent_key, stored_agent
@@ -29,14 +27,13 @@ from .definitions.retries import RetryPolicy
 from .errors import Superseded, ToolError, describe
 from .ledger.draft import Draft
 from .ledger.ledger import Ledger
+from .system.tracebacks import traceback_of
 from .tasks.lifecycle import Claim, TaskRules
 from .tasks.messages import ahead_of
 from .tasks.tree import Tree
 from .tasks.waits import park
 
 Result = TypeVar("Result")
-
-_LONGEST_TRACEBACK: Final = 50_000
 
 Decision: TypeAlias = Callable[[Draft, TaskRecord], None]
 """The outcome of an attempt: a change that moves the task on. Like any change, it may run more than once."""
@@ -317,10 +314,6 @@ class Attempt:
         if not isinstance(error, ToolError):
             (self._whole or self).traceback = traceback_of(error)
         return config.conceal(error, task_id)
-
-
-def traceback_of(error: BaseException) -> str:
-    return clean_text("".join(traceback.format_exception(error))[-_LONGEST_TRACEBACK:])
 
 
 def keys_to_start(task: TaskRecord) -> Sequence[str]:

@@ -234,8 +234,9 @@ class TaskHandle(Handle, TaskLike):
         engine = self._engine
 
         def read(tx: Draft) -> TaskInfo:
+            task = tx.task(self.id)
             tx.conversation(self.conversation_id)  # A deleted one's rows may not be swept yet.
-            return task_info(engine, tx.task(self.id))
+            return task_info(engine, task)
 
         return await engine.ledger.read(read)
 

@@ -19,7 +19,7 @@ GONE: Final = "There is no such thing. The id is wrong, or it was deleted or pru
 
 async def act(engine: Engine, order: Order, ids: Sequence[str]) -> Acted:
     ledger, skipped = engine.ledger, dict.fromkeys(ids, GONE)
-    tasks = [each for each in await records(ledger, list(map(keys.task, ids))) if _is_one_of(order, each)]
+    tasks = await records(ledger, list(map(keys.task, ids)))
     homes = {each.id: each for each in await records(ledger, [keys.conversation(it.conversation) for it in tasks])}
     tasks = [each for each in tasks if each.conversation in homes and not homes[each.conversation].deleted]
     tasks.sort(key=partial(turn_of, order))
@@ -44,11 +44,10 @@ async def act(engine: Engine, order: Order, ids: Sequence[str]) -> Acted:
     return Acted(changed=changed, skipped=skipped, dry_run=order.dry_run)
 
 
-def _is_one_of(order: Order, task: TaskRecord) -> bool:
-    return (task.kind == RUN) == (order.subject == "runs")
-
-
 async def _obstacle(engine: Engine, order: Order, task: TaskRecord, home: ConversationRecord) -> str | None:
+    if (task.kind == RUN) != (order.subject == "runs"):
+        its = "run" if task.kind == RUN else "task"
+        return f"It is a {its}. Look for it among the {its}s."
     if order.subject == "dead_letters":
         return None if task.dead_letter else "It is no dead letter, or was resent or dropped."
     if order.verb == "retry":

@@ -56,7 +56,8 @@ class ScheduleHandle(Handle, ScheduleLike):
 
     def _task(self, tx: Draft) -> TaskRecord:
         if (row := tx.get(schedule_key(tx, self.id))) is None:
-            raise NotFound(f"There is no schedule named {self.id!r}. In a cluster, partition 0 has them all.")
+            advice = "In a cluster, partition 0 has them all" if tx.partition else "List the schedules for their names"
+            raise NotFound(f"There is no schedule named {self.id!r}. {advice}.")
         return tx.task(row["value"])
 
 

@@ -10,12 +10,13 @@ from thespian.actors import ActorAddress, ActorExitRequest, WakeupMessage
 from ...storage import keys
 from ...storage.records import TaskRecord
 from ..definitions.config import Report
-from ..engine import Attempt, Blocked, Decision, EffectLost, current_attempt, traceback_of
+from ..engine import Attempt, Blocked, Decision, EffectLost, current_attempt
 from ..errors import describe
 from ..ledger.draft import Draft
 from ..ledger.messages import Commit, CommitFailed
 from ..system.base import KernelActor
 from ..system.effects import Effect, EffectEnded
+from ..system.tracebacks import traceback_of
 from .recovery import Crashed
 
 CANCEL_GRACE: Final = 5.0

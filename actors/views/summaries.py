@@ -146,7 +146,7 @@ async def why_no_retry(ledger: Ledger, task: TaskRecord, home: ConversationRecor
 
 async def _why_run_stays(ledger: Ledger, run: TaskRecord, home: ConversationRecord) -> str | None:
     if home.owner is not None:
-        return "It is a subagent's, whose caller was told of the failure."
+        return "It is a subagent's, whose caller was told of the failure. If the caller failed too, retry that."
     if home.run is not None or run.reason == "reset":
         return _GONE_ON
     if run.started is None:  # Format 1 did not note which run stopped a conversation.

@@ -56,7 +56,9 @@ class Timeline:
 
 async def find_run(engine: Engine, run_id: str) -> tuple[TaskRecord, RunInfo]:
     task = await engine.ledger.read(lambda tx: tx.get(keys.task(run_id)))
-    if task is None or task.kind != RUN or not (found := await summaries(engine, [task])):
+    if task is not None and task.kind != RUN:
+        raise NotFound(f"{run_id} is no run, but a task. If it failed, ask for its traceback.")
+    if task is None or not (found := await summaries(engine, [task])):
         raise NotFound(f"This store has no run {run_id}. The id is wrong, or it was deleted or pruned.")
     return task, found[0]
 

@@ -202,6 +202,7 @@ class _Command:
     async def show(self) -> None:
         wanted, (header, row_of) = self._filter(), _TABLES[self.subject]
         limit, rows, count = (0 if self.as_json else 100) if self.limit is None else self.limit, [], 0
+        advice = None
         async with reading(self.source, self.partition) as host:
             async for item in history(host, wanted):
                 if limit and (count := count + 1) > limit:
@@ -211,8 +212,11 @@ class _Command:
                     print_json(item)
                 else:
                     rows.append(row_of(item))
+                    advice = advice or _where_to_look(item)
         if rows:
             print_table(header.split(), rows)
+            if advice:
+                complain(advice)
         elif not self.as_json:
             typer.echo(f"No {self.subject.replace('_', ' ')}{' match' if wanted.given() else ''}.")
 
@@ -256,6 +260,18 @@ class _Command:
         typer.echo(f"{total}, {len(acted.skipped):,} skipped.{note}")
 
 
+def _where_to_look(item: object) -> str | None:
+    """A table has only the type of an error, so the way to the rest is named below it."""
+    match item:
+        case RunInfo(status="failed"):
+            return f"To see why: repertory timeline SOURCE {item.id}"
+        case TaskSummary(reason="faulted") | DeadLetter(reason="faulted"):
+            return f"To see why: repertory traceback SOURCE {item.id}"
+        case ScheduleInfo(status="failed"):
+            return "To see why: repertory tasks SOURCE --status failed"
+    return None
+
+
 def _standing(each: RunInfo | TaskSummary) -> list[str]:
     status = each.status + (f" ({each.reason})" if each.reason not in (None, each.status) else "")
     took = "-" if each.started is None or each.ended is None else f"{each.ended - each.started:,.1f} s"
@@ -284,7 +300,7 @@ def _schedule_row(schedule: ScheduleInfo) -> list[str]:
         schedule.name,
         rule,
         schedule.status,
-        "-" if schedule.paused else when(schedule.due),
+        "-" if schedule.paused else when(schedule.due, zoned=True),
         schedule.round_id or "-",
     ]
 

@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict
 from textwrap import indent
-from typing import Annotated
+from typing import Annotated, Final
 
 import typer
 
@@ -11,8 +11,28 @@ from ...actors import NotFound, SentRequest, Timeline, TimelineStep
 from .addresses import Partition
 from .filters import Metadata, Since, Until, narrowing
 from .sources import Source, is_url, reading
-from .terminal import QUIET, AsJson, dollars, execute, harmless, one_line, print_json, print_table, styled, when
+from .terminal import (
+    QUIET,
+    AsJson,
+    complain,
+    dollars,
+    execute,
+    harmless,
+    one_line,
+    print_json,
+    print_table,
+    styled,
+    when,
+)
 from .transcript import call_text
+
+_LISTED_BY: Final = {
+    "failed_runs": "runs SOURCE --status failed --since 24h",
+    "failed_tasks": "tasks SOURCE --status failed --since 24h",
+    "blocked": "tree SOURCE",
+    "stalled": "ls SOURCE",
+    "dead_letters": "dead-letters SOURCE",
+}
 
 
 def register(app: typer.Typer) -> None:
@@ -157,6 +177,8 @@ def health_command(source: Source, as_json: AsJson = False, partition: Partition
             facts["oldest_approval"] = when(health.oldest_approval)
             shown = {name: "unknown: ask the server" if value is None else str(value) for name, value in facts.items()}
             print_table(["WORK", "COUNT"], [[name.replace("_", " "), value] for name, value in shown.items()])
+            for name in health.attention:
+                complain(f"{name.replace('_', ' ').capitalize()}: see `repertory {_LISTED_BY[name]}`.")
         return bool(health.attention)
 
     raise typer.Exit(int(execute(work())))

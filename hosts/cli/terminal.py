@@ -43,9 +43,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def when(moment: float | None) -> str:
-    """In this machine's zone."""
-    return "-" if moment is None else f"{datetime.fromtimestamp(moment):%Y-%m-%d %H:%M:%S}"
+def when(moment: float | None, *, zoned: bool = False) -> str:
+    """In this machine's zone, which `zoned` names."""
+    if moment is None:
+        return "-"
+    local = datetime.fromtimestamp(moment)
+    return f"{local:%Y-%m-%d %H:%M:%S}" + (f" {local.astimezone():%Z}" if zoned else "")
 
 
 def dollars(cost: float) -> str:

@@ -1,6 +1,7 @@
 """The commands for a night on call, on a bare store and through a server."""
 
 import json
+import re
 import shutil
 import time
 from pathlib import Path
@@ -116,3 +117,32 @@ async def test_the_failures_of_a_format_1_store_are_found(repertory, tmp_path):
         {"day": None},
         sum(it.get("usage", {}).get("turns", 0) for it in chats),
     )
+
+
+async def test_each_command_leads_to_the_next_from_a_failed_round(repertory):
+    async def follow(earlier):
+        command = re.search(r"repertory ([^`\n]*)", earlier.stderr)[1]
+        return await repertory(*command.replace("SOURCE", url).split())
+
+    async with serving(night_harness(clock=FakeClock(time.time()))) as served:
+        url, harness = served.url, served.harness
+        failed = await (await harness.schedule("daily").ring()).wait()
+        schedules = await repertory("schedules", url)
+        assert re.search(rf":00 ({'|'.join(map(re.escape, time.tzname))}) +{failed.id}", schedules.stdout)
+        for start in (schedules, await repertory("health", url, status=1)):
+            assert SECRET in (await follow(await follow(start))).stdout
+
+        assert "ask for its traceback" in (await repertory("timeline", url, failed.id, status=2)).stderr
+        assert "among the tasks" in (await repertory("runs", url, failed.id, "--retry", status=1)).stdout
+        assert "no task t0_2ab_2cd" in (await repertory("approve", url, "t0_2ab_2cd", status=2)).stderr
+        assert "List the schedules" in (await repertory("schedules", url, "--ring", "dialy", status=2)).stderr
+
+        harness.deps.mended = True
+        await repertory("tasks", url, failed.id, "--retry")
+        await harness.run_until_idle()
+        assert [(await repertory(each, url)).stderr for each in ("health", "tasks", "schedules")] == [""] * 3
+
+        harness.deps.mended = False
+        await bad_night(harness)
+        assert "The model is down." in (await follow(await repertory("runs", url))).stdout
+        assert SECRET in (await follow(await repertory("dead-letters", url))).stdout

@@ -1,5 +1,7 @@
 """A failure keeps its evidence, is reported, and can be run again."""
 
+import re
+
 import pytest
 
 from repertory.actors import DefinitionError, Fail, Faulted, InvalidInput, ModelError, RetryPolicy, Task, task, tool
@@ -170,3 +172,22 @@ async def test_a_retryable_fail_repeats_only_the_step_that_it_caught():
         assert (ended.outcome, ended.error) == ("faulted", "The carrier is down.")
         assert (await (await started(harness, order, key="k", retry=True)).wait()).outcome == "completed"
     assert calls == ["pay", "ship", "ship"]
+
+
+async def test_a_traceback_leaves_out_the_frames_that_only_lead_to_the_apps_code():
+    def fetch() -> None:
+        raise ConnectionError
+
+    @task
+    async def outer(ctx, storable: bool) -> None:
+        try:
+            await ctx.step(fetch if storable else object)
+        except ConnectionError as error:
+            raise LookupError from error
+
+    async with make_harness("memory:", tasks=[outer]) as harness:
+        ours, kernels = [await started(harness, "outer", storable) for storable in (True, False)]
+        await harness.run_until_idle()
+        assert re.findall(r"line \d+, in (.*)", await ours.traceback()) == ["outer", "fetch", "outer"]
+        frames = re.findall(r"line \d+, in (.*)", await kernels.traceback())
+        assert "step" in frames  # What the kernel itself raises keeps its frames.
