@@ -18,7 +18,10 @@ _IMAGE_TYPES: Final = frozenset({"image/png", "image/jpeg", "image/gif", "image/
 _TEXT_TYPES: Final = re.compile(r"text/.*|.*[/+-](json|jsonl|ndjson|xml|yaml|toml|sql|javascript|sh|csv)")
 _BLAMES_IMAGE: Final = re.compile(r"image|multi-?modal", re.IGNORECASE)
 _BLAMES_FILE: Final = re.compile(r"file|pdf|document|audio|multi-?modal|content(\[\])?.(type|blocks)", re.IGNORECASE)
-_TOO_MANY: Final = re.compile(r"many.image|too many|number of images|image count|\d+ image", re.IGNORECASE)
+_TOO_MANY: Final = re.compile(
+    r"many.image|too many|number of images|image count|(\d|\bone|single|multiple) (\w+ )?image|images? per\b",
+    re.IGNORECASE,
+)
 
 
 def with_readable_attachments(message: Message, file_types: re.Pattern[str], cuts: Set[str]) -> Message:

@@ -11,6 +11,8 @@ from .failures import Rejection
 from .reader import Reader, Stop, argument_text, name_in, openai_usage, spliced, stop_for
 
 _FAILED: Final = re.compile(r"error|abort|malformed|unexpected_tool_call|insufficient_system_resource", re.IGNORECASE)
+_SOURCES: Final = ("citations", "search_results")
+"""Beside the choices. Each chunk repeats the whole list."""
 
 
 @dataclass(slots=True)
@@ -38,6 +40,9 @@ class ChatReader(Reader):
         self._finish = self._native_finish = ""
         self._usage: Json = {}
         self._annotations: list[Json] = []
+        self._server_calls: list[Json] = []
+        self._other_content: list[Json] = []
+        self._sources: dict[str, Json] = {}
         self._extra_content: Json = None
         self._ids: Counter[str] = Counter()
         self._model: str | None = None
@@ -64,7 +69,8 @@ class ChatReader(Reader):
             self._read_call({"index": 0, "function": function})
         self._annotations += delta.get("annotations") or ()
         self._extra_content = delta.get("extra_content") or self._extra_content
-        self.looped = self.looped or bool(delta.get("executed_tools"))
+        self._server_calls += delta.get("executed_tools") or ()
+        self._sources |= {name: event[name] for name in _SOURCES if event.get(name)}
         if (finish := choice.get("finish_reason")) and finish != "null":
             self.complete = True
             # A second finish reason does not undo a failure or a cut.
@@ -92,8 +98,10 @@ class ChatReader(Reader):
             if thinking := part.get("thinking"):
                 text = thinking if isinstance(thinking, str) else "".join(piece.get("text", "") for piece in thinking)
                 self._thinking.append(self.show("thinking", text))
-            else:
-                self._text.append(self.show("text", part.get("text")))
+            elif "text" in part:
+                self._text.append(self.show("text", part["text"]))
+            elif "thinking" not in part:
+                self._other_content.append(part)
 
     def _read_reasoning(self, delta: Json) -> None:
         name = next((name for name in ("reasoning_content", "reasoning") if delta.get(name)), None)
@@ -166,7 +174,7 @@ class ChatReader(Reader):
         if empty and self._finish in ("tool_calls", "function_call"):
             raise ModelError("The model stopped to call a tool, and the server sent no call.", retryable=True)
         usage, stop = openai_usage(self._usage), self._stop()
-        self.looped = self.looped or "server_tool_use" in str(self._usage)
+        self.looped = bool(self._server_calls) or "server_tool_use" in str(self._usage)
         if stop == "length" and not (self.progress or usage.output_tokens):
             stop = "window"
         detail_ids = {detail.get("id") for detail in self._details}
@@ -175,6 +183,9 @@ class ChatReader(Reader):
             "reasoning_details": self._details,
             "thinking_blocks": [each for each in self._thinking_blocks if each.get("signature") or each.get("data")],
             "annotations": self._annotations,
+            "executed_tools": self._server_calls,
+            "other_content": self._other_content,
+            **self._sources,
             "message_content": self._extra_content,
             "extra_content": {str(at): call.extra_content for at, call in enumerate(self._calls) if call.extra_content},
             "signed_ids": {

@@ -18,25 +18,26 @@ _OVERFLOW: Final = re.compile(
     r"|prompt (is )?too long|input is too long|exceed context limit|max(imum)? context length|maximum prompt length"
     r"|exceeds the available context size|context size has been exceeded|reduce the length of the messages"
     r"|exceeds the maximum number of tokens allowed|greater than the context length|exceeded model token limit"
-    r"|request too large for",
+    r"|request too large for|max_tokens must be at least 1, got -",
     re.IGNORECASE,
 )
 # Any other server's overflow: a refusal that speaks of the input's size and of an excess, and of nothing else.
 _INPUT_SIZE: Final = re.compile(
     r"\b(inputs?|prompt|context|conversation|sequence|messages?|history|total)\b.{0,40}\b(length|tokens?|window)"
     r"|(input|prompt|context|conversation|history) (is )?too long"
-    r"|\btokens?\b.{0,40}\b(input|prompt|context|request|messages)|\btoken (count|limit)|too many tokens|n_ctx"
-    r"|max_(seq|model)_len|上下文|长度|[超过]长",
+    r"|\btokens?\b.{0,40}\b(inputs?|prompt|context|request|messages?)\b|\btoken (count|limit)|too many tokens"
+    r"|context size|n_ctx|max_(seq|model)_len|上下文|长度|[超过]长",
     re.IGNORECASE,
 )
 _EXCESS: Final = re.compile(
     r"exceed|too (long|large|many)|(longer|larger|greater|more|less|fewer) than|range of|must be <|at most|overflow"
-    r"|limit|maximum|超|过长",
+    r"|limit|maximum|up to \d|\bbut\b.{0,30}context|超|过长",
     re.IGNORECASE,
 )
-_OTHER_SUBJECT: Final = re.compile(
-    r"image|\bpdf|\btool|array|schema|rate.limit|per (min|day)|quota|budget", re.IGNORECASE
-)
+_OTHER_LIMIT: Final = re.compile(r"rate.limit|per (min|day)|quota|budget", re.IGNORECASE)
+# A part of the request has limits of its own, but none in tokens. An overflow may name it among what it counted.
+_ONE_PART: Final = re.compile(r"image|\bpdf|\btool|array|schema", re.IGNORECASE)
+_IN_TOKENS: Final = re.compile(r"\btokens\b|context (length|size|window)", re.IGNORECASE)
 _OWN_OUTPUT: Final = re.compile(
     r"tool_use_failed|output_parse_failed|json_validate_failed|failed to call a function|tool call validation failed"
     r"|(parse|parsing) tool call|malformed_function_call|model produced invalid",
@@ -117,7 +118,9 @@ class Rejection(ModelError):
 
 
 def _says_too_long(said: str) -> bool:
-    return bool(_INPUT_SIZE.search(said) and _EXCESS.search(said) and not _OTHER_SUBJECT.search(said))
+    if _OTHER_LIMIT.search(said) or (_ONE_PART.search(said) and not _IN_TOKENS.search(said)):
+        return False
+    return bool(_INPUT_SIZE.search(said) and _EXCESS.search(said))
 
 
 def _delay_in(said: str) -> float | None:

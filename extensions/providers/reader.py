@@ -21,7 +21,10 @@ _STOPS: Final[dict[Stop, re.Pattern[str]]] = {
     "length": re.compile("length|max_.*tokens|token_limit|too_many_tool_calls"),
     "refusal": re.compile("refusal|content.filter|safety|recitation|blocklist|prohibited|spii|sensitive|guardrail"),
     "pause": re.compile("^(pause_turn|compaction)$"),
-    "end": re.compile(r"^((stop|end|eos|complete|finish|tool|function)\w*|done|normal|null|none|)$"),
+    "end": re.compile(
+        r"^(finish_reason_)?(stop(ped|_?(sequence|string|word|token)s?)?|end(ed|_?(of_?)?(turn|text|sequence))?"
+        r"|eos(_?token)?|completed?|finish(ed)?|(tool|function)(_?(call|use))?s?|done|normal|null|none|)$"
+    ),
 }
 _BYTES_PER_TOKEN: Final = 4
 _USAGE_GROUPS: Final = ("prompt_tokens_details", "prompt_token_details", "input_tokens_details")

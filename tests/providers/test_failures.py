@@ -10,7 +10,7 @@ from email.utils import formatdate
 
 import pytest
 
-from repertory.actors import ModelError, Request, UnknownModel
+from repertory.actors import ModelError, Request, RetryPolicy, UnknownModel
 from repertory.extensions import OpenAIChat
 from support.fake_models import HELLO, PROTOCOLS, Raw, Reply, ask, error, sse, streams
 
@@ -83,6 +83,11 @@ async def test_the_delay_is_read_from_wherever_it_is_given(server, reply, second
     assert (await failure(server, reply)).retry_after == seconds
 
 
+async def test_a_delay_of_zero_still_backs_off(server):
+    asked = (await failure(server, error(503, "Wait", {"retry-after": "0"}))).retry_after
+    assert [RetryPolicy(jitter=0).backoff(failures, asked) for failures in (1, 2, 3)] == [1, 2, 4]
+
+
 async def test_the_delay_may_be_a_date(server):
     reply = error(503, "Wait", {"retry-after": formatdate(time.time() + 3600, usegmt=True)})
     assert (await failure(server, reply)).retry_after == pytest.approx(3600, abs=60)
@@ -98,6 +103,13 @@ async def test_the_delay_may_be_a_date(server):
         error(422, "Input validation error: `inputs` tokens + `max_new_tokens` must be <= 4096."),
         error(400, "The number of tokens in the prompt is greater than what this deployment allows"),
         error(400, "Prompt 超长"),
+        error(400, "The input token count is 40000 but model only supports up to 32768."),
+        error(400, "The prompt (length 9000) is longer than the maximum model length. Count the image tokens too."),
+        error(400, "Total tokens of image and text exceed max message tokens."),
+        error(400, "Context length exceeded: messages and tools take 9000 of 8192"),
+        error(400, "Prompt has 5,000 tokens, but the configured context size is 4,096 tokens"),
+        error(400, "Input exceeds the model's context size"),
+        error(400, "max_tokens must be at least 1, got -523."),
         error(500, "Context size has been exceeded."),
         Raw([json.dumps([{"error": {"message": "The input exceeds the maximum number of tokens allowed"}}])], 400),
         error(400, "Please reduce the length of the messages or completion."),
@@ -108,6 +120,20 @@ async def test_the_delay_may_be_a_date(server):
 async def test_an_overflow_is_told_from_other_errors(server, reply):
     raised = await failure(server, reply)
     assert (raised.overflow, raised.retryable) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        "The maximum tokens you requested exceeds the model limit of 4096.",
+        "Range of max_tokens should be [1, 8192]",
+        "messages: the image's length exceeds the maximum of 5 MB",
+        "Invalid 'messages': array length must be at most 2048",
+        "The input tokens exceed your quota",
+    ],
+)
+async def test_another_limit_is_no_overflow(server, said):
+    assert not (await failure(server, error(400, said))).overflow
 
 
 @pytest.mark.parametrize(

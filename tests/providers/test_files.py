@@ -74,12 +74,20 @@ async def test_a_file_that_the_server_refuses_fails_only_its_own_input(server, p
             assert holds(server.last, good.data)
 
 
-async def test_too_many_images_cost_the_oldest(server, protocol):
+@pytest.mark.parametrize(
+    "said",
+    [
+        "At most 4 image(s) may be provided in one request.",
+        "A maximum of 4 input images is allowed.",
+        "Images per request exceed the limit of 4.",
+    ],
+)
+async def test_too_many_images_cost_the_oldest(server, protocol, said):
     images = [Image(b"picture %d" % number) for number in range(6)]
 
     def reply(request):
         sent = sum(holds(request.body, each.data) for each in images)
-        return error(400, "At most 4 image(s) may be provided in one request.") if sent > 4 else Reply("ok")
+        return error(400, said) if sent > 4 else Reply("ok")
 
     server.default = reply
     async with harness_of(server.provider(protocol)) as harness:

@@ -71,8 +71,8 @@ async def test_a_paused_turn_is_not_taken_for_a_whole_answer(server):
     [
         *((cut, True) for cut in ("length", "max_tokens", "max_output_tokens", "MAX_TOKENS", "model_length")),
         *((cut, True) for cut in ("content_filter", "refusal", "SAFETY", "RECITATION", "guardrail_intervened")),
-        *((unknown, True) for unknown in ("server_timeout", "something_new")),
-        *((whole, False) for whole in ("stop", "end_turn", "stop_sequence", "eos", "tool_use")),
+        *((unknown, True) for unknown in ("server_timeout", "something_new", "stopped_by_timeout", "tool_limit")),
+        *((whole, False) for whole in ("stop", "end_turn", "stop_sequence", "eos", "eos_token", "tool_use")),
     ],
 )
 async def test_a_reply_that_a_limit_or_a_filter_cut_is_marked(server, protocol, reason, truncated):

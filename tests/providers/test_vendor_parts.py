@@ -209,3 +209,23 @@ async def test_the_fee_for_a_servers_searches_is_counted(server):
     for protocol, model, fee in (("anthropic", "claude-sonnet-4-5", 0.03), ("responses", "gpt-5", 0.01)):
         plain, searched = [(await ask(server.provider(protocol), model=model)).usage.cost for _ in range(2)]
         assert searched - plain == pytest.approx(fee)
+
+
+async def test_a_turn_that_paused_with_only_a_compaction_goes_on(server, harness_for):
+    summary = {"type": "compaction", "content": "They asked about tides."}
+    server.replies.append(claude(summary, stop="compaction"))
+    async with harness_for() as harness:
+        assert (await (await harness.root()).ask("When is the tide?")).text == "ok"
+    assert (said_by_model(server), server.refusals) == ([summary], [])
+
+
+async def test_what_a_chat_server_adds_is_stored(server, harness_for):
+    ran, reference = {"type": "search", "output": "At six"}, {"type": "reference", "reference_ids": [0]}
+    deltas = [{"executed_tools": [ran]}, {"content": [{"type": "text", "text": "At six."}, reference]}]
+    sources = {"citations": ["https://example.com"]}
+    server.replies.append(Raw([sse(*({"choices": [{"delta": each}], **sources} for each in deltas), "[DONE]")]))
+    async with harness_for("chat") as harness:
+        chat = await harness.root()
+        assert (await chat.ask("When is the tide?")).text == "At six."
+        (native,) = [entry.data["native"] async for entry in chat.entries() if entry.kind == "assistant"]
+    assert native == {"protocol": "chat", "executed_tools": [ran], "other_content": [reference], **sources}

@@ -151,7 +151,7 @@ def _anthropic(body, headers):
     _anthropic_settings(body, headers)
     messages = body["messages"]
     roles = [message["role"] for message in messages]
-    paused = messages[-1]["content"][-1]["type"] == "server_tool_use"
+    paused = messages[-1]["content"][-1]["type"] in ("server_tool_use", "compaction")
     require(
         roles[0] == "user" and (roles[-1] != "assistant" or paused), "The user must begin and end the conversation."
     )
