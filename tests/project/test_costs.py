@@ -1,12 +1,14 @@
 """What a run costs, counted and not timed."""
 
 import asyncio
+from collections import deque
 
 import apsw
 
 from repertory.actors import tool
 from repertory.storage import SqliteStorage
 from support.agents import make_harness
+from support.internals import actor_cells
 
 
 @tool(replay="safe")
@@ -15,11 +17,12 @@ async def lookup() -> str:
 
 
 class CountingSqlite(SqliteStorage):
-    commits = rows = reads = 0
+    commits = rows = reads = encoded = 0
 
     async def commit(self, batch):
         self.commits += 1
         self.rows += len(batch)
+        self.encoded += sum(len(body or b"") for body in batch.values())
         await super().commit(batch)
 
     async def get(self, keys):
@@ -52,6 +55,23 @@ async def test_a_run_with_a_tool_call_in_a_new_conversation(tmp_path):
     assert (commits, reads) == (5, 1)
     assert rows <= 39
     assert 5 < sql <= 19
+
+
+async def test_the_messages_and_the_encoded_bytes_of_a_run(tmp_path):
+    class Mail(deque):
+        sent = 0
+
+        def append(self, letter):
+            self.sent += 1
+            super().append(letter)
+
+    async with make_harness(storage := CountingSqlite(tmp_path / "store.db"), tools=[lookup]) as harness:
+        await run(harness, "first")
+        system = actor_cells(harness)[0].base
+        system.mail, storage.encoded = Mail(system.mail), 0
+        await run(harness, "second")
+        assert 10 < system.mail.sent <= 35
+        assert 1000 < storage.encoded <= 2700
 
 
 async def test_a_late_run_of_a_conversation_reads_nothing(tmp_path):

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from repertory.actors import Actor, HandlerFailed, RetryPolicy, SelfWait, Unanswered, handler
+from repertory.actors import Actor, HandlerFailed, InboxStalled, RetryPolicy, SelfWait, Unanswered, handler
 
 from .trees import Planned
 
@@ -70,7 +70,7 @@ class Account(Actor[Book], retry=RetryPolicy(retries=1)):
         elif message["work"] == "chat":
             try:
                 await (await ctx.conversation()).ask(f"job of {ctx.task_id}")
-            except Unanswered:
+            except (Unanswered, InboxStalled):
                 world.exercised["actor's agent: unanswered"] += 1
 
 
