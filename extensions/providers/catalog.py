@@ -64,7 +64,7 @@ def is_openai_model(model: str) -> bool:
 
 
 def load_catalog() -> None:
-    """Takes some tenths of a second the first time, which must not fall on a loop that is serving conversations."""
+    """The first call is slow, which must not fall on a loop that is serving conversations."""
     _listing(None, "gpt-4o")
 
 

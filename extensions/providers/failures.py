@@ -23,7 +23,7 @@ _OVERFLOW: Final = re.compile(
 )
 # Any other server's overflow: a refusal that speaks of the input's size and of an excess, and of nothing else.
 _INPUT_SIZE: Final = re.compile(
-    r"\b(inputs?|prompt|context|conversation|sequence|messages?|history|total)\b.{0,40}\b(length|tokens?|window)"
+    r"\b(inputs?|prompt|context|conversation|sequence|messages?|history|text|total)\b.{0,40}\b(length|tokens?|window)"
     r"|(input|prompt|context|conversation|history) (is )?too long"
     r"|\btokens?\b.{0,40}\b(inputs?|prompt|context|request|messages?)\b|\btoken (count|limit)|too many tokens"
     r"|context size|n_ctx|max_(seq|model)_len|上下文|长度|[超过]长",

@@ -100,6 +100,7 @@ async def test_the_delay_may_be_a_date(server):
         error(400, "input length and `max_tokens` exceed context limit: 190000 + 32000 > 200000"),
         error(400, "request exceeds the available context size", type="exceed_context_size_error"),
         error(400, "<400> InternalError.Algo.InvalidParameter: Range of input length should be [1, 3000]"),
+        error(400, "text too long: max tokens 8192"),
         error(422, "Input validation error: `inputs` tokens + `max_new_tokens` must be <= 4096."),
         error(400, "The number of tokens in the prompt is greater than what this deployment allows"),
         error(400, "Prompt 超长"),
