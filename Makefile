@@ -12,9 +12,9 @@ demo: .venv/installed
 	$(BIN)/repertory demo
 
 # Many tests start processes, which would each compile the source if bytecode were not kept. Many also wait, so there
-# is one more runner than there are cores.
+# are two runners for each core.
 test: .venv/installed
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q --dist worksteal -n $$(($$(getconf _NPROCESSORS_ONLN) + 1))
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q --dist worksteal -n $$(($$(getconf _NPROCESSORS_ONLN) * 2))
 
 lint: .venv/installed
 	$(BIN)/ruff check .
