@@ -141,8 +141,8 @@ class Journal:
             written = line.copy()
             written.data, written.cancelled = data, False
             written.turn = place.turn if place is not None and written.has_outcome else ()
-            if "value" in data:
-                task = tx.edit_task(self.attempt.task.id)
+            if "value" in data and ((task := tx.task(self.attempt.task.id)).crashes or task.failures):
+                task = tx.edit_task(task.id)
                 task.crashes = 0
                 # Neither is a success, or a retry that asks again or logs its failure would earn itself the next.
                 task.failures = task.failures if only_sends or call.handles_error else 0

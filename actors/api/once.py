@@ -16,6 +16,7 @@ from ..errors import RequestConflict
 from ..ledger.draft import Draft
 
 _Change = Callable[[Draft], Json]
+_sorted_json = json.JSONEncoder(sort_keys=True).encode
 
 
 class RunningStep(NamedTuple):
@@ -104,7 +105,7 @@ def once_by_content(attempt: Attempt, target: str, content: Json, change: _Chang
 
 
 def digest(content: Json) -> str:
-    return hashlib.blake2b(json.dumps(content, sort_keys=True).encode(), digest_size=12).hexdigest()
+    return hashlib.blake2b(_sorted_json(content).encode(), digest_size=12).hexdigest()
 
 
 def digest_of_function(function: object) -> str:

@@ -1,6 +1,6 @@
 """A message to an actor as a task: its handler runs, and the new state, the reply and what it told are one commit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, Final
@@ -16,7 +16,7 @@ from ..errors import DefinitionError
 from ..ledger.draft import Draft
 from ..system.effects import call_user_code
 from ..tasks.crossings import answer_askers
-from ..tasks.messages import DELETE, Letter, dequeue, enqueue, is_for_deleted_actor
+from ..tasks.messages import DELETE, Letter, dequeue, enqueue, is_for_deleted_actor, keys_to_dequeue
 from .functions import FunctionKind
 
 _ROWS_PER_COMMIT: Final = 200
@@ -24,6 +24,9 @@ _ROWS_PER_COMMIT: Final = 200
 
 class Handlers(FunctionKind):
     name = MESSAGE
+
+    def needs(self, task: TaskRecord) -> Sequence[str]:
+        return keys_to_dequeue(task)
 
     async def run(self, attempt: Attempt) -> Decision:
         letter = Letter(**attempt.task.input)

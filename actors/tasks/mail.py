@@ -4,16 +4,20 @@ from ...storage import Json, keys
 from ..ledger.draft import Draft
 
 
+def ends_key(owner: str, name: str) -> str:
+    return keys.memo(owner, "mailbox", name)
+
+
 def post(tx: Draft, owner: str, name: str, item: Json) -> None:
     first, end = _ends(tx, owner, name)
     tx.put(keys.memo(owner, "mail", f"{end} {name}"), {"value": item})
-    tx.put(keys.memo(owner, "mailbox", name), {"value": [first, end + 1]})
+    tx.put(ends_key(owner, name), {"value": [first, end + 1]})
 
 
 def put_back(tx: Draft, owner: str, name: str, item: Json) -> None:
     first, end = _ends(tx, owner, name) if oldest(tx, owner, name) else (1, 1)
     tx.put(keys.memo(owner, "mail", f"{first - 1} {name}"), {"value": item})
-    tx.put(keys.memo(owner, "mailbox", name), {"value": [first - 1, end]})
+    tx.put(ends_key(owner, name), {"value": [first - 1, end]})
 
 
 def oldest(tx: Draft, owner: str, name: str) -> Json:
@@ -26,10 +30,10 @@ def take(tx: Draft, owner: str, name: str) -> Json:
     if (item := oldest(tx, owner, name)) is not None:
         first, end = _ends(tx, owner, name)
         tx.delete(keys.memo(owner, "mail", f"{first} {name}"))
-        tx.put(keys.memo(owner, "mailbox", name), {"value": [first + 1, end]} if first + 1 < end else None)
+        tx.put(ends_key(owner, name), {"value": [first + 1, end]} if first + 1 < end else None)
     return item
 
 
 def _ends(tx: Draft, owner: str, name: str) -> tuple[int, int]:
-    row = tx.get(keys.memo(owner, "mailbox", name))
+    row = tx.get(ends_key(owner, name))
     return (0, 0) if row is None else tuple(row["value"])

@@ -26,7 +26,6 @@ MADE_UP: Final = "repertory.retry."
 """Starts the request id of a call that was given none. It serves only that call's retries, and so can be pruned."""
 
 _MAILBOX: Final = "messages"
-"""Thousands of years, which the index of timers can still hold."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,6 +154,11 @@ def ahead_of(tx: Draft, task: TaskRecord) -> list[str]:
 def is_for_deleted_actor(tx: Draft, task: TaskRecord) -> bool:
     actor: ActorRecord | None = tx.get(keys.ACTORS + Letter(**task.input).actor_id)
     return actor is None or task.id < actor.since
+
+
+def keys_to_dequeue(task: TaskRecord) -> list[str]:
+    actor_id = Letter(**task.input).actor_id
+    return [keys.ACTORS + actor_id, mail.ends_key(actor_id, _MAILBOX)]
 
 
 def dequeue(tree: Tree, tx: Draft, task: TaskRecord) -> None:

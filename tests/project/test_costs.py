@@ -5,7 +5,7 @@ from collections import deque
 
 import apsw
 
-from repertory.actors import tool
+from repertory.actors import Actor, Extension, handler, task, tool
 from repertory.storage import SqliteStorage
 from support.agents import make_harness
 from support.internals import actor_cells
@@ -14,6 +14,22 @@ from support.internals import actor_cells
 @tool(replay="safe")
 async def lookup() -> str:
     return "found"
+
+
+class Tally(Actor):
+    @handler
+    async def add(self) -> None:
+        self.state["count"] = self.state.get("count", 0) + 1
+
+
+async def double(number: int) -> int:
+    return 2 * number
+
+
+@task
+async def doubling(ctx, steps: int) -> None:
+    for number in range(steps):
+        await ctx.step(double, number)
 
 
 class CountingSqlite(SqliteStorage):
@@ -40,7 +56,8 @@ async def run(harness, name):
 
 async def cost_of(path, work):
     storage = CountingSqlite(path / "store.db")
-    async with make_harness(storage, tools=[lookup]) as harness:
+    counting = Extension("counting", actors=[Tally], tasks=[doubling])
+    async with make_harness(storage, tools=[lookup], extensions=[counting]) as harness:
         await run(harness, "first")
         storage.commits = storage.rows = storage.reads = 0
         statements = []
@@ -92,3 +109,21 @@ async def test_parallel_runs_share_their_commits(tmp_path):
     assert commits <= 50
     assert reads <= 25
     assert sql <= 2 * 500
+
+
+async def test_first_messages_to_many_actors_share_their_reads(tmp_path):
+    async def work(harness):
+        await asyncio.gather(*(harness.actor(Tally, str(number)).ask(Tally.add) for number in range(500)))
+
+    commits, _, reads, _ = await cost_of(tmp_path, work)
+    assert commits <= 25
+    assert reads <= 25
+
+
+async def test_a_step_is_two_commits_of_which_one_rewrites_its_task(tmp_path):
+    async def work(harness):
+        await (await (await harness.conversation("first")).start(doubling, 100)).wait()
+
+    commits, rows, _, _ = await cost_of(tmp_path, work)
+    assert 2 * 100 < commits <= 2 * 100 + 3
+    assert rows <= 6 * 100 + 20  # Its line twice, the clock twice, the task, and the line's deletion at the end.
