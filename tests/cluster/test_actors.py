@@ -30,6 +30,7 @@ async def pair(url, tokens=None, **options):
         )
         for each in both:
             await until(lambda each=each: is_even(each.http, 2))
+            await until(lambda each=each: has_opened_its_half(each))
         yield both
     for partition in range(4):
         await (store := storage_for(url, read_only=True, partition=partition)).open()
@@ -37,6 +38,10 @@ async def pair(url, tokens=None, **options):
             assert await verify(store) == []
         finally:
             await store.close()
+
+
+async def has_opened_its_half(served):
+    return len(partitions_in(served)) == 2
 
 
 async def partition_of(served, key):
