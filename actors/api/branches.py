@@ -2,9 +2,10 @@
 
 import asyncio
 import gc
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from types import GeneratorType, MethodType
+from itertools import pairwise
+from types import FunctionType, GeneratorType, MethodType
 from typing import Any, TypeAlias
 
 Branch: TypeAlias = "asyncio.Task[Any]"
@@ -95,7 +96,7 @@ class _Stack:
         while hasattr(coroutine, "cr_await") and not self._is_asyncios_own_wait(coroutine.cr_frame, held):
             held += gc.get_referents(coroutine)
             coroutine = coroutine.cr_await
-        blocks = [each.__self__ for each in held if type(each) is MethodType and each.__name__ == "__aexit__"]
+        blocks = list(_entered_blocks(held))
         self.tasks = [each for each in held if isinstance(each, asyncio.Task)]
         self.locks = [each for each in blocks if isinstance(each, asyncio.Lock | asyncio.Semaphore)]
         self.groups: list[Any] = [each for each in (*held, *blocks) if isinstance(each, asyncio.TaskGroup)]
@@ -122,6 +123,13 @@ class _Stack:
             return False
         self._timer = names.get("timeout_handle")
         return True
+
+
+def _entered_blocks(held: Iterable[Any]) -> Iterator[object]:
+    """The managers of open `async with` blocks. From Python 3.14, a frame holds the function and its `self` apart."""
+    for each, following in pairwise([*held, None]):
+        if type(each) in (MethodType, FunctionType) and each.__name__ == "__aexit__":
+            yield getattr(each, "__self__", following)
 
 
 def _state_of_as_completed(names: Mapping[str, Any], held: Iterable[object]) -> Mapping[str, Any]:

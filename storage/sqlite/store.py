@@ -95,7 +95,7 @@ class SqliteStorage(Backend, Snapshots, SelfChecks, Reclaims, WordIndex):
         self._log_path, self._lock_path = beside(self._path, "-wal"), beside(self._path, "-lock")
         if self._path.is_dir():
             raise StorageError(f'{self.name} is a directory. Give a file, or "jsonl:{self.name}" for a JSONL store.')
-        if self.read_only and not self._path.exists():
+        if self.read_only and identity_of(self._path) is None:
             raise self._missing()
         self._watch.refuse_to_start_anew(self._path)
         if self._log_is_astray and self._log_path.exists():
