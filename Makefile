@@ -12,9 +12,9 @@ demo: .venv/installed
 	$(BIN)/repertory demo
 
 # Many tests start processes, which would each compile the source if bytecode were not kept. Many also wait, so there
-# are two runners for each core.
+# is one more runner than there are cores.
 test: .venv/installed
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q --dist worksteal -n $$(($$(getconf _NPROCESSORS_ONLN) * 2))
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q --dist worksteal -n $$(($$(getconf _NPROCESSORS_ONLN) + 1))
 
 lint: .venv/installed
 	$(BIN)/ruff check .
