@@ -128,7 +128,7 @@ class _Stack:
 def _entered_blocks(held: Iterable[Any]) -> Iterator[object]:
     """The managers of open `async with` blocks. From Python 3.14, a frame holds the function and its `self` apart."""
     for each, following in pairwise([*held, None]):
-        if type(each) in (MethodType, FunctionType) and each.__name__ == "__aexit__":
+        if isinstance(each, MethodType | FunctionType) and each.__name__ == "__aexit__":
             yield getattr(each, "__self__", following)
 
 

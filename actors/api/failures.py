@@ -65,7 +65,8 @@ def _rebuilt(class_names: Sequence[str], args: Sequence[Any], attributes: Mappin
             error = _bare(kind, args)
     if _TEXT in attributes:
         with suppress(TypeError, ValueError):
-            error = _bare(_with_stored_text(type(error)), args)
+            found: type = type(error)
+            error = _bare(_with_stored_text(found), args)
     for name, value in attributes.items():
         with suppress(AttributeError, TypeError):
             setattr(error, name, value)
@@ -74,7 +75,7 @@ def _rebuilt(class_names: Sequence[str], args: Sequence[Any], attributes: Mappin
 
 
 @cache
-def _with_stored_text(kind: type[BaseException]) -> type[BaseException]:
+def _with_stored_text(kind: type) -> type[BaseException]:
     """For a class whose text is made of what could not be stored. A later step may have that text as an argument."""
     place = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
     return type(kind.__name__, (kind,), {**place, "__str__": lambda self: getattr(self, _TEXT)})
