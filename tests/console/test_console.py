@@ -12,8 +12,8 @@ from starlette.routing import Mount
 from repertory.actors import Document, File, Image
 from repertory.hosts.client import Client
 from repertory.hosts.server import Caller, Server
+from support import clusters
 from support.browsing import button, go, message_box, say
-from support.clusters import until
 from support.porter import effects, is_asking, porter, until, write_app
 from support.servers import TOKEN, ServerProcess, serving
 
@@ -65,7 +65,7 @@ async def test_two_pages_end_on_the_same_transcript_though_the_server_is_killed(
         async def show_the_same():  # Each page has an answer's Markdown rendered after it first shows its text.
             return len({await page.locator("#entries").text_content() for page in (first, second, latecomer)}) == 1
 
-        await until(show_the_same)
+        await clusters.until(show_the_same)
         said = [entry.text async for entry in chat.entries() if entry.kind == "user"]
         assert said == await first.locator(".user p").all_text_contents() == ["hold", "pay", "Typed in the dark."]
         assert effects(tmp_path) == ["hold", "hold", "pay 3"]
