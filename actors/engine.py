@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias, TypeVar
 
+from msgspec import Struct
 from thespian.actors import ActorAddress
 
 from ..storage import RepertoryError, StorageCorrupt, keys
@@ -149,15 +150,13 @@ class Engine:
         self.config.report(Report("damaged", f"A damaged row was passed over. {error}", None, error))
 
 
-@dataclass(slots=True)
-class GivenUp:
+class GivenUp(Struct):
     """To the root supervisor: no commit can move this task on, so it is to hold no actor and no place under a cap."""
 
     task_id: str
 
 
-@dataclass(slots=True)
-class Reclaim:
+class Reclaim(Struct):
     """To the root supervisor: a task that gave up its places while it waited for other work wants them back."""
 
     task: TaskRecord

@@ -9,6 +9,7 @@ from . import keys
 from .errors import StorageCorrupt
 from .protocol import Batch, Reader
 from .records import LARGE_BYTES, LargeValue, TaskRecord, decode, encode
+from .values import EMPTY
 
 _FIELDS: Final = ("input", "state", "wake", "result")
 
@@ -25,7 +26,7 @@ def set_apart(task: TaskRecord) -> Batch:
             rows[key], sizes[name], values[name] = body, len(body), value
         elif name in task.apart:
             rows[key] = None
-    task.apart, task.values_apart = sizes, values
+    task.apart, task.values_apart = sizes or EMPTY, values or EMPTY
     return rows | {keys.task(task.id): encode(task)}
 
 

@@ -4,23 +4,21 @@ A committed record is never changed: a commit edits a copy. Field values are JSO
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import MISSING, dataclass, field, fields, replace
-from operator import attrgetter
-from typing import Any, Final, Literal, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Final, Literal
+
+from msgspec import Struct, msgpack
+from msgspec.structs import replace
 
 from . import keys
 from .errors import StorageCorrupt
-from .values import EMPTY, FrozenDict, FrozenList, Json, pack, packers, unpack
+from .values import EMPTY, FrozenDict, FrozenList, Json, pack, unpack
 
 TaskStatus = Literal["pending", "running", "waiting", "sleeping", "completing", "terminal"]
 Outcome = Literal["completed", "failed", "aborted", "faulted", "orphaned"]
 SubmissionStatus = Literal["queued", "placed", "done", "unanswered"]
 Lane = Literal["follow_up", "steer", "write"]
 ForkPolicy = Literal["as_of", "current", "initial"]
-
-
-def _empty() -> Mapping[str, Json]:
-    return EMPTY
 
 
 KINDS_WITH_ATTACHMENTS: Final = ("user", "tool_result")
@@ -33,7 +31,7 @@ LARGE_BYTES: Final = 8192
 
 
 def attachments_in(data: Mapping[str, Json]) -> list[Mapping[str, Json]]:
-    return [item for name in ATTACHMENTS for item in data.get(name, ())]
+    return [*data.get("images", ()), *data.get("files", ())]
 
 
 def map_attachments(data: Mapping[str, Json], change: Callable[[Json], Json]) -> Mapping[str, Json]:
@@ -69,7 +67,7 @@ class Entry:
     kind: str
     text: str = ""
     error: str | None = None
-    data: Mapping[str, Json] = field(default_factory=_empty)
+    data: Mapping[str, Json] = field(default_factory=lambda: EMPTY)
 
     @property
     def conversation_id(self) -> str:
@@ -77,12 +75,15 @@ class Entry:
         return keys.conversation_of(self.id)
 
 
-@dataclass(slots=True)
-class ConversationRecord:
+class Record(Struct, omit_defaults=True, gc=False):
+    """Made, copied and encoded in C. It holds only data, so no circle runs through it and the collector can skip it."""
+
+
+class ConversationRecord(Record):
     id: str
     created: float
     name: str | None = None
-    metadata: Mapping[str, Json] = field(default_factory=_empty)
+    metadata: Mapping[str, Json] = EMPTY
     own_metadata: Sequence[str] = ()
     """Of a subagent: the keys that its creator set, which no sender's metadata overrides."""
     fork: str | None = None
@@ -113,12 +114,12 @@ class ConversationRecord:
     """Unfinished foreground tasks that it owns directly."""
     holds_owner: bool = False
     """Whether it counts among its owner's live work."""
-    inbox: Mapping[str, Sequence[int]] = field(default_factory=_empty)
+    inbox: Mapping[str, Sequence[int]] = EMPTY
     """For each lane in use: its first slot, the slot after its last, and how many of them are filled."""
     resets_from: int = 0
     """The slots of the write lane before this one are known to hold no reset."""
-    usage: Mapping[str, float] = field(default_factory=_empty)
-    usage_below: Mapping[str, float] = field(default_factory=_empty)
+    usage: Mapping[str, float] = EMPTY
+    usage_below: Mapping[str, float] = EMPTY
     busy_subagents: Sequence[str] = ()
     """Foreground subagents below it that are busy again after their owner's end. An abort reaches them too."""
     deleted: bool = False
@@ -141,8 +142,7 @@ class ConversationRecord:
         return [keys.by_activity(*tag) + place for tag in [(), *self.metadata.items()]]
 
 
-@dataclass(slots=True)
-class SubmissionRecord:
+class SubmissionRecord(Record):
     id: str
     status: SubmissionStatus
     lane: Lane = "follow_up"
@@ -152,7 +152,7 @@ class SubmissionRecord:
     request_id: str | None = None
     digest: str | None = None
     """Of the content, to tell a retry from a conflict."""
-    metadata: Mapping[str, Json] = field(default_factory=_empty)
+    metadata: Mapping[str, Json] = EMPTY
     entry: str | None = None
     answer: str | None = None
     reason: str | None = None
@@ -167,8 +167,7 @@ class SubmissionRecord:
         return self.status in ("done", "unanswered")
 
 
-@dataclass(slots=True)
-class TaskRecord:
+class TaskRecord(Record):
     id: str
     kind: str
     status: TaskStatus
@@ -179,7 +178,7 @@ class TaskRecord:
     background: bool = False
     input: Json = None
     state: Json = None
-    metadata: Mapping[str, Json] = field(default_factory=_empty)
+    metadata: Mapping[str, Json] = EMPTY
     """Added to its conversation's."""
     key: str | None = None
     """The idempotency key."""
@@ -229,22 +228,20 @@ class TaskRecord:
     started: float | None = None
     """When it was created. Format 1 did not record it."""
     ended: float | None = None
-    usage: Mapping[str, float] = field(default_factory=_empty)
+    usage: Mapping[str, float] = EMPTY
     """Of a run or a compaction: that of its own requests."""
     tags: Mapping[str, Json] | None = None
     """Once it has ended and is listed: its metadata over its conversation's. Format 1 did not record it."""
     call: Sequence[str] = ()
     """Of a tool call that has ended: the call's id and the tool's name."""
-    apart: Mapping[str, int] = field(default_factory=_empty)
+    apart: Mapping[str, int] = EMPTY
     """The fields that have rows of their own, with the size of each. `decode` alone leaves them None."""
-    values_apart: Mapping[str, Json] = field(
-        default_factory=_empty, compare=False, repr=False, metadata={"stored": False}
-    )
-    """What those rows hold, to tell whether a field has been replaced."""
-    conversation: str = field(default="", metadata={"stored": False})
+    values_apart: Mapping[str, Json] = EMPTY
+    """In memory only: what those rows hold, to tell whether a field has been replaced."""
 
-    def __post_init__(self) -> None:
-        self.conversation = self.conversation or keys.conversation_of(self.id)
+    @property
+    def conversation(self) -> str:
+        return keys.conversation_of(self.id)
 
     def is_stored_apart(self, name: str) -> bool:
         return name in self.apart and getattr(self, name) is self.values_apart.get(name)
@@ -298,16 +295,19 @@ class TaskRecord:
         if self.status == "terminal":
             rows = self._history_rows() if self.is_listed else []
             return [*rows, keys.DEAD_LETTERS + self.id] if self.dead_letter else rows
-        rows = [keys.live(self.owner or self.conversation) + self.id]
+        rows = [keys.live(self.owner or self.conversation) + self.id, *self.status_indexes()]
         if self.kind == RUN:
             rows.append(f"{keys.RUNS}{keys.millisecond(self.started or 0)}/{self.id}")
-        if self.ready:
-            rows.append(keys.READY + self.id)
-        elif self.sleep:
-            if "until" in self.sleep:
-                rows.append(keys.timer(self.sleep["until"]) + self.id)
-            rows += [keys.sleepers(name) + self.id for name in self.awaited_signals]
         return rows
+
+    def status_indexes(self) -> list[str]:
+        """Those of its index rows that come and go before it ends."""
+        if self.ready:
+            return [keys.READY + self.id]
+        if not self.sleep:
+            return []
+        rows = [keys.sleepers(name) + self.id for name in self.awaited_signals]
+        return [keys.timer(self.sleep["until"]) + self.id, *rows] if "until" in self.sleep else rows
 
 
 MOST_INDEXED_TAGS: Final = 16
@@ -324,8 +324,7 @@ ASK: Final = "repertory.ask"
 """Waits for a reply from another partition."""
 
 
-@dataclass(slots=True)
-class ActorRecord:
+class ActorRecord(Record):
     """One of the users' actors. Its state is a document, and each of its messages is a task."""
 
     kind: str
@@ -337,8 +336,7 @@ class ActorRecord:
     queued: int = 0
 
 
-@dataclass(slots=True)
-class DocumentRecord:
+class DocumentRecord(Record):
     """A document's value is revision `base`, which is whole, with the changes up to revision `last` applied."""
 
     owner: str
@@ -351,12 +349,11 @@ class DocumentRecord:
     last: int = 0
     base_bytes: int = 0
     change_bytes: int = 0
-    value: Json = field(default=None, compare=False, metadata={"stored": False})
-    """The value, once it has been put together."""
+    value: Json = None
+    """In memory only: the value, once it has been put together."""
 
 
-@dataclass(slots=True)
-class RevisionRecord:
+class RevisionRecord(Record):
     seq: int
     base: int = 0
     version: int = 1
@@ -365,8 +362,7 @@ class RevisionRecord:
     """Operations on the revision before. None in a revision that holds the whole `value`."""
 
 
-@dataclass(slots=True)
-class LargeValue:
+class LargeValue(Record):
     """A value that has a row to itself."""
 
     value: Json
@@ -387,42 +383,19 @@ INDEXES: Final = frozenset(
     {"live", "run", "ready", "timer", "signal", "dead", "ended", "child", "fork", "tag", "active"}
 )
 
-Record = TypeVar("Record")
-
-
-def _encoder(record_type: type[Any]) -> Callable[[Any], bytes]:
-    """Packs the stored fields that are not at their defaults."""
-    defaults = [
-        (each.name, each.default if each.default_factory is MISSING else each.default_factory())
-        for each in fields(record_type)
-        if each.metadata.get("stored", True)
-    ]
-
-    def encode_record(record: object) -> bytes:
-        body = {}
-        for name, default in defaults:
-            # Identity is quicker than equality, and at worst stores a field that it could have left out.
-            if (value := getattr(record, name)) is not default:
-                body[name] = value
-        return packers.pack(body)
-
-    return encode_record
-
-
-_encode_whole_task: Final = _encoder(TaskRecord)
+_encode_record: Final = msgpack.Encoder().encode
 
 
 def _encode_task(task: TaskRecord) -> bytes:
     if task.apart:
-        left_out: dict[str, Any] = dict.fromkeys(filter(task.is_stored_apart, task.apart))
-        task = replace(task, **left_out)
-    return _encode_whole_task(task)
+        task = replace(task, values_apart=EMPTY, **dict.fromkeys(filter(task.is_stored_apart, task.apart)))
+    return _encode_record(task)
 
 
-ENCODERS: Final[Mapping[type, Callable[[Any], bytes]]] = {
-    record_type: _encoder(record_type) for record_type in RECORDS.values()
-} | {TaskRecord: _encode_task}
-_FIELD_VALUES: Final = {kind: attrgetter(*(each.name for each in fields(kind))) for kind in RECORDS.values()}
+ENCODERS: Final[Mapping[type, Callable[[Any], bytes]]] = dict.fromkeys(RECORDS.values(), _encode_record) | {
+    TaskRecord: _encode_task,
+    DocumentRecord: lambda document: _encode_record(replace(document, value=None)),
+}
 
 
 def encode(value: object) -> bytes:
@@ -440,8 +413,3 @@ def decode(key: str, body: bytes) -> Any:
         raise StorageCorrupt(
             f"The stored row {key} cannot be read ({error}). Run `repertory verify`, and restore from a backup.", key
         ) from error
-
-
-def copy_record(record: Record) -> Record:
-    kind = type(record)
-    return kind(*_FIELD_VALUES[kind](record))

@@ -1,19 +1,19 @@
-"""What the built-in tasks store between their attempts. A field at its default, which is always falsy, is left out."""
+"""What the built-in tasks store between their attempts. A field at its default is left out."""
 
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+
+from msgspec import field, to_builtins
 
 from ...storage import Json
-from ...storage.records import COMPACTION, TOOL_CALL, TaskRecord
+from ...storage.records import COMPACTION, TOOL_CALL, Record, TaskRecord
 from ..definitions.extension import Replay
 from ..definitions.model import Call
 from ..definitions.registry import AgentCode
 from ..ledger.draft import Draft
 
 
-@dataclass
-class Requesting:
+class Requesting(Record):
     """How a request to the model has fared so far."""
 
     failures: int = 0
@@ -30,7 +30,6 @@ class Requesting:
         return self.deferred[1] if self.deferred and self.deferred[0] == model else None
 
 
-@dataclass
 class Asking(Requesting):
     """The phase of a run in which it asks the model."""
 
@@ -38,8 +37,7 @@ class Asking(Requesting):
     overflowed: bool = False
 
 
-@dataclass
-class Calling:
+class Calling(Record):
     """The phase of a run in which it waits for the calls of one response."""
 
     calls: str
@@ -57,11 +55,10 @@ class Calling:
         self.failing += "error" in result
         if "handoff" in result and not (self.handoff and self.handoff[0] > task_id):
             self.handoff = (task_id, result["handoff"])
-        self.in_order = [each for each in self.in_order if each != task_id]
+        self.in_order = self.in_order and tuple(each for each in self.in_order if each != task_id)
 
 
-@dataclass
-class Run:
+class Run(Record):
     inputs: Sequence[str]
     """The submissions that it will settle."""
     turns: int = 0
@@ -80,20 +77,16 @@ class Run:
     @classmethod
     def of(cls, task: TaskRecord) -> "Run":
         own = dict(task.state)
-        kind, names = (Calling, _CALLING) if "calls" in own else (Asking, _ASKING)
-        phase = kind(**{name: own.pop(name) for name in names & own.keys()})
+        kind = Calling if "calls" in own else Asking
+        phase = kind(**{name: own.pop(name) for name in kind.__struct_fields__ if name in own})
         return cls(**own, phase=phase)
 
     def save(self, task: TaskRecord) -> None:
-        task.state = _data(self, self.phase)
-        del task.state["phase"]
+        task.state = state = to_builtins(self)
+        state |= state.pop("phase")
 
 
-_ASKING, _CALLING = Asking.__dataclass_fields__.keys(), Calling.__dataclass_fields__.keys()
-
-
-@dataclass
-class CallState:
+class CallState(Record):
     """A call's task has the phases "check" and then "execute", or only "refused". Its input holds the call."""
 
     passed: Sequence[str] = ()
@@ -117,10 +110,9 @@ class CallState:
         return cls(**task.state or {})
 
     def save(self, task: TaskRecord) -> None:
-        task.state = _data(self)
+        task.state = to_builtins(self)
 
 
-@dataclass
 class Summarizing(Requesting):
     """A compaction's input has its `reason`, the `window` that the context must fit, and any `instructions`."""
 
@@ -136,7 +128,7 @@ class Summarizing(Requesting):
         return cls(**task.state or {})
 
     def save(self, task: TaskRecord) -> None:
-        task.state = _data(self)
+        task.state = to_builtins(self)
 
 
 def new_call(tx: Draft, owner: TaskRecord, call: Call) -> TaskRecord:
@@ -181,7 +173,3 @@ def new_compaction(
     task = TaskRecord(tx.new_id("t", conversation_id), COMPACTION, "pending", background=reason == "background")
     task.input = {"reason": reason, "window": window, "instructions": instructions, "extensions": code.extensions}
     return task
-
-
-def _data(*states: object) -> dict[str, Json]:
-    return {name: value for state in states for name, value in vars(state).items() if value}

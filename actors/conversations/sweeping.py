@@ -7,9 +7,10 @@ that they reach. Rows go in an order that leaves the store sound after every com
 import asyncio
 import contextvars
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, Final
+
+from msgspec.structs import replace
 
 from ...storage import Json, Reclaims, StorageCorrupt, keys
 from ...storage.records import ConversationRecord, DocumentRecord, decode

@@ -1,8 +1,10 @@
 """How documents are stored: a whole revision now and then, and only the changes in between."""
 
 from bisect import bisect_right
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Final
+
+from msgspec.structs import replace
 
 from ...storage import Json, keys
 from ...storage.records import DocumentRecord, RevisionRecord

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from ...storage import keys
-from ...storage.records import ConversationRecord, Entry, SubmissionRecord, TaskRecord, copy_record
+from ...storage.records import ConversationRecord, Entry, SubmissionRecord, TaskRecord
 from ..errors import NotFound
 from .view import View, WritesInOrder, remember
 
@@ -44,7 +46,8 @@ class Draft:
         """What subscribers are told."""
         self.topics: list[str] = []
         """Whoever waits on one of these looks again."""
-        self._indexed: dict[str, list[str]] = {}
+        self._indexed: dict[str, TaskRecord] = {}
+        """The tasks as the index rows have them."""
         self._added: list[TaskRecord] = []
         """The tasks that may have begun or ended since the last scan."""
         self._in_order: WritesInOrder | None = None
@@ -123,20 +126,20 @@ class Draft:
         key = keys.CONVERSATIONS + conversation_id
         record: ConversationRecord | None = self.writes.get(key)
         if record is None or record.deleted:
-            record = self.writes[key] = copy_record(self.conversation(conversation_id))
+            record = self.writes[key] = replace(self.conversation(conversation_id))
         return record
 
     def edit_submission(self, submission_id: str) -> SubmissionRecord:
         key, record = keys.submission(submission_id), self.submission(submission_id)
         if key not in self.writes:
-            record = self.writes[key] = copy_record(record)
+            record = self.writes[key] = replace(record)
         return record
 
     def edit_task(self, task_id: str) -> TaskRecord:
         task = self.tasks.get(task_id)
         if task is None:
-            task = self.add_task(copy_record(self.task(task_id)))
-            self._indexed[task_id] = task.indexes()
+            self._indexed[task_id] = before = self.task(task_id)
+            task = self.add_task(replace(before))
         return task
 
     def add_task(self, task: TaskRecord) -> TaskRecord:
@@ -152,9 +155,14 @@ class Draft:
 
     def _index(self, tasks: Iterable[TaskRecord]) -> None:
         for task in tasks:
-            old, new = self._indexed.get(task.id, ()), task.indexes()
+            if (before := self._indexed.get(task.id)) is None:
+                old, new = [], task.indexes()
+            elif before.status == "terminal" or task.status == "terminal":
+                old, new = before.indexes(), task.indexes()
+            else:
+                old, new = before.status_indexes(), task.status_indexes()
             if old != new:
-                self._indexed[task.id] = new
+                self._indexed[task.id] = replace(task)
                 for key in old:
                     if key not in new:
                         self.writes[key] = None

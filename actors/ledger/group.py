@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Final
+
+from msgspec import Struct, field
 
 from ...storage import NotStorable, StorageCorrupt, StorageRejected, keys
 from ...storage.large_fields import set_apart
@@ -23,8 +24,7 @@ LARGE_GROUP: Final = 256
 """For storage that is waited for, where each commit costs an fsync or a round trip."""
 
 
-@dataclass(slots=True)
-class Verdict:
+class Verdict(Struct):
     """What came of one change. `draft` is set if it wrote something."""
 
     commit: Commit
@@ -33,8 +33,7 @@ class Verdict:
     draft: Draft | None = None
 
 
-@dataclass(slots=True)
-class Group:
+class Group(Struct):
     view: View
     seq: int
     verdicts: list[Verdict] = field(default_factory=list)

@@ -2,17 +2,16 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
 from thespian.actors import ActorAddress
 
 from ...storage.records import TaskRecord
 from .draft import Draft
 
 
-@dataclass(slots=True, eq=False)
-class Commit:
+class Commit(Struct, eq=False):
     """Run `change` in the Ledger, and store what it writes."""
 
     change: Callable[[Draft], Any]
@@ -36,26 +35,22 @@ class Commit:
             self.future.set_exception(error)
 
 
-@dataclass(slots=True)
-class CommitFailed:
+class CommitFailed(Struct):
     commit: Commit
     error: BaseException
 
 
-@dataclass(slots=True)
-class Subscribe:
+class Subscribe(Struct):
     """The sender wants a `TasksChanged` for every group from now on."""
 
 
-@dataclass(slots=True)
-class TasksChanged:
+class TasksChanged(Struct):
     """The tasks that a stored group changed, as they now stand."""
 
     tasks: Sequence[TaskRecord]
 
 
-@dataclass(slots=True)
-class Drain:
+class Drain(Struct):
     """Sets `done` once every admitted commit has settled."""
 
     done: asyncio.Event

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Final
 
+from msgspec import structs
+
 from ...storage.records import COMPACTION, TaskRecord
 from ...storage.values import EMPTY, FrozenDict, clean_text, freeze
 from ..conversations.context import CHARACTERS_PER_TOKEN, estimate_tokens, text_tokens
@@ -166,7 +168,7 @@ class Compactions(TaskKind):
 
     def _request_failed(self, state: Summarizing, choice: Choice, error: ModelError) -> Decision:
         if error.overflow and state.shortened < MAX_SHORTENINGS:
-            return self._pause(replace(state, shortened=state.shortened + 1, deferred=()), 0)
+            return self._pause(structs.replace(state, shortened=state.shortened + 1, deferred=()), 0)
         seconds = 0 if falls_back(choice, state, error) else retry_wait(self.engine.config, state, error)
         return self._fail(error) if seconds is None else self._pause(state, seconds)
 

@@ -1,7 +1,8 @@
 """Which of an agent's models a request goes to. Each is asked once before the retry policy makes anyone wait."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from ...storage.records import COMPACTION
 from ..conversations.states import Requesting
@@ -10,8 +11,7 @@ from ..definitions.model import ModelError
 from ..engine import Attempt
 
 
-@dataclass(frozen=True, slots=True)
-class Choice:
+class Choice(Struct, frozen=True):
     model: str
     """ "provider/model"."""
     place: int

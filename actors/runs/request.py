@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Final
+
+from msgspec import Struct
 
 from ...storage import Json
 from ...storage.records import COMPACTION, TaskRecord
@@ -30,8 +32,7 @@ class Unpriced(ModelError):
     """A cost budget applies, and the model does not say what it costs."""
 
 
-@dataclass(slots=True)
-class Allowance:
+class Allowance(Struct):
     """What the budgets of a conversation, and of those above it, leave."""
 
     exhausted: str | None = None

@@ -7,8 +7,9 @@ run ─ _reason_to_stop ─ _ask ─┬─ _responded ─┬─ _answered ─ de
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Final
+
+from msgspec.structs import replace
 
 from ...storage import Json, RepertoryError, keys
 from ...storage.records import RUN, TaskRecord

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Final
 
+from msgspec import structs
+
 from ...storage import RepertoryError
 from ...storage.records import TOOL_CALL, TaskRecord
 from ...storage.values import freeze
@@ -94,7 +96,7 @@ class ToolCalls(TaskKind):
                         else answer
                     )
                 elif isinstance(answer, Sleep):
-                    return self._sleep(attempt, answer, call, CallState(passed, label))
+                    return self._sleep(attempt, answer, call, CallState(passed or (), label))
                 elif isinstance(answer, Mapping):
                     if (
                         answer != call.arguments
@@ -220,7 +222,7 @@ class ToolCalls(TaskKind):
             output.close()
             result = await attempt.commit(lambda tx: _aborted(tx, attempt.task))
             reviewed = result_data(await _review(attempt, call_in(attempt.task), output, result))
-            await attempt.update(lambda tx, task: replace(CallState.of(task), reviewed=reviewed).save(task))
+            await attempt.update(lambda tx, task: structs.replace(CallState.of(task), reviewed=reviewed).save(task))
 
 
 async def _context(attempt: Attempt, output: ToolOutput, hook: str | None) -> ToolContext[Any]:

@@ -8,9 +8,10 @@ crash away from the limit take turns (see `Probation`).
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Final
+
+from msgspec import Struct
 
 from ...storage import StorageCorrupt, keys
 from ...storage.records import TaskRecord
@@ -31,8 +32,7 @@ _LIMITS_IN_DOUBT: Final = 3
 """A busy process always has new calls, so doubt only puts the end off."""
 
 
-@dataclass(slots=True)
-class Recovered:
+class Recovered(Struct):
     """To the root supervisor: the store is reconciled, and these tasks wait for the harness to resume."""
 
     tasks: Sequence[TaskRecord]
@@ -40,8 +40,7 @@ class Recovered:
     """Those that were running code when the process last died."""
 
 
-@dataclass(slots=True)
-class Crashed:
+class Crashed(Struct):
     """To the root supervisor: the actor or the worker of this attempt failed, while the process lived on."""
 
     task: TaskRecord

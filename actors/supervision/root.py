@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Final
 
+from msgspec import Struct
+from msgspec.structs import replace
 from thespian.actors import ActorAddress, WakeupMessage
 
 from ...storage import keys
@@ -30,15 +31,13 @@ class Resume:
     pass
 
 
-@dataclass(slots=True)
-class Unblocked:
+class Unblocked(Struct):
     """The code has changed, so these tasks may now be able to run."""
 
     task_ids: Sequence[str]
 
 
-@dataclass(slots=True)
-class Close:
+class Close(Struct):
     """Start nothing more, give graceful tasks this long, and set `done` when no task has an actor."""
 
     grace: float

@@ -1,10 +1,10 @@
 """The actor of one attempt at a task. It runs the task's code as an effect, and sends the decision to the Ledger."""
 
 import asyncio
-from dataclasses import dataclass
 from functools import partial
 from typing import Final
 
+from msgspec import Struct
 from thespian.actors import ActorAddress, ActorExitRequest, WakeupMessage
 
 from ...storage import keys
@@ -27,8 +27,7 @@ class Cancel:
     """The store has moved on from this attempt."""
 
 
-@dataclass(slots=True)
-class Stopped:
+class Stopped(Struct):
     """The answer to `Cancel`: the attempt's code has ended, or was left behind."""
 
     task_id: str

@@ -6,17 +6,17 @@ import contextvars
 import inspect
 import threading
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
+
+from msgspec import Struct
 
 from .base import KernelActor
 
 _running: set["Effect"] = set()  # The loop holds its tasks only weakly.
 
 
-@dataclass(slots=True)
-class EffectEnded:
+class EffectEnded(Struct):
     effect: "Effect"
     result: Any
     error: BaseException | None

@@ -1,24 +1,22 @@
 """Children that exist only while they have work."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
+from msgspec import Struct
 from thespian.actors import ActorAddress
 
 from .base import RETIRE, ChildActorFailed, KernelActor
 
 
-@dataclass(slots=True)
-class Idle:
+class Idle(Struct):
     """A child has nothing to do, after this many messages from its parent."""
 
     name: str
     received: int
 
 
-@dataclass(slots=True)
-class _Child:
+class _Child(Struct):
     address: ActorAddress
     sent: int = 0
 

@@ -7,11 +7,13 @@ another partition sent and this one could not admit is "refused".
 import hashlib
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Final
 
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
 from ...storage import Json, LimitExceeded, keys
-from ...storage.records import MESSAGE, ActorRecord, ConversationRecord, TaskRecord, copy_record
+from ...storage.records import MESSAGE, ActorRecord, ConversationRecord, TaskRecord
 from ..errors import HandlerFailed, NotFound, RequestConflict
 from ..ledger.draft import Draft
 from ..system.clock import LONGEST_WAIT
@@ -28,8 +30,7 @@ MADE_UP: Final = "repertory.retry."
 _MAILBOX: Final = "messages"
 
 
-@dataclass(frozen=True, slots=True)
-class Letter:
+class Letter(Struct, frozen=True, gc=False):
     """A message's content, which is also the input of its task."""
 
     actor: str
@@ -44,7 +45,7 @@ class Letter:
         return keys.actor_id(self.actor, self.key)
 
     def to_data(self) -> dict[str, Json]:
-        return {name: getattr(self, name) for name in self.__slots__}
+        return asdict(self)
 
 
 def home(tx: Draft) -> str:
@@ -196,6 +197,6 @@ def _edit_actor(tx: Draft, letter: Letter) -> ActorRecord:
     actor: ActorRecord | None = tx.writes.get(key)
     if actor is None:
         found = tx.get(key)
-        actor = copy_record(found) if found else ActorRecord(letter.actor, letter.key, tx.new_id("t", home(tx)))
+        actor = replace(found) if found else ActorRecord(letter.actor, letter.key, tx.new_id("t", home(tx)))
         tx.put(key, actor)
     return actor

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from msgspec import structs
+
 from ...storage import Json, keys
 from ...storage.records import ConversationRecord, TaskRecord
 from ...storage.values import FrozenDict, FrozenList
@@ -58,7 +60,8 @@ class TasksView(Projection):
     def _node(self, task: TaskRecord, parent: str | None) -> Mapping[str, Json]:
         # Why a supervisor holds a task back is not committed state, so only `inspect` tells it.
         blocked = None if task.outcome else self.engine.tree.obstacle(task)
-        info = replace(task_info(self.engine, replace(task, input=None, state=None)), held=None, blocked=blocked)
+        bare = structs.replace(task, input=None, state=None)
+        info = replace(task_info(self.engine, bare), held=None, blocked=blocked)
         return FrozenDict(
             id=task.id,
             conversation_id=task.conversation,
