@@ -3,12 +3,15 @@
 They stand together because each needs the other. The third holder is the frozen `Config`.
 """
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, TypeAlias, TypeVar
 
 from msgspec import Struct
@@ -56,14 +59,14 @@ class TaskKind(TaskRules, ABC):
     only_asks_model: bool = False
     """Such a task casts no doubt on which of the others crashed the process."""
 
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: Engine) -> None:
         self.engine, self.tree = engine, engine.tree
 
     @abstractmethod
-    async def run(self, attempt: "Attempt") -> Decision:
+    async def run(self, attempt: Attempt) -> Decision:
         """Does the work of the task's present phase."""
 
-    async def abort(self, attempt: "Attempt") -> None:
+    async def abort(self, attempt: Attempt) -> None:
         """Cleans up, once all that the task owned has ended."""
 
     def close(self) -> None:
@@ -203,7 +206,7 @@ class Attempt:
         agent = stored_agent(tx, task.conversation)
         self.code = self.engine.config.registry.code_for(agent, numbered_hooks=self.began_with is None)
 
-    def part(self, stage: str | None = None, hook: str = "") -> "Attempt":
+    def part(self, stage: str | None = None, hook: str = "") -> Attempt:
         """The attempt as one hook, tool or phase has it. A part can also be revoked by itself, as a timeout does."""
         part = object.__new__(Attempt)
         vars(part).update(vars(self))
@@ -213,7 +216,7 @@ class Attempt:
             part.extension = hook.rpartition(".")[0]  # A numbered hook of format 1 has none.
         return part
 
-    def continue_as(self, later: "Attempt") -> None:
+    def continue_as(self, later: Attempt) -> None:
         """For a part whose function was kept in memory while its task was parked."""
         self.task, self._whole = later.task, later
 
@@ -255,23 +258,25 @@ class Attempt:
         conversation: str | None = None,
         refusable: bool = False,
         new_work: bool = False,
-    ) -> "asyncio.Future[Result]":
+    ) -> asyncio.Future[Result]:
         """If storage rejects the change, it is tried again, unless it is `refusable`."""
-
-        def fenced(tx: Draft) -> Result:
-            if not self.is_current(tx):
-                raise Superseded(
-                    f"This step of task {self.task.id} was aborted, timed out or has finished, so its context can no "
-                    "longer commit. Let the cancellation through, and start work that outlives a step as a task."
-                )
-            return change(tx)
-
-        needs = (keys.task(self.task.id), *needs)
         return self.engine.ledger.commit(
-            fenced, needs=needs, insistent=not refusable, new_work=new_work, conversation=conversation
+            partial(self._fenced, change),
+            needs=(keys.TASKS + self.task.id, *needs),
+            insistent=not refusable,
+            new_work=new_work,
+            conversation=conversation,
         )
 
-    def update(self, change: Callable[[Draft, TaskRecord], object]) -> "asyncio.Future[object]":
+    def _fenced(self, change: Callable[[Draft], Result], tx: Draft) -> Result:
+        if not self.is_current(tx):
+            raise Superseded(
+                f"This step of task {self.task.id} was aborted, timed out or has finished, so its context can no "
+                "longer commit. Let the cancellation through, and start work that outlives a step as a task."
+            )
+        return change(tx)
+
+    def update(self, change: Callable[[Draft, TaskRecord], object]) -> asyncio.Future[object]:
         """Commits a change of its own task, and goes on."""
         return self.commit(lambda tx: change(tx, tx.edit_task(self.task.id)))
 

@@ -42,7 +42,7 @@ class FrozenList(list[Any]):
 
 
 EMPTY: Final = FrozenDict()
-_JSON_TYPES: Final = frozenset({str, int, float, bool, type(None), list, dict, FrozenList, FrozenDict})
+JSON_TYPES: Final = frozenset({str, int, float, bool, type(None), list, dict, FrozenList, FrozenDict})
 
 
 def clean_text(text: str) -> str:
@@ -54,6 +54,8 @@ def clean_text(text: str) -> str:
 
 def freeze(value: object, what: str = "The value") -> Json:
     """An immutable copy of `value` as JSON data, in which a tuple is a list and text is clean. `what` is for errors."""
+    if value is None:
+        return None
     if type(value) is str and len(value) < MAX_VALUE_BYTES // 8:
         return clean_text(value)
     return _frozen(value, what, exact=False)
@@ -91,7 +93,7 @@ def _frozen(value: object, what: str, exact: bool) -> Json:
 
 
 def _freeze(value: object, what: str, exact: bool, depth: int) -> Json:
-    if exact and type(value) not in _JSON_TYPES:
+    if exact and type(value) not in JSON_TYPES:
         raise _not_json(value)
     if isinstance(value, str):
         return _freeze_text(value, exact)

@@ -1,5 +1,7 @@
 """The handle of one of the users' actors."""
 
+from __future__ import annotations
+
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing, nullcontext
 from contextvars import ContextVar

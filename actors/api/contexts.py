@@ -1,5 +1,7 @@
 """What tools, hooks and phases get as `ctx`."""
 
+from __future__ import annotations
+
 import asyncio
 import math
 from collections.abc import Awaitable, Callable, Coroutine, Mapping

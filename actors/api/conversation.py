@@ -1,5 +1,7 @@
 """The handle of a conversation."""
 
+from __future__ import annotations
+
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
@@ -158,13 +160,10 @@ class Conversation(Handle, ConversationLike):
                     raise
 
     async def idle(self, timeout: float | None = None) -> None:
-        await self._wait(
-            self.id,
-            (idle_topic(self.id),),
-            lambda tx: not tx.conversation(self.id).live or None,
-            timeout,
-            lambda tx, task_id: refuse_self_wait(tx, task_id, self.id, any_task=True),
-        )
+        await self._wait(self.id, (idle_topic(self.id),), lambda tx: not tx.conversation(self.id).live or None, timeout)
+
+    def _refuse_cycle(self, tx: Draft, task_id: str) -> None:
+        refuse_self_wait(tx, task_id, self.id, any_task=True)
 
     async def compact(self, instructions: str | None = None) -> TaskHandle:
         if not isinstance(instructions, str | None):
@@ -187,11 +186,11 @@ class Conversation(Handle, ConversationLike):
         at: HasId | str | None = None,
         agent: Agent | None = None,
         metadata: Mapping[str, Json] | None = None,
-    ) -> "Conversation":
+    ) -> Conversation:
         point = (self.id, None if at is None else checked_id(at, "e"))
         return await find_or_create(self._origin, name, agent, metadata, point)
 
-    async def rewind(self, before: HasId | str) -> "Conversation":
+    async def rewind(self, before: HasId | str) -> Conversation:
         entry_id = checked_id(before, "e")
         if not await self._read(lambda tx: in_transcript(tx, tx.conversation(self.id), entry_id)):
             raise InvalidInput(

@@ -1,5 +1,7 @@
 """Failures in a journal: how an error is stored for a rerun, and what a retry forgets so as to do it again."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress

@@ -1,5 +1,7 @@
 """Reading and watching the state of an actor in another partition."""
 
+from __future__ import annotations
+
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import suppress

@@ -1,5 +1,7 @@
 """What all handles share, and those of submissions and tasks."""
 
+from __future__ import annotations
+
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -51,27 +53,37 @@ class Handle:
     def _sender(self) -> str | None:
         return self._origin.task.id if isinstance(self._origin, Attempt) else None
 
+    def _refuse_cycle(self, tx: Draft, task_id: str) -> None:
+        """Raises if this cannot end before the task does, which is about to wait for it."""
+
     async def _wait(
         self,
         conversation_id: str,
         topics: Sequence[str],
         query: Callable[[Draft], Result | None],
         timeout: float | None,
-        refuse_cycle: Callable[[Draft, str], None],
     ) -> Result:
-        """Waits until `query` has an answer. `refuse_cycle` gets the id of the task that is about to wait."""
+        """Waits until `query` has an answer."""
         require_number("A timeout", timeout, 0, optional=True)
-        ledger, caller = (engine := self._engine).ledger, calling_attempt(engine)
+        engine = self._engine
+        look, caller = partial(_unless_damaged, engine, conversation_id, self.id, query), calling_attempt(engine)
+        if timeout is None and caller is None:
+            return await engine.ledger.until(topics, look)
+        return await self._wait_with_care(caller, topics, look, timeout)
 
-        def look(tx: Draft) -> Result | None:
-            answer = query(tx)
-            if answer is None and (damage := engine.damage_to(tx, conversation_id, self.id)):
-                raise type(damage)(*damage.args)
-            return answer
+    async def _wait_with_care(
+        self,
+        caller: Attempt | None,
+        topics: Sequence[str],
+        look: Callable[[Draft], Result | None],
+        timeout: float | None,
+    ) -> Result:
+        """A wait that has a timeout, or that a task's code makes."""
+        ledger = (engine := self._engine).ledger
 
         def begin(tx: Draft, task_id: str, wait: InlineWait) -> None:
             if not look(tx):
-                refuse_cycle(tx, task_id)
+                self._refuse_cycle(tx, task_id)
                 if wait.endless:
                     engine.tree.waits.refuse_circle(tx, task_id, self.id)
                 wait.begun = True
@@ -87,8 +99,6 @@ class Handle:
             task_id, wait = journal.attempt.task.id, InlineWait(self.id, endless=timeout is None)
             with engine.tree.waits.recorded(task_id, wait):
                 return await wait_for_work(journal, self.id, topics, look_before_parking, timeout)
-        if timeout is None and caller is None:
-            return await ledger.until(topics, look)
         if (answer := await ledger.read(look)) is not None:
             return answer
         try:
@@ -105,6 +115,15 @@ class Handle:
             raise TimeoutError(f"The wait ended after {timeout:g} s. The work goes on; wait again for it.") from None
 
 
+def _unless_damaged(
+    engine: Engine, conversation_id: str, awaited: str, query: Callable[[Draft], Result | None], tx: Draft
+) -> Result | None:
+    answer = query(tx)
+    if answer is None and engine.damage and (damage := engine.damage_to(tx, conversation_id, awaited)):
+        raise type(damage)(*damage.args)
+    return answer
+
+
 def engine_of(origin: Origin) -> Engine:
     return origin.engine if isinstance(origin, Attempt) else origin()
 
@@ -117,7 +136,7 @@ def commit_from(
     new_work: bool = False,
     conversation: str | None = None,
     refusable: bool = False,
-) -> "asyncio.Future[Result]":
+) -> asyncio.Future[Result]:
     if isinstance(origin, Attempt):
         return origin.commit(change, needs=needs, conversation=conversation, refusable=refusable, new_work=new_work)
     return origin().ledger.commit(change, needs=needs, new_work=new_work, conversation=conversation)
@@ -202,21 +221,19 @@ class Submission(Handle, SubmissionLike):
 
     async def wait(self, timeout: float | None = None) -> Answer:
         conversation_id = self.conversation_id
+        return await self._wait(conversation_id, (self.id, stalled_topic(conversation_id)), self._answer, timeout)
 
-        def settled(tx: Draft) -> Answer | None:
-            submission = tx.submission(self.id)
-            if waits.is_stalled(tx, submission):
-                raise InboxStalled(
-                    f"Submission {self.id} is queued behind a run that failed or was aborted, and is kept. Call "
-                    "retry() on its conversation or submit again, withdraw it, or set continue_after_failure=True."
-                )
-            return answer_of(tx, submission) if submission.settled else None
+    def _answer(self, tx: Draft) -> Answer | None:
+        submission = tx.submission(self.id)
+        if waits.is_stalled(tx, submission):
+            raise InboxStalled(
+                f"Submission {self.id} is queued behind a run that failed or was aborted, and is kept. Call "
+                "retry() on its conversation or submit again, withdraw it, or set continue_after_failure=True."
+            )
+        return answer_of(tx, submission) if submission.settled else None
 
-        def refuse_cycle(tx: Draft, task_id: str) -> None:
-            waits.refuse_self_wait(tx, task_id, conversation_id)
-
-        topics = (self.id, stalled_topic(conversation_id))
-        return await self._wait(conversation_id, topics, settled, timeout, refuse_cycle)
+    def _refuse_cycle(self, tx: Draft, task_id: str) -> None:
+        waits.refuse_self_wait(tx, task_id, self.conversation_id)
 
     async def withdraw(self) -> bool:
         inbox = self._engine.inbox
@@ -241,17 +258,15 @@ class TaskHandle(Handle, TaskLike):
         return await engine.ledger.read(read)
 
     async def wait(self, timeout: float | None = None) -> TaskInfo:
-        engine = self._engine
+        return await self._wait(self.conversation_id, (self.id,), self._ending, timeout)
 
-        def ended(tx: Draft) -> TaskInfo | None:
-            task = tx.task(self.id)
-            return task_info(engine, task) if task.status == "terminal" else None
+    def _ending(self, tx: Draft) -> TaskInfo | None:
+        task = tx.task(self.id)
+        return task_info(self._engine, task) if task.status == "terminal" else None
 
-        def refuse_cycle(tx: Draft, task_id: str) -> None:
-            if self.id in waits.holders(tx, task_id, tx.conversation(self.conversation_id).depth):
-                raise SelfWait(f"Task {task_id} would wait for {self.id}, which cannot end before it does.")
-
-        return await self._wait(self.conversation_id, (self.id,), ended, timeout, refuse_cycle)
+    def _refuse_cycle(self, tx: Draft, task_id: str) -> None:
+        if self.id in waits.holders(tx, task_id, tx.conversation(self.conversation_id).depth):
+            raise SelfWait(f"Task {task_id} would wait for {self.id}, which cannot end before it does.")
 
     async def abort(self) -> None:
         tree = self._engine.tree

@@ -4,6 +4,8 @@ Each call has a line (`lines.py`), and calls that run side by side return in a s
 also knows when the function does nothing but wait, which is when its task can park.
 """
 
+from __future__ import annotations
+
 import asyncio
 import math
 import sys
@@ -51,7 +53,7 @@ class OpenCall:
     handles_error: bool = field(default_factory=lambda: sys.exception() is not None)
     """It was made in an `except` block."""
     place: Place | None = None
-    writing: "asyncio.Future[Any] | None" = None
+    writing: asyncio.Future[Any] | None = None
 
 
 class Journal:
@@ -354,11 +356,11 @@ class Journal:
 
     def _commit(
         self, call: OpenCall, record: Callable[[Draft], JournalLine | None], **options: Any
-    ) -> "asyncio.Future[None]":
+    ) -> asyncio.Future[None]:
         """The line follows the store, also if its call is cancelled meanwhile."""
         followed: asyncio.Future[None] = self._loop.create_future()
 
-        def follow(done: "asyncio.Future[JournalLine | None]") -> None:
+        def follow(done: asyncio.Future[JournalLine | None]) -> None:
             if done.cancelled():
                 followed.cancel()
             elif (error := done.exception()) is None:
@@ -417,7 +419,7 @@ class Journal:
             raise asyncio.CancelledError
 
 
-def _resolve(waiter: "asyncio.Future[None]") -> None:
+def _resolve(waiter: asyncio.Future[None]) -> None:
     if not waiter.done():
         waiter.set_result(None)
 

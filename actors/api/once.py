@@ -1,5 +1,7 @@
 """Doing things once: what code has done is remembered in its task's memos, so that a rerun does not repeat it."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 import re

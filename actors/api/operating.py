@@ -1,5 +1,7 @@
 """An operator's actions. Each item has a commit of its own, which looks again at whether the action still applies."""
 
+from __future__ import annotations
+
 import asyncio
 from collections.abc import Sequence
 from functools import partial

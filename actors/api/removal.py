@@ -1,5 +1,7 @@
 """Deleting a conversation: its work is aborted, one commit takes it from users, and the sweeper does the rest."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Sequence
 from functools import partial

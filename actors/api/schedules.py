@@ -1,5 +1,7 @@
 """The handle of a schedule, and its rows. A schedule is a task that sleeps until its next round is due."""
 
+from __future__ import annotations
+
 import secrets
 from collections.abc import AsyncIterator
 from dataclasses import dataclass

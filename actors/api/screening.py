@@ -1,5 +1,7 @@
 """The `before_input` hooks. They run in the sender's own call, so what they refuse or take out is never stored."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic

@@ -1,5 +1,7 @@
 """What a function does through its journal: steps, sleeps, and waits for signals and for other work."""
 
+from __future__ import annotations
+
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace

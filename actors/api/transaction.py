@@ -1,5 +1,7 @@
 """The users' side of a commit."""
 
+from __future__ import annotations
+
 import inspect
 import secrets
 from collections.abc import Callable, Mapping

@@ -1,5 +1,7 @@
 """Calls that run side by side return one at a time, and in a rerun in the same order. So a race keeps its winner."""
 
+from __future__ import annotations
+
 import asyncio
 import heapq
 import itertools
@@ -21,7 +23,7 @@ class Place:
 
     turn: tuple[int, ...]
     arrival: int
-    granted: "asyncio.Future[None]" = field(compare=False)
+    granted: asyncio.Future[None] = field(compare=False)
     """Cancelling it gives the place up."""
     ready: bool = field(default=False, compare=False)
     group: object = field(default=None, compare=False)
@@ -56,14 +58,14 @@ class Turns:
         """The turn of what has just happened, ahead of the outcomes that are still being stored."""
         return self._last_granted, next(self._arrivals)
 
-    def take(self, place: Place, group: object = None) -> "asyncio.Future[None]":
+    def take(self, place: Place, group: object = None) -> asyncio.Future[None]:
         place.ready, place.group = True, group
         if self.replaying:  # The branches that began with it must first get as far as they did before.
             self._pause()
         self._grant()
         return place.granted
 
-    def caught_up(self) -> "asyncio.Future[None]":
+    def caught_up(self) -> asyncio.Future[None]:
         """New work waits for this, since a stored outcome may yet have the function cancel it."""
         return self.take(self.place_at([self._last_stored, sys.maxsize]), _CAUGHT_UP)
 

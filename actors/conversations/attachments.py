@@ -49,6 +49,8 @@ def _check(given: Image | File) -> None:
 
 def hold_attachments(tx: Draft, holder: str, data: Mapping[str, Json]) -> Mapping[str, Json]:
     """The data as its holder is to store it. Some of its attachments may be blobs already."""
+    if not attachments_in(data):
+        return data
     for blob_id in blobs_in(data):
         hold_blob(tx, holder, blob_id)
     return map_attachments(data, lambda item: by_reference(item, partial(store_blob, tx, holder)))
@@ -69,15 +71,20 @@ def blobs_in(data: Mapping[str, Json]) -> list[str]:
 
 
 def has_blobs(entry: Entry) -> bool:
-    return entry.kind in KINDS_WITH_ATTACHMENTS and bool(entry.data and blobs_in(entry.data))
+    return entry.kind in KINDS_WITH_ATTACHMENTS and bool(attachments_in(entry.data) and blobs_in(entry.data))
 
 
 def images_in(data: Mapping[str, Json]) -> Sequence[Image]:
-    return tuple(Image(pybase64.b64decode(each["data"]), each["media_type"]) for each in data.get("images", ()))
+    return tuple(map(_image, data.get("images", ())))
 
 
 def files_in(data: Mapping[str, Json]) -> Sequence[File]:
-    return tuple(
-        File(pybase64.b64decode(each["data"]), each["media_type"], name=each.get("name"))
-        for each in data.get("files", ())
-    )
+    return tuple(map(_file, data.get("files", ())))
+
+
+def _image(item: Mapping[str, Json]) -> Image:
+    return Image(pybase64.b64decode(item["data"]), item["media_type"])
+
+
+def _file(item: Mapping[str, Json]) -> File:
+    return File(pybase64.b64decode(item["data"]), item["media_type"], name=item.get("name"))

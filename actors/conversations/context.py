@@ -36,7 +36,7 @@ def estimate_tokens(message: Message) -> int:
     text = message.text + message.thinking
     for call in message.calls:
         text += str(call.arguments)
-    return 4 + text_tokens(text) + _attachment_tokens(message)
+    return 4 + text_tokens(text) + (_attachment_tokens(message) if message.images or message.files else 0)
 
 
 def _attachment_tokens(message: Message) -> int:

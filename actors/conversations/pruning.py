@@ -1,5 +1,7 @@
 """Retention: finished tasks and idle conversations go, once they are old and no unfinished work refers to them."""
 
+from __future__ import annotations
+
 import asyncio
 import re
 from collections.abc import Callable, Sequence

@@ -4,6 +4,8 @@ A deleted conversation's record is a tombstone. While it has forks, it stays, wi
 that they reach. Rows go in an order that leaves the store sound after every commit.
 """
 
+from __future__ import annotations
+
 import asyncio
 import contextvars
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
@@ -48,7 +50,7 @@ class Sweeper:
         """One that failed is tried again at the next opening. Until then, it must not fail each deletion."""
         ledger.feed.listeners[keys.SWEEPS] = self._follow
 
-    def start(self) -> "asyncio.Task[Exception | None]":
+    def start(self) -> asyncio.Task[Exception | None]:
         """A pass that begins after now. Passes run one at a time."""
         if self._latest is None or not self._queued:
             self._queued = True
@@ -72,7 +74,7 @@ class Sweeper:
     def _follow(self, commit: Publication) -> None:
         self.start()
 
-    async def _pass(self, before: "asyncio.Task[Exception | None] | None") -> Exception | None:
+    async def _pass(self, before: asyncio.Task[Exception | None] | None) -> Exception | None:
         if before is not None:
             await asyncio.wait([before])
         self._queued = False

@@ -23,11 +23,11 @@ _PAGE_ROWS: Final = 200
 _PAGE_BYTES: Final = 1024 * 1024
 _BYTES_PER_TURN: Final = 512 * 1024
 """Whoever gets a context builds a request from it at once, so this bounds how long a burst of runs holds the loop."""
-_REQUEST_BYTES: Final = _BYTES_PER_TURN // 64
-_COLD_BYTES: Final = _BYTES_PER_TURN // 2
-"""What any request is taken to cost, and a context whose size is not known yet."""
-_LOADS_AT_ONCE: Final = 4
-"""Loads that wait for the same commit all go on in the same turn, however they were paced."""
+_REQUEST_BYTES: Final = 2048
+"""What any request is taken to cost, besides its context."""
+_SHORT_BYTES: Final = 16 * 1024
+_LOADS_AT_ONCE: Final = 2
+"""A context's size is known only once it is loaded. Unless it is short, its load keeps a place for the whole turn."""
 _LONG_BYTES: Final = 256 * 1024
 """From this size on, loading and encoding a context costs more than all the rest of a request."""
 _IDLE_SECONDS: Final = 300
@@ -114,7 +114,7 @@ class ContextCache:
     async def get(self, conversation_id: str) -> ModelContext:
         """The context as committed. It goes on changing, so take what you need of it before the next `await`."""
         cached = self._held(conversation_id)
-        await self._pacer.admit(_REQUEST_BYTES + (_COLD_BYTES if cached is None else cached.size))
+        await self._pacer.admit(_REQUEST_BYTES + (0 if cached is None else cached.size))
         while (context := self._held(conversation_id)) is None or context.behind:
             await self._catch_up(conversation_id, context or ModelContext())
         return context
@@ -126,6 +126,8 @@ class ContextCache:
             async with self._loads:
                 for entry in reversed(await self._since_last_cut(conversation_id, context.last)):
                     context.add(await with_attachments(self._ledger, entry))
+                if context.size > _SHORT_BYTES:
+                    await asyncio.sleep(0)
         finally:
             del loads[token]
             if not loads:

@@ -13,7 +13,7 @@ from pydantic_core import to_json
 from pydantic_core.core_schema import ErrorType
 
 from ...storage import Json, NotStorable
-from ...storage.values import MAX_NESTING, freeze, freeze_exact, place, thaw
+from ...storage.values import JSON_TYPES, MAX_NESTING, freeze, freeze_exact, place, thaw
 from ..errors import DefinitionError, InvalidInput
 from .comparing import change_between, keeps_instances, unread
 from .schemas import explain
@@ -70,6 +70,8 @@ class Codec(Generic[Value]):
         ) from cause
 
     def _plain(self, value: object) -> Json:
+        if type(value) not in JSON_TYPES:
+            return _NOT_PLAIN
         try:
             return freeze_exact(value, self._what)
         except NotStorable:

@@ -11,6 +11,7 @@ from thespian.actors import ActorAddress, ActorSystem
 from ...storage import Reader, RepertoryError, Row, Storage, StorageCorrupt, keys
 from ...storage.forks import FORK_REMEDY, ProcessBound
 from ...storage.records import decode
+from ...storage.values import EMPTY
 from ..errors import HarnessClosed, HarnessPoisoned, InvalidInput, describe
 from ..system.clock import Clock
 from .cache import Cache
@@ -55,7 +56,7 @@ class Ledger(ProcessBound):
         self._damaged: set[str | None] = set()
 
     async def load(self, reader: Reader) -> None:
-        self.reader, self._committed = reader, View(reader, self.cache, self.report_damage)
+        self.reader = reader
         try:
             (body,) = await reader.get([keys.CLOCK])
             counters = decode(keys.CLOCK, body) if body else {"seq": 0, "next": 1}
@@ -67,13 +68,16 @@ class Ledger(ProcessBound):
             counters = dict.fromkeys(("seq", "next"), time.time_ns() // 1000)
         self.seq, self.numbers = counters["seq"], itertools.count(counters["next"])
         self._first_number = counters["next"]
+        self._committed = Draft(View(reader, self.cache, self.report_damage), 0, 0, self.partition, self.numbers)
+        self._committed.writes = EMPTY  # All reads share it.
 
     def predates_opening(self, any_id: str) -> bool:
         return keys.from_ordinal(any_id.rpartition("_")[2]) < self._first_number
 
     def committed(self) -> Draft:
         """For reading only. What is not in memory raises `Miss`."""
-        return Draft(self._committed, self.seq, self.clock.now(), self.partition, self.numbers)
+        self._committed.seq, self._committed.now = self.seq, self.clock.now()
+        return self._committed
 
     def commit(
         self,

@@ -1,5 +1,7 @@
 """Compaction as a task: a summary takes the place of older messages in the model's context. All entries stay."""
 
+from __future__ import annotations
+
 import json
 from bisect import bisect_right
 from collections.abc import Sequence

@@ -9,7 +9,6 @@ from typing import Final
 from ...storage import Json, RepertoryError, keys
 from ...storage.records import TaskRecord
 from ...storage.values import EMPTY, FrozenDict, freeze, takes_more_than
-from ..conversations.context import ModelContext
 from ..conversations.records import append_entry
 from ..definitions.model import Message, Request
 from ..definitions.registry import settings_of, spec_data
@@ -23,7 +22,7 @@ MOST_CHANGE_BYTES: Final = 64 * 1024
 class Exchange:
     __slots__ = ("_stored", "attempt", "built", "request", "sent")
 
-    def __init__(self, attempt: Attempt, request: Request, context: ModelContext | None = None) -> None:
+    def __init__(self, attempt: Attempt, request: Request, stored: Sequence[Message] = ()) -> None:
         self.attempt = attempt
         self.built = request
         """As it was before the hooks."""
@@ -31,7 +30,7 @@ class Exchange:
         """As the provider got it."""
         self.sent: float | None = None
         """None for a poll."""
-        self._stored = () if context is None else context.messages()
+        self._stored = stored
 
     @property
     def model(self) -> str:

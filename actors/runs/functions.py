@@ -4,6 +4,8 @@ A parked function is dropped, and runs again from the top when its task wakes. W
 once, a bounded number of them are kept in memory and simply go on.
 """
 
+from __future__ import annotations
+
 import asyncio
 import contextvars
 import math

@@ -1,5 +1,7 @@
 """A message to an actor as a task: its handler runs, and the new state, the reply and what it told are one commit."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial

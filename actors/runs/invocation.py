@@ -1,5 +1,7 @@
 """Running a tool whose intent is stored: through its wrappers, within its timeout, here or on a worker."""
 
+from __future__ import annotations
+
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -30,7 +32,7 @@ class Invoker:
         self._workers = workers
         self._pool: Pool | None = None
 
-    def pool(self) -> "Pool":
+    def pool(self) -> Pool:
         if self._pool is None:
             from ..workers.pool import Pool  # Only those who use workers pay for importing them.
 

@@ -1,5 +1,7 @@
 """The tasks that talk to other partitions, and what a partition answers them."""
 
+from __future__ import annotations
+
 import asyncio
 from collections import defaultdict
 from collections.abc import Sequence

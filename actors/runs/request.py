@@ -1,5 +1,7 @@
 """One model request: its prompt, its budget, and the hooks and wrappers around it."""
 
+from __future__ import annotations
+
 import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

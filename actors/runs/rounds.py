@@ -1,5 +1,7 @@
 """A round: the calls of one response become tasks, and their results come back to the run."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping

@@ -6,6 +6,8 @@ run ─ _reason_to_stop ─ _ask ─┬─ _responded ─┬─ _answered ─ de
  └────────────────────────────────────────────────────────────────────────────────┘
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Final
 
@@ -88,7 +90,7 @@ class Runs(TaskKind):
         choice = choose_model(attempt, asking, run.answered_by)
         deferred = asking.handle_for(choice.model)
         request = build_request(attempt, choice, context, run, deferred)
-        exchange, partial = Exchange(attempt, request, context), PartialAnswer(attempt)
+        exchange, partial = Exchange(attempt, request, context.messages()), PartialAnswer(attempt)
         if attempt.code.hooks["after_response"]:  # No text is shown before the hooks have passed it.
             partial.close()
         try:

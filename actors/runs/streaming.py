@@ -1,5 +1,7 @@
 """Streamed progress: a model's partial answer and a tool's output, committed as appended pieces."""
 
+from __future__ import annotations
+
 import asyncio
 import io
 import threading
@@ -90,7 +92,7 @@ class _Streamer(ABC):
                 tx.events.append(Streamed(task.conversation, task.id, channel, text))
                 task.pieces += 1
 
-        def stored(future: "asyncio.Future[None]") -> None:
+        def stored(future: asyncio.Future[None]) -> None:
             if future.exception() is None:
                 ledger.loop.call_later(pause, self._flush)
 

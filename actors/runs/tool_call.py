@@ -1,5 +1,7 @@
 """A tool call as a task: `_check` it and commit its intent, `_execute` it, `_review` its result, and hand that in."""
 
+from __future__ import annotations
+
 import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

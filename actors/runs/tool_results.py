@@ -1,5 +1,7 @@
 """From what a tool returned to what is stored."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

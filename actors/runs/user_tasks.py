@@ -1,5 +1,7 @@
 """Runs a user's `Task` on the supervisors' machinery."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import partial
 from typing import Any

@@ -5,6 +5,8 @@ crashed with no other suspect beside it is ended, and the others are then forgiv
 crash away from the limit take turns (see `Probation`).
 """
 
+from __future__ import annotations
+
 import math
 from collections import deque
 from collections.abc import Callable, Sequence

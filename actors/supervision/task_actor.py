@@ -1,5 +1,7 @@
 """The actor of one attempt at a task. It runs the task's code as an effect, and sends the decision to the Ledger."""
 
+from __future__ import annotations
+
 import asyncio
 from functools import partial
 from typing import Final

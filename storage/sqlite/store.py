@@ -40,6 +40,8 @@ _BUSY_MILLISECONDS: Final = 250
 """The longest wait for another program's lock, which holds up the loop or the next commit."""
 _STAND_BY_SECONDS: Final = 0.002
 """The longest that the loop stands by for a sync."""
+_SMALL_BATCH: Final = 64
+"""With more rows the harness is busy, and the loop has better things to do."""
 _LOG_OVERHEAD: Final = 1.05
 """A rewritten file passes through the log, where each page has a header."""
 
@@ -148,7 +150,7 @@ class SqliteStorage(Backend, Snapshots, SelfChecks, Reclaims, WordIndex):
         statements, deleted = statements_for(batch)
         if self._has_word_index:
             statements += word_index.forget(deleted)
-        await self._write(statements)
+        await self._write(statements, is_small=len(batch) < _SMALL_BATCH)
         ends_a_deletion = any(key.startswith(keys.SWEEPS) for key in deleted)
         if ends_a_deletion or self._log_has_deleted_text:
             await self._erase_log(wait=ends_a_deletion)
@@ -298,7 +300,7 @@ class SqliteStorage(Backend, Snapshots, SelfChecks, Reclaims, WordIndex):
         if cut:
             self._watch.stop(self._log_path, "cut short", "To go on without what it held, restart the program. ")
 
-    async def _write(self, statements: Sequence[Statement]) -> None:
+    async def _write(self, statements: Sequence[Statement], *, is_small: bool = False) -> None:
         try:
             checkpoint = self._checkpoint
             if checkpoint and (checkpoint.done() or self._log_pages >= self._checkpoint_at + CHECKPOINT_PAGES):
@@ -314,7 +316,8 @@ class SqliteStorage(Backend, Snapshots, SelfChecks, Reclaims, WordIndex):
                 self._roll_back()
                 raise
             if self.durability == "power":
-                await self._on_thread(self._commit_and_sync, stand_by=self._last_sync_seconds < _STAND_BY_SECONDS)
+                is_quick = is_small and self._last_sync_seconds < _STAND_BY_SECONDS
+                await self._on_thread(self._commit_and_sync, stand_by=is_quick)
             self._watch.check()
         except (apsw.Error, OSError) as error:
             raise failure(self.name, error, in_commit=True) from error
