@@ -84,6 +84,7 @@ def is_id(text: object, kind: IdKind) -> bool:
     return isinstance(text, str) and len(text) < 64 and text.startswith(kind) and _ID.fullmatch(text) is not None
 
 
+@lru_cache(4096)
 def conversation_of(member: str) -> str:
     return "c" + member[1 : member.rindex("_")]
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import inspect
 from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache
 from typing import Any, Final
 
+from msgspec.structs import replace
 from pydantic import ValidationError
 from pydantic_core import PydanticCustomError
 
@@ -20,6 +20,10 @@ from .journal import Journal
 from .lines import JournalLine
 
 _TEXT: Final = "_stored_text"
+
+
+STEP: Final = "the step "
+"""Starts the name of each step's line. A step's value is the app's own, even if it looks like an id."""
 
 
 def wait_for_name(work_id: str) -> str:
@@ -147,7 +151,7 @@ async def _mark_cut_short(
     Work that it has given up a wait for stays aborted. A wait is known by the work's id, so with a new id the rerun
     could take another branch.
     """
-    starts = {line: work for line in lines if not line.name.startswith("the step") and (work := _work_in(line))}
+    starts = {line: work for line in lines if not line.name.startswith(STEP) and (work := _work_in(line))}
 
     def doomed(tx: Draft) -> list[JournalLine]:
         unheard = (line for line, work in starts.items() if wait_for_name(work) not in awaited)

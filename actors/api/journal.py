@@ -12,9 +12,11 @@ import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Final, NamedTuple, TypeAlias, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ...storage import Json, LimitExceeded, RepertoryError, keys
 from ..engine import Attempt, Blocked
@@ -43,14 +45,13 @@ class Wanted(NamedTuple):
     """The id of a task or a submission."""
 
 
-@dataclass(slots=True, eq=False)
-class OpenCall:
+class OpenCall(Struct, eq=False):
     line: JournalLine
     branch: Branch
     beside_others: bool
     undo: Callable[[Draft, Json], None] | None
     """For an outcome that is stored, and that the function then does not take."""
-    handles_error: bool = field(default_factory=lambda: sys.exception() is not None)
+    handles_error: bool
     """It was made in an `except` block."""
     place: Place | None = None
     writing: asyncio.Future[Any] | None = None
@@ -112,7 +113,8 @@ class Journal:
         if self._held and not self.lines.awaits(name):
             self._release(name)
         line.claimed_at = self.calls = self.calls + 1
-        call = self._open[branch] = OpenCall(line, branch, branch is not self.body or bool(self._open), undo)
+        beside_others = branch is not self.body or bool(self._open)
+        call = self._open[branch] = OpenCall(line, branch, beside_others, undo, sys.exception() is not None)
         try:
             await self._see_through(call, work, reread)
         except asyncio.CancelledError as cancelled:
@@ -135,28 +137,31 @@ class Journal:
     async def write(self, call: OpenCall, change: Change, *, only_sends: bool = False, **options: Any) -> None:
         """Commits a change, and with it the line's new data, if the change gives any."""
         self._require_open()
-        line, place = call.line, self._turns.reserve() if self.is_ordered(call) else None
-
-        def record(tx: Draft) -> JournalLine | None:
-            if (data := change(tx)) is None:
-                return None
-            written = line.copy()
-            written.data, written.cancelled = data, False
-            written.turn = place.turn if place is not None and written.has_outcome else ()
-            if "value" in data and ((task := tx.task(self.attempt.task.id)).crashes or task.failures):
-                task = tx.edit_task(task.id)
-                task.crashes = 0
-                # Neither is a success, or a retry that asks again or logs its failure would earn itself the next.
-                task.failures = task.failures if only_sends or call.handles_error else 0
-            return self.put(tx, written)
-
-        call.place = place
+        call.place = place = self._turns.reserve() if self.is_ordered(call) else None
+        followed: asyncio.Future[None] = self._loop.create_future()
         try:
-            await self._commit(call, record, **options)
+            call.writing = self.attempt.commit(partial(self._record, call, change, place, only_sends), **options)
+            call.writing.add_done_callback(partial(_follow, call.line, followed))
+            await followed
         finally:
-            if place is not None and not line.has_outcome:
+            if place is not None and not call.line.has_outcome:
                 place.granted.cancel()
                 call.place = None
+
+    def _record(
+        self, call: OpenCall, change: Change, place: Place | None, only_sends: bool, tx: Draft
+    ) -> JournalLine | None:
+        """It writes a copy of the line, since a change may run twice or be rejected."""
+        if (data := change(tx)) is None:
+            return None
+        written = replace(call.line, data=data, cancelled=False)
+        written.turn = place.turn if place is not None and written.has_outcome else ()
+        if "value" in data and ((task := tx.task(self.attempt.task.id)).crashes or task.failures):
+            task = tx.edit_task(task.id)
+            task.crashes = 0
+            # Neither is a success, or a retry that asks again or logs its failure would earn itself the next.
+            task.failures = task.failures if only_sends or call.handles_error else 0
+        return self.put(tx, written)
 
     def put(self, tx: Draft, line: JournalLine) -> JournalLine:
         task_id = self.attempt.task.id
@@ -354,25 +359,6 @@ class Journal:
         self._storing = None
         self._note_change()
 
-    def _commit(
-        self, call: OpenCall, record: Callable[[Draft], JournalLine | None], **options: Any
-    ) -> asyncio.Future[None]:
-        """The line follows the store, also if its call is cancelled meanwhile."""
-        followed: asyncio.Future[None] = self._loop.create_future()
-
-        def follow(done: asyncio.Future[JournalLine | None]) -> None:
-            if done.cancelled():
-                followed.cancel()
-            elif (error := done.exception()) is None:
-                call.line.follow(done.result() or call.line)
-                _resolve(followed)
-            elif not followed.done():
-                followed.set_exception(error)
-
-        call.writing = self.attempt.commit(record, **options)
-        call.writing.add_done_callback(follow)
-        return followed
-
     async def _hold(self, branch: Branch, name: str | None) -> None:
         self._held[waiter := self._loop.create_future()] = branch, name
         self._note_change()
@@ -417,6 +403,17 @@ class Journal:
     def _require_open(self) -> None:
         if self._closed:
             raise asyncio.CancelledError
+
+
+def _follow(line: JournalLine, followed: asyncio.Future[None], done: asyncio.Future[JournalLine | None]) -> None:
+    """The line follows the store, also if its call was cancelled meanwhile."""
+    if done.cancelled():
+        followed.cancel()
+    elif (error := done.exception()) is None:
+        line.follow(done.result() or line)
+        _resolve(followed)
+    elif not followed.done():
+        followed.set_exception(error)
 
 
 def _resolve(waiter: asyncio.Future[None]) -> None:

@@ -22,8 +22,12 @@ _sorted_json = json.JSONEncoder(sort_keys=True).encode
 
 
 class RunningStep(NamedTuple):
-    idempotency_key: str
+    identity: Json
     calls_made: dict[str, int]
+
+    @property
+    def idempotency_key(self) -> str:
+        return digest(self.identity)
 
 
 current_step: ContextVar[RunningStep | None] = ContextVar("repertory_step", default=None)
@@ -38,7 +42,8 @@ def key_for(attempt: Attempt, given: str | None, target: str) -> str:
     """With none given, calls are told apart by their target and their order."""
     if given is not None:
         return f"={own_key(attempt, given)}"
-    stage, made = current_step.get() or (attempt.stage, attempt.calls_made)
+    step = current_step.get()
+    stage, made = (attempt.stage, attempt.calls_made) if step is None else (step.idempotency_key, step.calls_made)
     made[target] = made.get(target, 0) + 1
     return f"{stage} {target} {made[target]}"
 

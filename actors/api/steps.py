@@ -10,8 +10,10 @@ from decimal import Decimal
 from enum import Enum
 from functools import lru_cache, partial
 from pathlib import PurePath
+from types import FunctionType
 from typing import Any, TypeVar, get_type_hints
 from uuid import UUID
+from weakref import WeakKeyDictionary
 
 from pydantic import BaseModel
 
@@ -26,12 +28,14 @@ from ..system.clock import LONGEST_WAIT
 from ..system.effects import call_user_code
 from ..tasks.waits import mail_topic, put_back_signal, take_signal
 from ..views.infos import TaskInfo, task_info
-from .failures import raise_failure, stored_error, wait_for_name
+from .failures import STEP, raise_failure, stored_error, wait_for_name
 from .journal import Journal, OpenCall, Wanted, current_journal
 from .lines import JournalLine
 from .once import RunningStep, captured_by, current_step, digest
 
 Result = TypeVar("Result")
+
+_descriptions: WeakKeyDictionary[object, tuple[str, Codec[Any]]] = WeakKeyDictionary()
 
 
 async def run_step(
@@ -58,13 +62,13 @@ async def run_step(
             if "until" in line.data:
                 await _until(journal, line.data["until"])
             try:
-                value = await _try_step(journal, line, partial(function, *args, **kwargs), limit)
+                value = await _try_step(journal, line, call_user_code(function, *args, **kwargs), limit)
                 outcome = {"value": codec.dump(value)}
             except Exception as raised:
                 error, outcome = raised, _after_failure(journal, line, raised, policy)
             await journal.write(call, lambda tx: outcome)  # noqa: B023
 
-    line = await journal.call(f"the step {name}" if key is None else f"the step with the key {key!r}", arguments, work)
+    line = await journal.call(STEP + (name if key is None else f"with the key {key!r}"), arguments, work)
     raise_failure(journal, line, error)
     try:
         return codec.load(line.data["value"])
@@ -72,15 +76,15 @@ async def run_step(
         return await journal.block(str(unreadable))
 
 
-async def _try_step(journal: Journal, line: JournalLine, work: Callable[[], Any], limit: float | None) -> Any:
+async def _try_step(journal: Journal, line: JournalLine, work: Awaitable[Any], limit: float | None) -> Any:
     attempt = journal.attempt
-    key = digest([attempt.task.key, attempt.stage, line.name, line.arguments, line.occurrence])
-    outside = current_journal.set(None), current_step.set(RunningStep(key, {}))
+    identity = attempt.task.key, attempt.stage, line.name, line.arguments, line.occurrence
+    outside = current_journal.set(None), current_step.set(RunningStep(identity, {}))
     try:
         if limit is None:
-            return await call_user_code(work)
+            return await work
         async with asyncio.timeout(limit):
-            return await call_user_code(work)
+            return await work
     finally:
         current_journal.reset(outside[0])
         current_step.reset(outside[1])
@@ -225,6 +229,14 @@ def _described(function: Callable[..., Any]) -> tuple[str, Codec[Any]]:
     """Its name in a journal, and how its result is stored."""
     while isinstance(function, partial):
         function = function.func
+    if type(plain := getattr(function, "__func__", function)) is not FunctionType:
+        return _description_of(function)
+    if (known := _descriptions.get(plain)) is None:
+        known = _descriptions[plain] = _description_of(plain)
+    return known
+
+
+def _description_of(function: Callable[..., Any]) -> tuple[str, Codec[Any]]:
     if not callable(function):
         getattr(function, "close", bool)()
         raise InvalidInput("ctx.step takes a function and its arguments. Write ctx.step(f, x), and not ctx.step(f(x)).")
@@ -265,14 +277,14 @@ def _digest_of(name: str, args: Sequence[object], kwargs: Mapping[str, object], 
 
 def _comparable(value: object, deps: object) -> Json:
     """Equal for equal values in every process. A client or a connection counts only by its type."""
-    if isinstance(value, str | int | float | None):
+    if value is None or isinstance(value, (str, int, float)):
         return value
     if value is deps:
         return "deps"
-    if isinstance(value, Mapping):
-        return sorted([repr(_comparable(key, deps)), repr(_comparable(item, deps))] for key, item in value.items())
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [_comparable(item, deps) for item in value]
+    if isinstance(value, (dict, Mapping)):
+        return sorted([repr(_comparable(key, deps)), repr(_comparable(item, deps))] for key, item in value.items())
     if isinstance(value, set | frozenset):
         return sorted(repr(_comparable(item, deps)) for item in value)
     if isinstance(value, BaseModel) or (is_dataclass(value) and not isinstance(value, type)):

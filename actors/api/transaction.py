@@ -148,7 +148,7 @@ class Transaction:
         parent_id = self._task_id if target == self._conversation_id else None
         if is_stopping(tx, tx.conversation(target).owner) and not (background or parent_id):
             raise Superseded(f"The conversation {target} is being aborted with its owner, so nothing may start in it.")
-        record = TaskRecord(tx.new_id("t", target), status="pending", background=background, **fields)
+        record = TaskRecord(tx.new_id("t", target), status="pending", background=bool(background), **fields)
         record.key = secrets.token_hex(16)
         record.metadata = on_behalf(tx, self._sender, target, EMPTY)
         if parent_id is not None:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, ClassVar, Generic, get_args, get_origin, get_type_hints, overload
 
 from typing_extensions import TypeVar
@@ -51,17 +52,23 @@ class Handler:
             for each in parameters
         }
         self.reply = ResultCodec(self.hints.get("return", Any), f"The reply of {self._what}")
+        self._names = lru_cache(64)(self._bound_names)
+
+    def _bound_names(self, positional: int, *named: str) -> Sequence[str]:
+        """The parameters that a call of this shape fills, in their order."""
+        return tuple(self.signature.bind(*range(positional), **dict.fromkeys(named)).arguments)
 
     def dump(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Json]:
         try:
-            given = self.signature.bind(*args, **kwargs).arguments
+            names = self._names(len(args), *kwargs)
         except TypeError as error:
             raise InvalidInput(f"{self._what}{self.signature} cannot take these arguments: {error}.") from None
-        return {name: self._codecs[name].dump(value) for name, value in given.items()}
+        given = dict(zip(names, args, strict=False), **kwargs)
+        return {name: self._codecs[name].dump(given[name]) for name in names}
 
     def load(self, arguments: Mapping[str, Json]) -> dict[str, Any]:
         try:
-            self.signature.bind(**arguments)
+            self._names(0, *arguments)
         except TypeError as error:
             raise DefinitionError(f"{self._what} no longer takes the message's arguments: {error}.") from None
         return {name: self._codecs[name].load(value) for name, value in arguments.items()}

@@ -5,7 +5,7 @@ from datetime import timedelta
 from typing import Final, Protocol, TypeVar
 
 from ...storage import Json, LimitExceeded, keys
-from ...storage.values import EMPTY, freeze, freeze_exact, pack, takes_more_than
+from ...storage.values import EMPTY, clean_text, freeze_exact, pack, takes_more_than
 from ..errors import DefinitionError, InvalidInput, NotFound
 from ..system.effects import is_async
 
@@ -59,7 +59,7 @@ def checked_name(name: object, what: str) -> str:
         raise InvalidInput(f"{what} must be a string that is not empty, and is {name!r:.80}.")
     if len(name) > MAX_NAME_LENGTH:
         raise LimitExceeded(f"{what} has {len(name):,} characters, and the limit is {MAX_NAME_LENGTH:,}.")
-    return str(freeze(name))
+    return clean_text(str.__str__(name))
 
 
 def checked_request_id(request_id: object) -> str | None:
