@@ -46,7 +46,7 @@ EVENTS: Final[Mapping[str, type[Any]]] = {
     "entry": Entry,
     "run_ended": RunEnded,
 }
-AGE_UNITS: Final = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_AGE_UNITS: Final = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _EVENT_NAMES: Final = {kind: name for name, kind in EVENTS.items()}
 
 
@@ -79,12 +79,17 @@ def event_parts(event: ConversationEvent) -> tuple[str, Mapping[str, Json]]:
     return _EVENT_NAMES[type(event)], as_data(event)
 
 
+def age_in(text: str) -> timedelta | None:
+    age = re.fullmatch(r"([0-9]{1,8}(?:\.[0-9]+)?|\.[0-9]+) ?([smhdw])", text.strip())
+    return timedelta(**{_AGE_UNITS[age[2]]: float(age[1])}) if age else None
+
+
 def moment_in(text: str) -> timedelta | float:
     """A time as a query or a command gives it. One with no zone is in this machine's."""
     text = text.strip()
     with suppress(ValueError, OverflowError):
-        if age := re.fullmatch(r"([0-9.]+) ?([smhdw])", text):
-            return timedelta(**{AGE_UNITS[age[2]]: float(age[1])})
+        if (age := age_in(text)) is not None:
+            return age
         if re.fullmatch(r"[0-9.]+", text):
             return float(text)
         # In a query that was typed by hand, the plus of a zone arrives as a space.

@@ -50,7 +50,7 @@ def _is_undecided(task: TaskRecord) -> bool:
 
 
 def _number(any_id: str) -> int:
-    return keys.from_ordinal(any_id.rpartition("_")[2])
+    return keys.from_ordinal(keys.number_of(any_id))
 
 
 def _record_key(any_id: str) -> str:

@@ -416,11 +416,6 @@ class Conversation(Handle, ConversationLike):
         return Submission(self._origin, await commit_once(self._origin, admit, f"{target} to {self.id}", same, **how))
 
 
-def _number(any_id: str) -> str:
-    """It sorts in the order of creation."""
-    return any_id.rpartition("_")[2]
-
-
 async def find(origin: Origin, name: str) -> Conversation:
     name = checked_name(name, "A conversation's name")
     record = await engine_of(origin).ledger.read(lambda tx: existing(tx, name), [keys.name(name)])
@@ -480,5 +475,5 @@ def _is_fork(tx: Draft, found: ConversationRecord, source_id: str) -> bool:
         inherits
         and found.id != source_id
         and source.metadata.keys() <= found.metadata.keys()
-        and _number(source_id) < _number(found.id)
+        and keys.number_of(source_id) < keys.number_of(found.id)
     )

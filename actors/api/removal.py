@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Final
 
+from ...storage import StorageRejected, keys
 from ...storage.records import ConversationRecord
 from ..conversations.inbox import queued
 from ..conversations.sweeping import ask_for_reclaim, entomb, family_records, live_task_ids
-from ..engine import Engine
+from ..engine import Attempt, Engine
 from ..errors import NotFound, SelfWait
 from ..ledger.draft import Draft
 from .handles import Origin, TaskHandle, calling_attempt, commit_from, engine_of
@@ -50,7 +51,11 @@ async def delete(origin: Origin, conversation_id: str, *, erase: bool) -> None:
         for task_id in aborted:
             with contextlib.suppress(NotFound):  # Another deletion was quicker.
                 await TaskHandle(origin, task_id).wait()
-    await engine.sweeper.finish(entombed)
+    try:
+        await engine.sweeper.finish(entombed)
+    except StorageRejected:
+        if erase or not isinstance(origin, Attempt):  # No task is to fault on a sweep that will be tried again.
+            raise
 
 
 def _abort_all(engine: Engine, tx: Draft, conversations: Sequence[ConversationRecord]) -> list[str]:
@@ -59,7 +64,7 @@ def _abort_all(engine: Engine, tx: Draft, conversations: Sequence[ConversationRe
         for submission in queued(tx, each.id):
             engine.inbox.withdraw(tx, submission.id)
     tasks = [task_id for each in conversations for task_id in live_task_ids(tx, each.id)]
-    tasks.sort(key=lambda task_id: task_id.rpartition("_")[2], reverse=True)
+    tasks.sort(key=keys.number_of, reverse=True)
     engine.tree.abort(tx, [each for each in tasks if tx.task(each).owner is None])
     return tasks
 

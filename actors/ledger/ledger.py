@@ -72,7 +72,7 @@ class Ledger(ProcessBound):
         self._committed.writes = EMPTY  # All reads share it.
 
     def predates_opening(self, any_id: str) -> bool:
-        return keys.from_ordinal(any_id.rpartition("_")[2]) < self._first_number
+        return keys.from_ordinal(keys.number_of(any_id)) < self._first_number
 
     def committed(self) -> Draft:
         """For reading only. What is not in memory raises `Miss`."""

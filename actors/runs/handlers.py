@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, Final
 
-from ...storage import StorageRejected, keys
+from ...storage import keys
 from ...storage.records import MESSAGE, TaskRecord, decode
 from ..api import removal
 from ..api.actors import current_outbox
@@ -72,8 +71,7 @@ class Handlers(FunctionKind):
             while page := await self.engine.ledger.scan(start, keys.end_of(prefix), _ROWS_PER_COMMIT):
                 found, start = {key: decode(key, body)["value"] for key, body in page}, keys.just_after(page[-1][0])
                 for each in found.values() if purpose == "conversation" else ():
-                    with suppress(StorageRejected):  # From the sweeper, which tries again. The deletion is stored.
-                        await removal.delete(attempt, each, erase=False)
+                    await removal.delete(attempt, each, erase=False)
                 # The messages behind this one keep their request ids.
                 gone = dict.fromkeys(key for key, each in found.items() if each < attempt.task.id)
                 await attempt.commit(lambda tx: tx.writes.update(gone))  # noqa: B023

@@ -2,6 +2,7 @@
 
 import asyncio
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Final
 
@@ -58,7 +59,7 @@ class Worker:
             self.drop()
 
 
-class Machine:
+class Machine(ABC):
     def __init__(self, name: str | None, capabilities: Iterable[str], processes: int) -> None:
         self.name = name
         """None for the host's own."""
@@ -74,9 +75,9 @@ class Machine:
         self._idle: list[Worker] = []
         self._arrivals: set[asyncio.Future[Link]] = set()
 
+    @abstractmethod
     async def start_worker(self) -> Worker:
         """Raises `MachineLost` if another machine should be tried."""
-        raise NotImplementedError
 
     def take_idle(self) -> Worker | None:
         """The one used last, whose imports are the likeliest to fit."""

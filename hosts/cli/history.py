@@ -9,6 +9,7 @@ import typer
 
 from ...actors import Acted, ActorInfo, DeadLetter, InvalidInput, RunInfo, ScheduleInfo, TaskSummary
 from ...actors.hosting import (
+    MOST_AT_ONCE,
     Filter,
     Order,
     Subject,
@@ -234,6 +235,8 @@ class _Command:
             raise InvalidInput(f"--{verbs[0]} takes either ids or all that match a filter, and no --limit.")
         if not (action.ids or wanted.given() or action.everything or action.dry_run):
             raise InvalidInput(f"Give ids or a filter. To {verbs[0]} all, add --all, and to see them first, --dry-run.")
+        if len(action.ids) > MOST_AT_ONCE:  # Only within one request can ids be put in the right order.
+            raise InvalidInput(f"Give at most {MOST_AT_ONCE:,} ids, or a filter, which can match any number.")
         order = Order(self.subject, verbs[0], action.dry_run, checked_request_id(action.request_id))
         async with (reading if order.dry_run else changing)(self.source, self.partition) as host:
             ids = [checked_id(each, "t") for each in action.ids]

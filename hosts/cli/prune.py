@@ -1,6 +1,5 @@
 """The command that removes old tasks and conversations from a store."""
 
-import re
 from datetime import timedelta
 from typing import Annotated
 
@@ -8,7 +7,7 @@ import typer
 
 from ...actors import Pruned
 from ...storage.transfer import Progress
-from ..wire import AGE_UNITS
+from ..wire import age_in
 from .addresses import Partition, Store, offline
 from .terminal import counted, run_with_progress, say
 
@@ -18,10 +17,9 @@ def register(app: typer.Typer) -> None:
 
 
 def _age(text: str) -> timedelta:
-    found = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]+)?) ?([smhdw])", text.strip())
-    if found is None:
+    if (age := age_in(text)) is None:
         raise typer.BadParameter("Give a number and a unit (s, m for minutes, h, d or w), as in 30d.")
-    return timedelta(**{AGE_UNITS[found[2]]: float(found[1])})
+    return age
 
 
 def prune_command(

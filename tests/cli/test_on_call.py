@@ -87,6 +87,7 @@ async def test_what_is_unclear_is_refused(repertory):
         (["--retry", "--abort", "--all"], "either --retry or --abort"),
         (["--abort", "--status", "live", "--limit", "1"], "no --limit"),
         (["--dry-run"], "Say what to do"),
+        (["--retry", *["t0_11_12"] * 1001], "at most 1,000 ids"),
         (["--since", "8"], "such as 2h"),
         (["-m", "tenant=acme", "-m", "tenant=beta"], "two values"),
         (["--status", "blocked"], "server's URL"),

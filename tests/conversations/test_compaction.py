@@ -7,7 +7,8 @@ from repertory.extensions import HistorySearch
 from repertory.extensions.testing import FaultyStorage
 from repertory.storage import MemoryStorage, verify
 from support.agents import Gate, transcript
-from support.conversations import Model, held_by, in_turn, until
+from support.conversations import Model, held_by, in_turn
+from support.watching import until
 
 KEEP_LITTLE = CompactionPolicy(keep_tokens=0)
 

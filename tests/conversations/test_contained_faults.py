@@ -5,8 +5,9 @@ from decimal import Decimal
 
 import pytest
 
-from repertory.actors import Done, NotStorable, Response, Usage, task, tool
+from repertory.actors import NotStorable, Response, Usage, tool
 from support.agents import make_harness, transcript
+from support.internals import engine_of
 
 
 class Unusual(BaseException):
@@ -33,15 +34,11 @@ async def test_a_change_that_raises_a_base_exception_gives_it_to_its_caller():
 
 
 async def test_a_record_that_cannot_be_encoded_fails_only_its_change():
-    @task
-    async def job(ctx):
-        return Done()
-
-    async with make_harness(tasks=[job]) as harness:
+    async with make_harness() as harness:
         chat = await harness.root()
         _, refused, _ = await asyncio.gather(
             chat.commit(lambda tx: tx.append("before")),
-            chat.start(job, background={"a set"}),
+            engine_of(harness).ledger.commit(lambda tx: setattr(tx.edit_conversation(chat.id), "name", object())),
             chat.commit(lambda tx: tx.append("after")),
             return_exceptions=True,
         )

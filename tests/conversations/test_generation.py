@@ -23,7 +23,8 @@ from repertory.actors import (
 from repertory.extensions.testing import FakeClock, FaultyStorage
 from repertory.storage import MemoryStorage
 from support.agents import Gate, calls_named_tools, transcript
-from support.conversations import Model, RecordingStorage, in_skipped_time, in_turn, until
+from support.conversations import Model, RecordingStorage, in_skipped_time, in_turn
+from support.watching import until
 
 
 @tool

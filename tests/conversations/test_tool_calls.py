@@ -25,7 +25,8 @@ from repertory.actors import (
 )
 from repertory.extensions.testing import FaultyStorage
 from support.agents import Gate, calls_named_tools, transcript
-from support.conversations import Model, RecordingStorage, in_skipped_time, in_turn, until
+from support.conversations import Model, RecordingStorage, in_skipped_time, in_turn
+from support.watching import until
 
 
 async def result_of(function, call=None, **options):

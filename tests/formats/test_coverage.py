@@ -3,13 +3,13 @@
 import json
 import re
 from collections import defaultdict
-from dataclasses import fields
 from pathlib import Path
 from typing import get_args
 
 import pytest
 
 from repertory.storage import keys, records
+from support.stored import FAMILIES, STORED_FIELDS
 
 from . import make
 from .make import SETS
@@ -40,19 +40,8 @@ def kinds_in(rows):
 
 
 def test_every_family_of_keys_and_every_field_is_kept():
-    families = set(re.findall(r'"([a-z]+)/', Path(keys.__file__).read_text())) | {
-        keys.CLOCK,
-        keys.RECLAIM,
-        keys.GUARDS,
-        "importing",
-    }
-    stored = {
-        (family, each.name)
-        for family, record in records.RECORDS.items()
-        for each in fields(record)
-        if each.metadata.get("stored", True)
-    }
-    assert (families | stored) - kinds_in(rows_in(*SETS)) == {("task", "numbered_calls")}  # Only a migration sets it.
+    stored = {(family, name) for family, names in STORED_FIELDS.items() for name in names}
+    assert (FAMILIES | stored) - kinds_in(rows_in(*SETS)) == {("task", "numbered_calls")}  # Only a migration sets it.
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,8 @@ from repertory.actors import (
 from repertory.extensions.coding import Coding
 from repertory.extensions.testing import FaultyStorage
 from support.agents import Gate, make_harness
-from support.conversations import Model, held_by, in_turn, until
-from support.watching import at_rest, in_status
+from support.conversations import Model, held_by, in_turn
+from support.watching import at_rest, in_status, until
 
 
 async def crash_at(gate, harness, store, text="go"):

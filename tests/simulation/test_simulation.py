@@ -1,9 +1,9 @@
 """A short run of the simulation, and proof that it can fail."""
 
 import logging
-from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from repertory.extensions.testing import BrokenPromise, TrialFailed, crash_everywhere, crash_randomly
 from support.internals import CallState, Feed, Lines, ToolCalls, Tree, group
@@ -77,7 +77,7 @@ def effect_before_intent(monkeypatch):
         decision = await check(self, attempt, call, state, output)
         if decision.__name__ != "commit_intent":
             return decision
-        attempt.task = replace(attempt.task, interrupted=False, wake=None)
+        attempt.task = structs.replace(attempt.task, interrupted=False, wake=None)
         return await self._execute(attempt, call, CallState(replay=attempt.code.tools[call.name].replay), output)
 
     monkeypatch.setattr(ToolCalls, "_check", check_and_run)

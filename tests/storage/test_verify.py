@@ -1,7 +1,7 @@
 import asyncio
 import random
-from dataclasses import replace
 
+import msgpack
 import pytest
 import typer
 from typer.testing import CliRunner
@@ -99,7 +99,7 @@ async def test_a_row_of_the_wrong_shape_is_a_problem_and_never_a_crash(rows):
 async def test_records_that_disagree_are_found(rows, family, which, changes, message):
     records = {key: decode(key, body) for key, body in rows.items() if key.startswith(family + "/")}
     key = next(key for key, record in records.items() if which(record))
-    problems = await problems_in(rows | {key: encode(replace(records[key], **changes))})
+    problems = await problems_in(rows | {key: encode(msgpack.unpackb(rows[key]) | changes)})
     assert message in " ".join(map(str, problems))
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import inspect
 
 from repertory.actors import Harness
 from repertory.extensions import Scripted
@@ -81,21 +80,6 @@ async def rows_of(storage):
 async def deletable_rows(storage):
     """Without the sums of usage and the tools that requests had, which belong to no conversation."""
     return {key: body for key, body in (await rows_of(storage)).items() if not key.startswith(("usage/", "setup/"))}
-
-
-async def until(harness, condition):
-    """Waits for a plain or async condition, looking again after each event."""
-    changed = asyncio.Event()
-    unsubscribe = harness.subscribe(lambda event: changed.set())
-    try:
-        while True:
-            changed.clear()
-            found = condition()
-            if await found if inspect.isawaitable(found) else found:
-                return
-            await changed.wait()
-    finally:
-        unsubscribe()
 
 
 def in_skipped_time(test):

@@ -1,19 +1,20 @@
 """Waiting for a task's state, for which subscribers get no event."""
 
 import asyncio
+import inspect
 
 from support.internals import engine_of
 
 
 async def until(harness, look):
-    """Asks `look` again after each commit, and returns its first true answer."""
+    """Asks `look`, which is plain or async, again after each commit, and returns its first true answer."""
     committed = asyncio.Event()
     unsubscribe = engine_of(harness).ledger.feed.subscribe(lambda commit: committed.set())
     try:
         async with asyncio.timeout(60):
             while True:
                 committed.clear()
-                if found := await look():
+                if found := (await seen if inspect.isawaitable(seen := look()) else seen):
                     return found
                 await committed.wait()
     finally:
