@@ -383,7 +383,18 @@ INDEXES: Final = frozenset(
     {"live", "run", "ready", "timer", "signal", "dead", "ended", "child", "fork", "tag", "active"}
 )
 
-_encode_record: Final = msgpack.Encoder().encode
+_encode_struct: Final = msgpack.Encoder().encode
+_SHORTER_HEADERS: Final = {bytes([0xDE, 0, size]): bytes([0x80 + size]) for size in range(16)}
+
+
+def _encode_record(record: object) -> bytes:
+    """In msgpack's shortest form, like `pack`, so that a row has the same bytes after a trip through JSON.
+
+    msgspec chooses a map's header before it leaves out the defaults.
+    """
+    body = _encode_struct(record)
+    header = _SHORTER_HEADERS.get(body[:3])
+    return header + body[3:] if header else body
 
 
 def _encode_task(task: TaskRecord) -> bytes:

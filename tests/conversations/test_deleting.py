@@ -294,6 +294,21 @@ async def test_a_deletion_that_is_cut_short_is_finished_later(caplog):
         assert (list(await deletable_rows(store)), caplog.records) == (["clock"], [])
 
 
+async def test_a_task_does_not_fault_when_the_store_refuses_to_sweep_what_it_deleted():
+    @task
+    async def tidy(ctx) -> str:
+        scratch = await ctx.conversation()
+        await scratch.commit(lambda tx: [tx.append("line") for _ in range(1000)])
+        store.fail("reject", times=math.inf, when=lambda batch: any(key.startswith("entry/") for key in batch))
+        await scratch.delete()
+        return "tidy"
+
+    async with Model().harness(store := RecordingStorage(), tasks=[tidy]) as harness:
+        assert (await (await (await harness.root()).start(tidy)).wait()).result == "tidy"
+        assert await names(harness) == ["root"]
+        assert len(await rows_of(store)) > 1000
+
+
 async def test_work_that_waits_for_resume_or_for_a_place_is_deleted_too():
     gate, store = Gate(), RecordingStorage()
     async with Model(lambda request: gate.wait()).harness(store, max_active_runs=1) as harness:

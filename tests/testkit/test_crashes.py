@@ -9,6 +9,7 @@ import time
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from repertory.actors import (
     Agent,
@@ -241,7 +242,7 @@ def test_a_kernel_that_reruns_an_unsafe_tool_is_caught_with_no_assertion_of_the_
     execute = ToolCalls._execute
 
     def forgetful(self, attempt, *arguments):
-        attempt.task = replace(attempt.task, interrupted=False)
+        attempt.task = structs.replace(attempt.task, interrupted=False)
         return execute(self, attempt, *arguments)
 
     @tool
