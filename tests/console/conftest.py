@@ -10,6 +10,7 @@ from support.porter import porter
 from support.servers import TOKEN, serving
 
 TIMEOUT = 60_000
+BROWSERS = ["chromium-headless-shell", "chromium", "chromium-browser"]  # The first draws no window, and is quicker.
 QUIET = [
     "--disable-gpu",
     "--disable-quic",
@@ -23,7 +24,7 @@ QUIET = [
 
 @pytest_asyncio.fixture(scope="session", loop_scope="session")
 async def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    path = next(filter(None, map(shutil.which, BROWSERS)), None)
     if path is None:
         (pytest.fail if os.environ.get("REPERTORY_REQUIRE_SERVICES") == "1" else pytest.skip)("No chromium on PATH.")
     expect.set_options(timeout=TIMEOUT)
