@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final, Literal
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, msgpack, to_builtins
 from msgspec.structs import replace
 
 from . import keys
 from .errors import StorageCorrupt
-from .values import EMPTY, FrozenDict, FrozenList, Json, pack, unpack
+from .values import EMPTY, FrozenDict, FrozenList, Json, pack, plain_scalar, unpack
 
 TaskStatus = Literal["pending", "running", "waiting", "sleeping", "completing", "terminal"]
 Outcome = Literal["completed", "failed", "aborted", "faulted", "orphaned"]
@@ -77,6 +77,10 @@ class Entry:
 
 class Record(Struct, omit_defaults=True, gc=False):
     """Made, copied and encoded in C. It holds only data, so no circle runs through it and the collector can skip it."""
+
+    def as_data(self) -> Json:
+        """Its fields that are not at their defaults."""
+        return to_builtins(self, enc_hook=plain_scalar)
 
 
 class ConversationRecord(Record):
@@ -383,7 +387,7 @@ INDEXES: Final = frozenset(
     {"live", "run", "ready", "timer", "signal", "dead", "ended", "child", "fork", "tag", "active"}
 )
 
-_encode_struct: Final = msgpack.Encoder().encode
+_encode_struct: Final = msgpack.Encoder(enc_hook=plain_scalar).encode
 _SHORTER_HEADERS: Final = {bytes([0xDE, 0, size]): bytes([0x80 + size]) for size in range(16)}
 
 

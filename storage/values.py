@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Final, NoReturn, TypeAlias
 
 import msgpack
@@ -179,6 +180,14 @@ class _Packers(threading.local):
 
 
 packers: Final = _Packers()
+
+
+def plain_scalar(value: object) -> str | int | float:
+    """For msgspec, which takes no subclass of these, such as NumPy's text or floats."""
+    for convert in (str.__str__, int.__int__, float.__float__):
+        with suppress(TypeError):
+            return convert(value)  # type: ignore[arg-type]
+    raise TypeError(f"A value of the type {type(value).__name__} cannot be stored.")
 
 
 def pack(value: Json) -> bytes:

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Mapping, Sequence
 
-from msgspec import field, to_builtins
+from msgspec import field
 
 from ...storage import Json
 from ...storage.records import COMPACTION, TOOL_CALL, Record, TaskRecord
@@ -82,7 +82,7 @@ class Run(Record):
         return cls(**own, phase=phase)
 
     def save(self, task: TaskRecord) -> None:
-        task.state = state = to_builtins(self)
+        task.state = state = self.as_data()
         state |= state.pop("phase")
 
 
@@ -110,7 +110,7 @@ class CallState(Record):
         return cls(**task.state or {})
 
     def save(self, task: TaskRecord) -> None:
-        task.state = to_builtins(self)
+        task.state = self.as_data()
 
 
 class Summarizing(Requesting):
@@ -128,7 +128,7 @@ class Summarizing(Requesting):
         return cls(**task.state or {})
 
     def save(self, task: TaskRecord) -> None:
-        task.state = to_builtins(self)
+        task.state = self.as_data()
 
 
 def new_call(tx: Draft, owner: TaskRecord, call: Call) -> TaskRecord:

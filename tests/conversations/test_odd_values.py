@@ -13,12 +13,15 @@ from repertory.actors import (
     Entry,
     Extension,
     Response,
+    RetryPolicy,
+    Schedule,
     Sleep,
     Streamed,
     ToolContext,
     ToolError,
     ToolResult,
     Usage,
+    task,
     tool,
 )
 from repertory.storage import MemoryStorage, storage_for, verify
@@ -35,6 +38,31 @@ def store(request, tmp_path):
         return storage_for(request.getfixturevalue("postgres_url"))
     scheme = {"sqlite": "", "jsonl": "jsonl:"}.get(request.param)
     return MemoryStorage() if scheme is None else storage_for(f"{scheme}{tmp_path}/store")
+
+
+async def test_subclasses_of_text_and_numbers_are_stored_as_plain_ones(store):
+    """NumPy's scalars and MarkupSafe's text are such."""
+    text, whole, real = (type("Sub", (base,), {}) for base in (str, int, float))
+    tries = []
+
+    @tool(name=text("classify"), replay=text("safe"))
+    async def classify() -> str:
+        return text("dog")
+
+    @task(name=text("flaky"), version=whole(2), retry=RetryPolicy(delay=real(0.001)))
+    async def flaky(ctx) -> int:
+        tries.append(1)
+        if len(tries) == 1:
+            raise ConnectionError
+        return len(tries)
+
+    model = Model(in_turn(Call(text("classify")), "ok"))
+    plans = Extension("plans", tasks=[flaky], schedules=[Schedule(text("daily"), real(86400), flaky)])
+    async with model.harness(store, tools=[classify], extensions=[plans]) as harness:
+        chat = await harness.root()
+        await chat.ask("Go.")
+        assert model.saw() == ["Go.", "", "dog"]
+        assert (await (await chat.start(flaky)).wait()).result == 2
 
 
 async def test_nul_comes_back_the_same_from_every_back_end(store):
