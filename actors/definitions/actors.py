@@ -33,6 +33,10 @@ def handler(method: Any = None, /, *, retry: RetryPolicy | None = None) -> Any:
     return mark if method is None else mark(method)
 
 
+def is_handler(member: object) -> bool:
+    return inspect.isfunction(member) and "_handler_retry" in vars(member)
+
+
 class Handler:
     """A handler's method, and how its arguments and its reply are stored."""
 
@@ -52,15 +56,10 @@ class Handler:
             for each in parameters
         }
         self.reply = ResultCodec(self.hints.get("return", Any), f"The reply of {self._what}")
-        self._names = lru_cache(64)(self._bound_names)
-
-    def _bound_names(self, positional: int, *named: str) -> Sequence[str]:
-        """The parameters that a call of this shape fills, in their order."""
-        return tuple(self.signature.bind(*range(positional), **dict.fromkeys(named)).arguments)
 
     def dump(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Json]:
         try:
-            names = self._names(len(args), *kwargs)
+            names = _filled_parameters(self, len(args), *kwargs)
         except TypeError as error:
             raise InvalidInput(f"{self._what}{self.signature} cannot take these arguments: {error}.") from None
         given = dict(zip(names, args, strict=False), **kwargs)
@@ -68,10 +67,16 @@ class Handler:
 
     def load(self, arguments: Mapping[str, Json]) -> dict[str, Any]:
         try:
-            self._names(0, *arguments)
+            _filled_parameters(self, 0, *arguments)
         except TypeError as error:
             raise DefinitionError(f"{self._what} no longer takes the message's arguments: {error}.") from None
         return {name: self._codecs[name].load(value) for name, value in arguments.items()}
+
+
+@lru_cache(1024)
+def _filled_parameters(handler: Handler, positional: int, *named: str) -> Sequence[str]:
+    """The parameters that a call of this shape fills, in their order."""
+    return tuple(handler.signature.bind(*range(positional), **dict.fromkeys(named)).arguments)
 
 
 class Actor(Generic[State]):
@@ -124,8 +129,7 @@ class Actor(Generic[State]):
                 (cls._type,) = get_args(base)
         cls._retry = checked_policy(f"Actor {cls._name}", retry) or cls._retry
         cls._document = Document(cls._name, cls._type, scope="task", initial=initial, version=version, migrate=migrate)
-        methods = inspect.getmembers(cls, lambda each: inspect.isfunction(each) and "_handler_retry" in vars(each))
-        cls._handlers = {each: Handler(cls, each, method) for each, method in methods}
+        cls._handlers = {each: Handler(cls, each, method) for each, method in inspect.getmembers(cls, is_handler)}
 
     @classmethod
     def _handler(cls, wanted: Callable[..., Any] | str) -> Handler:

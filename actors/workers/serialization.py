@@ -4,13 +4,13 @@ Data and code are copied by cloudpickle. The context, handles and streams stay w
 proxies. Definitions that came from the host go back as references: a copy of a class would overwrite the original.
 """
 
+import dataclasses
 import functools
 import io
 import pickle
 import sys
 import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from types import AsyncGeneratorType
 from typing import Any, Final
 
@@ -20,6 +20,7 @@ from ..api.actors import ActorHandle
 from ..api.contexts import Context
 from ..api.conversation import Conversation
 from ..api.handles import Submission, TaskHandle
+from ..definitions.actors import is_handler
 from ..definitions.documents import Document
 from ..definitions.extension import Tool
 from ..definitions.tasks import Task
@@ -31,7 +32,7 @@ from .link import MAX_FRAME
 STREAMS: Final = (Watch, AsyncGeneratorType)
 _HANDLES: Final = (Conversation, Submission, TaskHandle, ActorHandle)
 _STAYING: Final = (Context, *_HANDLES, *STREAMS)
-_DEFINITIONS: Final = (type, Document, Task, Tool)
+_DEFINITIONS: Final = (Document, Task, Tool)
 _SENTINELS: Final[Mapping[int, object]] = {0: KEEP}
 """Both sides have their own, which a copy would not be."""
 
@@ -54,7 +55,7 @@ class HostSerializer:
             return id(each), type(each)
 
         def note(each: object, by_value: bool) -> None:
-            if isinstance(each, _DEFINITIONS) and (by_value or not isinstance(each, type)):
+            if isinstance(each, _DEFINITIONS) or (by_value and (isinstance(each, type) or is_handler(each))):
                 copied[id(each)] = each
 
         pickler = _Pickler(refer, note)
@@ -97,7 +98,7 @@ class RunnerSerializer:
         self._known[number], self._numbers[id(value)] = value, number
 
 
-@dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Raised:
     """An exception on its way. One that pickle cannot carry arrives as another with the same name and message."""
 
@@ -137,6 +138,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # Pickle names a cached function and never copies it, so one that cannot be imported is cached anew.
         if isinstance(each, functools._lru_cache_wrapper) and not _is_importable(each):
             return _cached, (each.__wrapped__, dict(each.cache_parameters()))
+        if each is dataclasses.MISSING:  # A copy would count as the default of a dataclass's field.
+            return getattr, (dataclasses, "MISSING")
         reduced = super().reducer_override(each)
         self._note(each, reduced is not NotImplemented)
         return reduced

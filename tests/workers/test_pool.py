@@ -178,9 +178,9 @@ print(*(name for name in sys.modules if ".workers." in name or "cloudpickle" in 
     assert shown.split() == []
 
 
-SCRIPT_WITH_CACHES = """
-import asyncio, functools, urllib.parse
-from repertory.actors import Agent, Call, Extension, Harness, tool
+SCRIPT_WITH_CACHES_AND_CLASSES = """
+import asyncio, dataclasses, functools, urllib.parse
+from repertory.actors import Actor, Agent, Call, Extension, Harness, ToolContext, handler, tool
 from repertory.extensions import Scripted
 
 @functools.lru_cache(maxsize=500, typed=True)
@@ -193,26 +193,39 @@ class Rates:
     def of(currency):
         return len(currency)
 
+@dataclasses.dataclass
+class Balance:
+    cents: int = 0
+    log: list[str] = dataclasses.field(default_factory=list)
+
+class Account(Actor[Balance]):
+    @handler
+    async def deposit(self, cents: int) -> int:
+        self.state.cents += cents
+        return self.state.cents
+
 split = urllib.parse.urlsplit
 
 @tool(isolation="process")
-def compute() -> list:
-    return [fibonacci(90), fibonacci.cache_parameters(), Rates.of("EUR"), split is urllib.parse.urlsplit]
+async def compute(ctx: ToolContext) -> list:
+    cents = await ctx.actor(Account, "ada").ask(Account.deposit, 5)
+    return [fibonacci(90), fibonacci.cache_parameters(), Rates.of("EUR"), split is urllib.parse.urlsplit, cents]
 
 async def main():
     model = Scripted(lambda request: request.messages[-1].text if len(request.messages) > 1 else Call("compute"))
     options = {"providers": {"test": model}, "agent": Agent("test/model")}
-    async with Harness("memory:", extensions=[Extension("maths", tools=[compute])], **options) as harness:
+    maths = Extension("maths", tools=[compute], actors=[Account])
+    async with Harness("memory:", extensions=[maths], **options) as harness:
         print((await (await harness.root()).ask("Go.")).text)
 
 asyncio.run(main())
 """
 
 
-def test_a_tool_may_use_the_cached_functions_of_its_script():
-    shown = subprocess.run([sys.executable, "-c", SCRIPT_WITH_CACHES], capture_output=True, text=True)
+def test_a_tool_may_use_the_cached_functions_and_the_actors_of_its_script():
+    shown = subprocess.run([sys.executable, "-c", SCRIPT_WITH_CACHES_AND_CLASSES], capture_output=True, text=True)
     assert shown.stdout.startswith("["), shown
-    assert json.loads(shown.stdout) == [2880067194370816120, {"maxsize": 500, "typed": True}, 3, True]
+    assert json.loads(shown.stdout) == [2880067194370816120, {"maxsize": 500, "typed": True}, 3, True, 5]
 
 
 async def test_a_worker_that_cannot_start_is_a_clear_result_and_the_next_call_tries_again(monkeypatch):
