@@ -80,8 +80,10 @@ def event_parts(event: ConversationEvent) -> tuple[str, Mapping[str, Json]]:
 
 
 def age_in(text: str) -> timedelta | None:
-    age = re.fullmatch(r"([0-9]{1,8}(?:\.[0-9]+)?|\.[0-9]+) ?([smhdw])", text.strip())
-    return timedelta(**{_AGE_UNITS[age[2]]: float(age[1])}) if age else None
+    with suppress(ValueError, OverflowError):
+        if age := re.fullmatch(r"([0-9.]+) ?([smhdw])", text.strip()):
+            return timedelta(**{_AGE_UNITS[age[2]]: float(age[1])})
+    return None
 
 
 def moment_in(text: str) -> timedelta | float:

@@ -159,7 +159,7 @@ class Draft:
                 old, new = [], task.indexes()
             elif before.status == "terminal" or task.status == "terminal":
                 old, new = before.indexes(), task.indexes()
-            else:
+            else:  # A live task's other rows follow from fields that are set once.
                 old, new = before.status_indexes(), task.status_indexes()
             if old != new:
                 self._indexed[task.id] = replace(task)
