@@ -41,7 +41,7 @@ class Connection:
         self.client: Client | None = None
         self.failure = "it was closed"
         self.settled = asyncio.Event()
-        self.retired = False
+        self.retired = asyncio.Event()
         self._calls = 0
         self._used = True
         self._stale = False
@@ -49,7 +49,7 @@ class Connection:
 
     def retire(self) -> None:
         """It takes no more calls, and closes after those that it has."""
-        self.retired = True
+        self.retired.set()
         self._wake.set()
 
     async def hold(self, connect: Connect, timeout: float, offer: Offer | None) -> None:
@@ -74,16 +74,16 @@ class Connection:
                 deadline.reschedule(None)
                 self.client = client
                 self.settled.set()
-                while self._calls or not self.retired:
+                while self._calls or not self.retired.is_set():
                     await self._wake.wait()
                     self._wake.clear()
-                    if offer and self._stale and not self.retired:
+                    if offer and self._stale and not self.retired.is_set():
                         await self._refresh(client, timeout, offer)
                 watching.cancel()
         except Exception as error:
             self.failure = f"no answer in {timeout:g} s" if isinstance(error, TimeoutError) else _describe(error)
         finally:
-            self.retired = True
+            self.retired.set()
             self.settled.set()
 
     async def _refresh(self, client: Client, timeout: float, offer: Offer) -> None:

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 log: Final = logging.getLogger("repertory.mcp")
 
+_FIRST_RETRY_SECONDS: Final = 0.1
+_RECONNECT_SECONDS: Final = 1
 _LONGEST_RETRY_SECONDS: Final = 30
 _INSTRUCTION_CHARACTERS: Final = 20_000
 
@@ -96,6 +98,7 @@ class MCP(Extension):
                 "headers_for=)."
             )
         super().__init__(name)
+        self._is_remote = bool(url)
         self._only, self._safe, self._required = only, safe, required
         self._headers_for, self._instructions = headers_for, instructions
         self._timeout, self._connect_timeout = timeout, connect_timeout
@@ -113,10 +116,10 @@ class MCP(Extension):
                 await self.close()
                 raise RepertoryError(f"{error} To open without it, pass required=False.") from None
             log.warning("%s Its tools are missing until it answers.", error)
-            self._start(self._keep_trying())
         except BaseException:
             await self.close()
             raise
+        self._start(self._stay_connected())
 
     async def close(self) -> None:
         self._harness = None
@@ -131,13 +134,17 @@ class MCP(Extension):
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _keep_trying(self) -> None:
-        delay = 0.1
+    async def _stay_connected(self) -> None:
+        """A remote server's tools can change while we are cut off. A command that has ended waits for a call."""
+        delay = _FIRST_RETRY_SECONDS
         while True:
-            await asyncio.sleep(delay)
             with suppress(_Unreachable):
-                await self._connected()
-                return
+                connection = await self._connected()
+                if not self._is_remote:
+                    return
+                await connection.retired.wait()
+                delay = _RECONNECT_SECONDS
+            await asyncio.sleep(delay)
             delay = min(delay * 2, _LONGEST_RETRY_SECONDS)
 
     async def _connected(self, own: _HeadersKey = _SHARED) -> Connection:
@@ -146,7 +153,7 @@ class MCP(Extension):
         if self._harness is None:
             raise _Unreachable(f"The MCP extension {self.name!r} is closed.")
         connection = self._connections.get(own)
-        if connection is None or connection.retired:
+        if connection is None or connection.retired.is_set():
             connection = self._connections[own] = Connection(self.name)
             self._start(self._hold(connection, own))
         await connection.settled.wait()

@@ -178,6 +178,22 @@ async def test_changes_are_still_heard_of_after_a_stateless_server_restarts(http
                 await asyncio.sleep(0.05)
 
 
+@pytest.mark.parametrize("era", ["stateless", "sessions"])
+async def test_a_new_tool_is_found_after_a_lost_connection_though_no_old_one_is_called(era, http, tmp_path):
+    http.start(era)
+    async with obedient_harness(MCP("shop", url=http.url, headers=HEADERS)) as harness:
+        chat = await harness.conversation("chat")
+        submission, first = await start_charge(chat, tmp_path)
+        await kill(first)
+        await submission.wait()
+        http.start(era)
+        async with obedient_harness(MCP("shop", url=http.url, headers=HEADERS)) as other:
+            assert (await call(await other.root(), "shop_grow")).text == "Grown."
+        async with asyncio.timeout(20):
+            while (await call(chat, "shop_grown")).error:
+                await asyncio.sleep(0.05)
+
+
 @pytest.mark.parametrize(("safe", "error", "starts"), [([], "interrupted", 1), (["charge"], None, 2)])
 async def test_after_a_restart_only_a_call_declared_safe_runs_again(safe, error, starts, http, tmp_path):
     http.start()
