@@ -41,7 +41,11 @@ _STATUS: Final[dict[type, int]] = {
     TooManyWatchers: 429,
     **dict.fromkeys((HarnessClosed, HarnessPoisoned, StorageRejected), 503),
 }
-_HEADERS: Final = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}, 503: {"Retry-After": "1"}}
+_HEADERS: Final = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "5"},
+    503: {"Retry-After": "1", "Connection": "close"},  # A new connection may reach this server's successor.
+}
 
 
 class HookFailed(Exception):

@@ -166,7 +166,9 @@ async def test_a_stream_sends_the_view_then_operations_then_why_it_ends(monkeypa
             await served.harness.close()
             assert [(each.event, each.json()["error"]["type"]) async for each in events] == [("error", "HarnessClosed")]
         assert (await served.http.get("/health")).status_code == 503
-        assert problem(await served.http.get("/v1/conversations/root")) == (503, "HarnessClosed")
+        for route in ("", "/watch"):
+            refused = await served.http.get(f"/v1/conversations/root{route}")
+            assert (problem(refused), refused.headers["connection"]) == ((503, "HarnessClosed"), "close")
 
 
 async def _lines_until(response, last):

@@ -38,7 +38,7 @@ class Terminal:
         with suppress(pexpect.TIMEOUT, pexpect.EOF):
             while text not in self.text:
                 await asyncio.to_thread(self._read)
-        assert text in self.text
+        assert text in self.text, self.text
 
     async def ends(self):
         with suppress(pexpect.EOF):
