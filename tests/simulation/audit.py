@@ -57,7 +57,7 @@ async def check_request(ctx, request):
 
 
 def check_commit(world, batch):
-    """Notes the verdicts on held calls, and what is pruned."""
+    """Notes the verdicts on held calls, what is pruned, and what a fault cuts short."""
     for key, row in batch.items():
         old = world.rows.get(key)
         if key.startswith("entry/") and row and not old and row["kind"] == "approval_decision":
@@ -70,6 +70,8 @@ def check_commit(world, batch):
             if home not in batch:
                 world.expect("ended" in old and not old.get("dead_letter"), f"{old} was pruned")
             world.pruned_tasks.add(old["id"])
+        elif "/step/" in key and row and row["data"].get("cut_short") and row["name"].startswith("submit"):
+            world.cut_short.add(row["data"]["value"])
 
 
 def check_acknowledged(world):
@@ -125,8 +127,10 @@ def check_transcript(world, info, entries):
     shown = world.shown[info.id]
     ids = {each.id for each in shown}
     assert [each for each in entries if each.id in ids] == shown, f"{info.id} was shown otherwise than it is stored"
+    repeatable = {world.rows.get(f"submission/{each}", {}).get("entry") for each in world.cut_short}
+    unique = [each for each in entries if each.id not in repeatable]
     for kind in ("user", "tally", "ended", "delivered"):
-        twice = [text for text, count in Counter(texts(entries, kind)).items() if count > 1 and REPORT not in text]
+        twice = [text for text, count in Counter(texts(unique, kind)).items() if count > 1 and REPORT not in text]
         assert not twice, f"{info.id} has the {kind} entries {twice} twice"
     answers = [each for each in entries if each.kind == "assistant" and each.error is None]
     assert info.usage.turns == len(answers)

@@ -70,7 +70,7 @@ class Account(Actor[Book], retry=RetryPolicy(retries=1)):
         elif message["work"] == "chat":
             try:
                 await (await ctx.conversation()).ask(f"job of {ctx.task_id}")
-            except (Unanswered, InboxStalled):
+            except (Unanswered, InboxStalled, SelfWait):  # The agent may ask this very account.
                 world.exercised["actor's agent: unanswered"] += 1
 
 

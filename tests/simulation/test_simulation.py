@@ -51,6 +51,18 @@ def test_no_promise_is_broken_under_crash_upon_crash():
     assert MUST_BE_REACHED - set(+EXERCISED) == set()
 
 
+@pytest.mark.parametrize(
+    ("seed", "rate"),
+    [
+        pytest.param(11099, 0.5, id="a request id comes again in the batch in which a deletion forgets it"),
+        pytest.param(11434, 0.25, id="an actor's agent asks that actor"),
+        pytest.param(11484, 0.02, id="a retry sends the input that a fault aborted"),
+    ],
+)
+def test_rare_histories_that_break_no_promise_pass(seed, rate):
+    assert crash_randomly(simulation, seeds=[seed], rate=rate).crashes > 0
+
+
 def test_no_promise_is_broken_by_a_crash_at_any_commit():
     assert crash_everywhere(simulation, seed=2, slow=True).crashes > 30
 

@@ -46,6 +46,8 @@ class World:
         """The stored decision on each call that was held for approval."""
         self.pruned_conversations = False
         self.pruned_tasks = set()
+        self.cut_short = set()
+        """The submissions that their task's fault aborted. Its retry sends them again."""
         self.faults = []
         self.names = []
         self.budgets = {}

@@ -9,6 +9,7 @@ from repertory.actors.definitions.extension import InvalidArguments
 from repertory.actors.ledger import actor as ledger_actor
 from repertory.actors.ledger import group
 from repertory.actors.ledger.changes import difference
+from repertory.actors.ledger.draft import Draft
 from repertory.actors.ledger.feed import Feed
 from repertory.actors.ledger.group import Group
 from repertory.actors.runs import streaming

@@ -12,6 +12,7 @@ import pytest
 from msgspec import structs
 
 from repertory.actors import (
+    Actor,
     Agent,
     Call,
     DefinitionError,
@@ -24,6 +25,7 @@ from repertory.actors import (
     Sleep,
     Task,
     ToolContext,
+    handler,
     task,
     tool,
 )
@@ -31,7 +33,7 @@ from repertory.extensions import Scripted
 from repertory.extensions.testing import BrokenPromise, Hang, TrialFailed, crash_everywhere, crash_randomly
 from repertory.extensions.testing.requests import request_problems
 from support.agents import calls_named_tools
-from support.internals import ToolCalls
+from support.internals import Draft, ToolCalls
 
 
 def setup(**extension):
@@ -253,6 +255,22 @@ def test_a_kernel_that_reruns_an_unsafe_tool_is_caught_with_no_assertion_of_the_
     monkeypatch.setattr(ToolCalls, "_execute", forgetful)
     with pytest.raises(TrialFailed, match="is not replay-safe, and started twice"):
         crash_everywhere(lambda trial: trial.run(asks("charge"), **setup(tools=[charge])))
+
+
+def test_a_kernel_that_forgets_an_actors_request_ids_is_caught(monkeypatch):
+    class Bell(Actor):
+        @handler
+        async def ring(self) -> None:
+            pass
+
+    async def app(harness):
+        for _ in range(2):
+            await harness.actor(Bell, "door").ask(Bell.ring, request_id="once")
+
+    get = Draft.get
+    monkeypatch.setattr(Draft, "get", lambda tx, key: None if key.endswith("/request/once") else get(tx, key))
+    with pytest.raises(TrialFailed, match="One request id admitted both"):
+        crash_everywhere(lambda trial: trial.run(app, **setup(actors=[Bell])))
 
 
 def test_a_hook_that_spoils_the_request_is_caught():
