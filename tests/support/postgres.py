@@ -29,8 +29,11 @@ class PostgresServer:
         self._numbers = itertools.count()
         self._user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root.
         self.running = False
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        # Bound but never listening: the server can take this port at each start, and the system gives it to no other.
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind(("", 0))
+        self.port = self._reservation.getsockname()[1]
 
     def _run(self, program, *arguments):
         done = subprocess.run(
@@ -82,6 +85,7 @@ class PostgresServer:
 
     def remove(self):
         self.stop()
+        self._reservation.close()
         shutil.rmtree(self._folder)
 
     def url(self, database="postgres"):
