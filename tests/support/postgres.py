@@ -21,6 +21,14 @@ def find_binaries():
     return initdb and Path(initdb).resolve().parent
 
 
+def reserve_port():
+    """Bound but never listening: a server can take this port at each start, and the system gives it to no other."""
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("", 0))
+    return reservation
+
+
 class PostgresServer:
     def __init__(self, binaries):
         self._binaries = binaries
@@ -29,10 +37,7 @@ class PostgresServer:
         self._numbers = itertools.count()
         self._user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root.
         self.running = False
-        # Bound but never listening: the server can take this port at each start, and the system gives it to no other.
-        self._reservation = socket.socket()
-        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reservation.bind(("", 0))
+        self._reservation = reserve_port()
         self.port = self._reservation.getsockname()[1]
 
     def _run(self, program, *arguments):
@@ -127,14 +132,17 @@ def pgbouncer(server, url, **settings):
     """The same database's URL, through a PgBouncer with these settings."""
     if not (program := shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer")):
         _missing("PgBouncer is not installed (apt-get install pgbouncer)")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    reservation = reserve_port()
+    port = reservation.getsockname()[1]
     settings |= {"listen_addr": "127.0.0.1", "listen_port": port, "unix_socket_dir": "", "auth_type": "any"}
     target = f"* = host=127.0.0.1 port={server.port} user=tester password={PASSWORD}"
     lines = ["[databases]", target, "[pgbouncer]", *(f"{name} = {value}" for name, value in settings.items())]
     (file := server._folder / "pgbouncer.ini").write_text("\n".join(lines))
     file.chmod(0o644)
-    with subprocess.Popen([program, file], user=server._user, stderr=subprocess.PIPE, text=True) as process:
+    with (
+        reservation,
+        subprocess.Popen([program, file], user=server._user, stderr=subprocess.PIPE, text=True) as process,
+    ):
         try:
             assert any("process up" in line for line in process.stderr)
             yield url.replace(f":{server.port}/", f":{port}/")
