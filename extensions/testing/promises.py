@@ -36,17 +36,19 @@ class MessageChecks:
             if family == "revision":
                 yield f"The state of the actor {owner[2:]} changed in a commit that stores no reply of its handler."
             elif (family, purpose) == ("memo", "request") and old not in (None, new):
-                if self._was_being_deleted(owner, changes):
-                    continue  # That forgets request ids, and one may be used anew in the same batch.
+                if old["value"] < self._deletion_under_way(owner, changes):
+                    continue  # It forgets the request ids before it, and one may be used anew in the same batch.
                 yield f"One request id admitted both {old['value']} and {new['value']} to the actor {owner[2:]}."
         yield from self._order_problems([each for each in tasks.values() if each["kind"] == _MESSAGE])
 
-    def _was_being_deleted(self, actor_id: str, changes: Changes) -> bool:
+    def _deletion_under_way(self, actor_id: str, changes: Changes) -> str:
+        """The id of the message that was deleting the actor before this batch, or empty."""
+
         def before(key: str) -> Any:
             return (changes[key][0] if key in changes else self._rows.get(key)) or {}
 
         message = before(f"task/{before(f'actor/{actor_id}').get('task')}")
-        return bool(message.get("input")) and not message["input"].get("handler")
+        return str(message["id"]) if message.get("input") and not message["input"].get("handler") else ""
 
     def _order_problems(self, messages: list[Any]) -> Iterator[str]:
         for row in messages:
